@@ -1,0 +1,3 @@
+from streamvit.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The one exception that callers see, and the wording that its messages share."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from errno import EACCES, EDQUOT, EFBIG, ENOENT, ENOSPC, EPERM, EROFS
+from itertools import islice
+
+_REMEDIES = {
+    ENOENT: "Check the path.",
+    **dict.fromkeys([EACCES, EPERM, EROFS], "Check its permissions, or choose another path."),
+    **dict.fromkeys([ENOSPC, EDQUOT], "Free some space, or write to another disk."),
+    EFBIG: "Write a folder of smaller files, with --max-shard-size.",
+}
+
+
+class Error(Exception):
+    """A refusal or a failure. The message says what is wrong, where, and what to do."""
+
+
+@contextmanager
+def explaining(action: str) -> Iterator[None]:
+    """Turn the system's errors into ours. `action` completes "Cannot ..."."""
+    try:
+        yield
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the path and its disk, and try again.")
+        raise Error(f"Cannot {action}: {error.strerror or error}. {remedy}") from error
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, quoted. `names` may be endless."""
+    shown = [repr(name) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
+
+
+def choose(option: str, given: str, choices: Collection[str]) -> str:
+    """The choice that `given` spells in any letter case."""
+    spelled = str(given).strip().lower()
+    if spelled in choices:
+        return spelled
+    nearest = get_close_matches(spelled, choices, n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise Error(f"Unknown {option} {given!r}.{hint} The choices are: {', '.join(choices)}.")

@@ -1,0 +1,133 @@
+"""safetensors: a length, a JSON header of that length, then the data with no gaps."""
+
+import json
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from streamvit.dtypes import DType
+from streamvit.errors import Error
+from streamvit.formats import headers
+from streamvit.formats.base import Contents, Data, Format, Reader, Segment
+from streamvit.lazy.storage import File, FileBytes
+from streamvit.tensor import Tensor
+
+_CODES = {
+    DType.BOOL: "BOOL",
+    DType.INT8: "I8",
+    DType.INT16: "I16",
+    DType.INT32: "I32",
+    DType.INT64: "I64",
+    DType.UINT8: "U8",
+    DType.UINT16: "U16",
+    DType.UINT32: "U32",
+    DType.UINT64: "U64",
+    DType.FLOAT16: "F16",
+    DType.BFLOAT16: "BF16",
+    DType.FLOAT32: "F32",
+    DType.FLOAT64: "F64",
+    DType.COMPLEX64: "C64",
+    DType.FLOAT8_E4M3FN: "F8_E4M3",
+    DType.FLOAT8_E4M3FNUZ: "F8_E4M3FNUZ",
+    DType.FLOAT8_E5M2: "F8_E5M2",
+    DType.FLOAT8_E5M2FNUZ: "F8_E5M2FNUZ",
+    DType.FLOAT8_E8M0FNU: "F8_E8M0",
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_LENGTH = struct.Struct("<Q")
+_METADATA = "__metadata__"
+
+
+def recognise(head: bytes) -> bool:
+    return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")
+
+
+def read(file: File) -> Contents:
+    with file.open() as stream:
+        [length] = _LENGTH.unpack(stream.read(_LENGTH.size))
+        headers.check_limit(file, "bytes of header", length, headers.MOST_HEADER_BYTES)
+        data_start = _LENGTH.size + length
+        if data_start > file.size:
+            raise file.truncated(data_start)
+        header = headers.parse_json(file, stream.read(length))
+
+    metadata = header.pop(_METADATA, None)
+    headers.check_limit(file, "tensors", len(header), headers.MOST_ENTRIES)
+    tensors = []
+    position = 0
+    for (begin, end), name in sorted((_span(file, *item), item[0]) for item in header.items()):
+        if begin != position:
+            raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
+        entry = header.pop(name)
+        if entry["dtype"] not in _DTYPES:
+            raise headers.unknown_dtype(file, name, entry["dtype"])
+        data = FileBytes.at(file, data_start + begin, end - begin)
+        tensors.append(headers.stored_tensor(name, _DTYPES[entry["dtype"]], entry["shape"], data))
+        position = end
+
+    extra = file.size - data_start - position
+    if extra < 0:
+        raise file.truncated(data_start + position)
+    if extra > 0:
+        raise file.damaged(f"{extra:,} bytes follow its last tensor")
+    texts = [key for key in metadata if key != "format"] if isinstance(metadata, dict) else []
+    return Contents(tensors, texts=texts)
+
+
+def _span(file: File, name: str, entry: Any) -> tuple[int, int]:
+    match entry:
+        case {"dtype": str(), "shape": list(), "data_offsets": [begin, end]}:
+            if headers.is_count(begin) and headers.is_count(end):
+                return begin, end
+    raise file.damaged(f"the entry for {name!r} lacks a valid dtype, shape or data_offsets")
+
+
+def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
+    # Widest dtype first keeps every tensor aligned. MindSpore needs the keys in the data's order,
+    # and transformers 4 the metadata.
+    ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
+    entries = [f'"{_METADATA}":{{"format":"pt"}}']
+    position = 0
+    for tensor in ordered:
+        if tensor.name == _METADATA:
+            raise Error(f"safetensors reserves the name {_METADATA!r}. Choose another format.")
+        entry = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [position, position + tensor.nbytes],
+        }
+        entries.append(f"{_compact(tensor.name)}:{_compact(entry)}")
+        position += tensor.nbytes
+    header = f"{{{','.join(entries)}}}".encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > headers.MOST_HEADER_BYTES:
+        raise Error(
+            f"{len(tensors):,} tensors are too many for one safetensors header. "
+            "Write a folder, with a lower --max-shard-size."
+        )
+    return [_LENGTH.pack(len(header)), header, *(Data(each, each.nbytes) for each in ordered)]
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def validate(path: Path) -> None:
+    """Have the reference implementation check the header against the file."""
+    try:
+        # It maps the whole file, which a limit on address space or the file system may forbid.
+        with suppress(MemoryError, OSError), safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        raise Error(
+            f"The safetensors library rejects what streamvit wrote ({error}). Please report this."
+        ) from error
+
+
+FORMAT = Format(
+    "safetensors", (".safetensors",), _CODES, lay_out, Reader(recognise, read), validate=validate
+)

@@ -1,0 +1,138 @@
+"""Uncompressed zip archives, which torch files and .npz files both are."""
+
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO
+
+from zlib_ng import zlib_ng
+
+from streamvit.errors import Error
+from streamvit.formats import headers
+from streamvit.formats.base import Data, Late, Segment
+from streamvit.lazy.storage import Checksum, File, FileBytes
+from streamvit.tensor import Tensor
+
+_LOCAL_MARK = b"PK\x03\x04"
+_LOCAL = struct.Struct("<4s5H3I2H")
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_END_64 = struct.Struct("<4sQ2H2I4Q")
+_LOCATOR_64 = struct.Struct("<4sIQI")
+_END = struct.Struct("<4s4H2IH")
+
+_VERSION = 45  # The first with zip64.
+_ENCRYPTED = 1 << 0
+_UTF8_NAMES = 1 << 11
+_EARLIEST_DATE = 1 << 5 | 1  # 1980-01-01, so that equal inputs give equal files.
+_SEE_ZIP64 = 0xFFFF_FFFF
+_ALIGNMENT = 64
+
+
+def first_name(head: bytes) -> bytes:
+    """The name of the first member, or nothing where `head` does not start an archive."""
+    if not head.startswith(_LOCAL_MARK) or len(head) < _LOCAL.size:
+        return b""
+    *_, name_length, _ = _LOCAL.unpack_from(head)
+    return head[_LOCAL.size :][:name_length]
+
+
+def members(file: File, stream: BinaryIO) -> Iterator[tuple[str, Checksum]]:
+    """Each member's name, with its bytes and their CRC, in the file's order."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            directory = sorted(archive.infolist(), key=lambda member: member.header_offset)
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError) as error:
+        raise file.damaged(f"it is a truncated or broken zip archive ({error})") from None
+    headers.check_limit(file, "members", len(directory), headers.MOST_ENTRIES)
+
+    end = 0
+    for member in directory:
+        name = member.orig_filename
+        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & _ENCRYPTED:
+            raise Error(
+                f"{name!r} in {file} is compressed or encrypted, which streamvit does not read. "
+                "Save it again uncompressed, as numpy.savez does."
+            )
+        if not end <= member.header_offset <= file.size - _LOCAL.size:
+            raise file.damaged(f"its directory misplaces {name!r}")
+        # Only the local header says how much padding comes before the data.
+        stream.seek(member.header_offset)
+        mark, _, flags, *_, name_length, extra_length = _LOCAL.unpack(stream.read(_LOCAL.size))
+        local_name = stream.read(name_length).decode(
+            "utf-8" if flags & _UTF8_NAMES else "cp437", errors="replace"
+        )
+        start = member.header_offset + _LOCAL.size + name_length + extra_length
+        end = start + member.file_size
+        if mark != _LOCAL_MARK or local_name != name or end > file.size:
+            raise file.damaged(f"its directory misplaces {name!r}")
+        yield name, Checksum(FileBytes.at(file, start, member.file_size), member.CRC, repr(name))
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A member to write: some literal bytes, then perhaps a tensor's data."""
+
+    name: str
+    head: bytes = b""
+    tensor: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + (self.tensor.nbytes if self.tensor else 0)
+
+    def crc(self, crcs: Mapping[str, int]) -> int:
+        crc = zlib_ng.crc32(self.head)
+        if self.tensor is None:
+            return crc
+        return zlib_ng.crc32_combine(crc, crcs.get(self.tensor.name, 0), self.tensor.nbytes)
+
+
+def lay_out(contents: Sequence[Member]) -> list[Segment]:
+    """An archive that is always zip64, so that small files test the path that large ones take."""
+    segments: list[Segment] = []
+    records: list[Segment] = []
+    position = directory_size = 0
+    for member in contents:
+        local = partial(_local_header, member, position)
+        central = partial(_central_header, member, position)
+        local_size, central_size = len(local({})), len(central({}))
+        segments += [Late(local_size, local), member.head]
+        if member.tensor:
+            segments.append(Data(member.tensor, member.tensor.nbytes))
+        records.append(Late(central_size, central))
+        position += local_size + member.size
+        directory_size += central_size
+    return [*segments, *records, _end_records(len(contents), position, directory_size)]
+
+
+def _description(member: Member, crcs: Mapping[str, int]) -> tuple[int, ...]:
+    """The fields that both of a member's headers have."""
+    method = (_VERSION, _UTF8_NAMES, zipfile.ZIP_STORED, 0, _EARLIEST_DATE)
+    return (*method, member.crc(crcs), _SEE_ZIP64, _SEE_ZIP64, len(member.name.encode()))
+
+
+def _local_header(member: Member, offset: int, crcs: Mapping[str, int]) -> bytes:
+    name = member.name.encode()
+    extra = struct.pack("<2H2Q", 1, 16, member.size, member.size)
+    # torch maps its data in place, and aligns it with an extra field called FB.
+    padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    return _LOCAL.pack(_LOCAL_MARK, *_description(member, crcs), len(extra)) + name + extra
+
+
+def _central_header(member: Member, offset: int, crcs: Mapping[str, int]) -> bytes:
+    extra = struct.pack("<2H3Q", 1, 24, member.size, member.size, offset)
+    fields = (_VERSION, *_description(member, crcs), len(extra), 0, 0, 0, 0, _SEE_ZIP64)
+    return _CENTRAL.pack(b"PK\x01\x02", *fields) + member.name.encode() + extra
+
+
+def _end_records(count: int, start: int, size: int) -> bytes:
+    rest = _END_64.size - 12
+    short = (min(count, 0xFFFF),) * 2 + (min(size, _SEE_ZIP64), min(start, _SEE_ZIP64))
+    return (
+        _END_64.pack(b"PK\x06\x06", rest, _VERSION, _VERSION, 0, 0, count, count, size, start)
+        + _LOCATOR_64.pack(b"PK\x06\x07", 0, start + size, 1)
+        + _END.pack(b"PK\x05\x06", 0, 0, *short, 0)
+    )

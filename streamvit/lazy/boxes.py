@@ -1,0 +1,103 @@
+"""Arithmetic on shapes and boxes. A box is one range of indices for each axis."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import isqrt, prod
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]
+
+# Each stripe of a transposed matrix reads through all of its source. Up to this many passes,
+# that is cheaper than square tiles, which take a read and a write for each row.
+_MOST_STRIPES = 16
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(range(size) for size in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(len(indices) for indices in box)
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(indices.start, indices.stop, indices.step) for indices in box)
+
+
+def c_strides(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def tiles(shape: Shape, capacity: int, fast_axis: int) -> Iterator[Box]:
+    """Cover `shape`, in the order of their first elements, with boxes of `capacity` at most.
+
+    The boxes are stripes, each one run of C order, unless the source runs along another
+    `fast_axis` than the last and is too large to pass over for every stripe.
+    """
+    if 0 in shape:
+        return
+    steps = [1] * len(shape)
+    if prod(shape) > _MOST_STRIPES * capacity:
+        steps[fast_axis] = min(shape[fast_axis], isqrt(capacity))
+    for axis in reversed(range(len(shape))):
+        steps[axis] = min(shape[axis], capacity // (prod(steps) // steps[axis]))
+    for corner in product(*(range(0, size, step) for size, step in zip(shape, steps, strict=True))):
+        yield tuple(
+            range(start, min(start + step, size))
+            for start, step, size in zip(corner, steps, shape, strict=True)
+        )
+
+
+def runs(shape: Shape, box: Box) -> Iterator[range]:
+    """The stretches of C order that make up a box of unit steps."""
+    partial = [axis for axis, size in enumerate(shape) if len(box[axis]) < size]
+    if not partial:
+        yield range(prod(shape))
+        return
+    axis = partial[-1]
+    strides = c_strides(shape)
+    for outer in product(*box[:axis]):
+        base = sum(index * stride for index, stride in zip(outer, strides, strict=False))
+        yield range(base + box[axis].start * strides[axis], base + box[axis].stop * strides[axis])
+
+
+def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that make up a stretch of C order, in that order."""
+    if not shape:
+        yield ()
+        return
+    row = prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if within == 0 and (rows := (stop - start) // row):
+            yield (range(index, index + rows), *whole(shape[1:]))
+            start += rows * row
+        else:
+            end = min(row, within + stop - start)
+            for inner in boxes_of_run(shape[1:], within, end):
+                yield (range(index, index + 1), *inner)
+            start += end - within
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """Strides that show the same elements in `new_shape`, where there are any."""
+    if 0 in shape:
+        return c_strides(new_shape)
+    merged: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1 and merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        elif size > 1:
+            merged.append((size, stride))
+
+    new_strides: list[int] = []
+    remaining = stride = 1
+    for size in reversed(new_shape):
+        if remaining == 1 and size > 1:
+            remaining, stride = merged.pop()
+        if remaining % size:
+            return None
+        new_strides.insert(0, stride)
+        remaining //= size
+        stride *= size
+    return tuple(new_strides)

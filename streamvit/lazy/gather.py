@@ -1,0 +1,47 @@
+"""Copy a strided view out of a flat source, through a small window."""
+
+import numpy as np
+
+from streamvit.lazy.boxes import Shape, c_strides
+from streamvit.lazy.buffers import Buffer, Read
+
+# Reading through a gap of up to this many bytes costs less than another call.
+_WIDEST_GAP = 32 * 1024
+
+
+def gather(read: Read, offset: int, strides: Shape, out: Buffer, window: Buffer) -> None:
+    """Set `out[index]` to the source's element `offset + index · strides`."""
+    if out.size == 0:
+        return
+    # Go through the source in its own order: a transpose then happens in memory.
+    strides = tuple(stride for stride, size in zip(strides, out.shape, strict=True) if size > 1)
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    ordered = out.squeeze().transpose(order)
+    _gather_rows(read, offset, tuple(strides[axis] for axis in order), ordered, window)
+
+
+def _gather_rows(read: Read, offset: int, strides: Shape, out: Buffer, window: Buffer) -> None:
+    if out.flags.c_contiguous and strides == c_strides(out.shape):
+        read(offset, out.reshape(-1))
+        return
+
+    stride, inner = strides[0], strides[1:]
+    row_span = 1 + sum((size - 1) * step for size, step in zip(out.shape[1:], inner, strict=True))
+    if row_span > len(window):
+        for index, row in enumerate(out):
+            _gather_rows(read, offset + index * stride, inner, row, window)
+        return
+
+    far_apart = (stride - row_span) * out.itemsize > _WIDEST_GAP
+    pitch = row_span if far_apart else stride
+    batch = 1 + (len(window) - row_span) // max(pitch, 1)
+    window_strides = [step * out.itemsize for step in (pitch, *inner)]
+    for first in range(0, len(out), batch):
+        rows = out[first : first + batch]
+        start = offset + first * stride
+        if far_apart:
+            for index in range(len(rows)):
+                read(start + index * stride, window[index * pitch : (index + 1) * pitch])
+        else:
+            read(start, window[: (len(rows) - 1) * pitch + row_span])
+        rows[...] = np.ndarray(rows.shape, out.dtype, window, strides=window_strides)

@@ -1,0 +1,120 @@
+"""The lazy tensor: a named array that knows which source tensors it came from."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from types import EllipsisType
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from streamvit.dtypes import DType
+from streamvit.errors import Error
+from streamvit.lazy import boxes
+from streamvit.lazy.arrays import Array
+from streamvit.lazy.boxes import Shape
+from streamvit.lazy.buffers import Buffer, allocate, carve
+from streamvit.lazy.casts import CastOverflowError
+from streamvit.sizes import KIB, MIB
+
+Index = SupportsIndex | slice | EllipsisType
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Tensor:
+    """A handle on values that stay on disk until `numpy` or `torch` asks for them."""
+
+    name: str
+    array: Array
+    origins: tuple[str, ...]
+    generated: str = ""  # Why it exists, if the source lacks it.
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> "Tensor":
+        """A lazy region: integers, slices with a positive step, and `...`."""
+        indices = list(key) if isinstance(key, tuple) else [key]
+        gap = next((place for place, index in enumerate(indices) if index is ...), len(indices))
+        before, after = indices[:gap], indices[gap + 1 :]
+        skipped = len(self.shape) - len(before) - len(after)
+        if skipped < 0:
+            raise IndexError(f"too many indices for {self!r}")
+        indices = [*before, *[slice(None)] * skipped, *after]
+        box = tuple(_select(index, size) for index, size in zip(indices, self.shape, strict=True))
+        shape = tuple(len(box[axis]) for axis, at in enumerate(indices) if isinstance(at, slice))
+        return replace(self, array=self.array.crop(box).reshape(shape))
+
+    def numpy(self) -> Buffer:
+        """Read the values into a new array. bfloat16 and float8 come as ml_dtypes' types."""
+        result = np.empty(self.shape, self.dtype.to_numpy())
+        self._read_into(result.view(self.dtype.carrier))
+        return result
+
+    def torch(self, device: Any = "cpu") -> Any:
+        """Read the values into a new `torch.Tensor`."""
+        try:
+            import torch
+        except ImportError as error:
+            raise Error("Tensor.torch() needs torch. Install it, or use Tensor.numpy().") from error
+        result = torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
+        if self.nbytes:
+            raw = result.reshape(-1).view(torch.uint8).numpy()
+            self._read_into(raw.view(self.dtype.carrier).reshape(self.shape))
+        return result.to(device)
+
+    def _read_into(self, out: Buffer) -> None:
+        try:
+            self.array.read(out, allocate(8 * MIB))
+        except CastOverflowError:
+            raise overflow_error(self) from None
+
+
+def _select(index: Index, size: int) -> range:
+    if isinstance(index, slice):
+        selected = range(size)[index]
+        if selected.step < 0:
+            raise IndexError("a slice's step must be positive")
+        return selected
+    if isinstance(index, bool | EllipsisType):
+        raise IndexError("an index is made of integers, slices and at most one '...'")
+    position = operator.index(index)
+    if not -size <= position < size:
+        raise IndexError(f"index {position} is out of range for an axis of size {size}")
+    return range(position % size, position % size + 1)
+
+
+def overflow_error(tensor: Tensor) -> Error:
+    """The refusal of a cast that overflowed somewhere, with the worst value of the whole tensor."""
+    largest = max(_overflows(tensor.array), key=abs)
+    remedy = "Use --dtype bfloat16, which has the range of float32, or leave"
+    if tensor.dtype is not DType.FLOAT16:
+        remedy = "Leave"
+    return Error(
+        f"{tensor.name!r} holds {largest:g}, which would become infinite in {tensor.dtype}. "
+        f"{remedy} --dtype out."
+    )
+
+
+def _overflows(array: Array) -> Iterator[float]:
+    # Small enough to be cast in one go, so that no overflow hides a later one.
+    memory = allocate(1 * MIB)
+    for box in boxes.tiles(array.shape, 32 * KIB, array.fast_axis):
+        out, scratch = carve(memory, boxes.shape_of(box), array.dtype.carrier)
+        try:
+            array.crop(box).read(out, scratch)
+        except CastOverflowError as overflow:
+            yield overflow.largest
