@@ -59,7 +59,8 @@ class DType(StrEnum):
             return np.dtype(self.value)
         import ml_dtypes  # Its import takes a second.
 
-        return np.dtype(getattr(ml_dtypes, self.value))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.value)
+        return np.dtype(scalar)
 
 
 CASTABLE = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)

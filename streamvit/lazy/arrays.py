@@ -194,7 +194,7 @@ class Cast:
         # The last quarter of the scratch is for the array underneath.
         capacity = len(scratch) * 3 // 4 // (old.size + self.dtype.size)
         for box in boxes.tiles(self.shape, capacity, self.fast_axis):
-            region = out[(*boxes.slices(box), ...)]
+            region = out[boxes.as_index(box)]
             bits, rest = carve(scratch, region.shape, old.carrier)
             self.array.crop(box).read(bits, rest)
             result = region if region.flags.c_contiguous else carve(rest, bits.shape, out.dtype)[0]

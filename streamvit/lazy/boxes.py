@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 from math import isqrt, prod
+from types import EllipsisType
 
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
@@ -20,8 +21,9 @@ def shape_of(box: Box) -> Shape:
     return tuple(len(indices) for indices in box)
 
 
-def slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(indices.start, indices.stop, indices.step) for indices in box)
+def as_index(box: Box) -> tuple[slice | EllipsisType, ...]:
+    """For NumPy. The ellipsis gets a view even of a scalar."""
+    return (*(slice(indices.start, indices.stop, indices.step) for indices in box), ...)
 
 
 def c_strides(shape: Shape) -> Shape:

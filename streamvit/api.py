@@ -1,0 +1,82 @@
+"""The public functions."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Self
+
+from streamvit import conversion
+from streamvit.formats.sources import open_source
+from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
+from streamvit.pipeline import build_pipeline
+from streamvit.report import Report
+from streamvit.tensor import Tensor
+
+__all__ = ["Checkpoint", "Report", "Tensor", "convert", "open", "stream"]
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A checkpoint's lazy tensors by name, in the order in which they are stored."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = {tensor.name: tensor for tensor in tensors}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self)} tensors>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Local files are open only during a read, so there is nothing to release."""
+
+
+def open(source: str | os.PathLike[str]) -> Checkpoint:
+    """Open a file, a model folder or an index of shards. Only the headers are read."""
+    return Checkpoint(open_source(Path(source)).contents.tensors)
+
+
+def stream(
+    source: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    dtype: str | None = None,
+    heads: int | None = None,
+    unmapped: str = "error",
+) -> Iterator[Tensor]:
+    """The converted tensors, lazy and one at a time, with no file between."""
+    options = TensorOptions.parse(target, dtype, heads, unmapped)
+    # Draining costs only handles, and brings every refusal before the first tensor.
+    return iter(list(build_pipeline(open_source(Path(source)), options).tensors))
+
+
+def convert(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    format: str | None = None,
+    dtype: str | None = None,
+    heads: int | None = None,
+    unmapped: str = "error",
+    max_shard_size: int | str | None = None,
+    max_memory: int | str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Convert a checkpoint. The keywords are the options of `streamvit run`."""
+    return conversion.run(
+        Path(source),
+        TensorOptions.parse(target, dtype, heads, unmapped),
+        OutputOptions.parse(output, format, max_shard_size, overwrite),
+        ResourceOptions.parse(max_memory, threads),
+    )

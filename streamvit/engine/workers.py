@@ -1,0 +1,62 @@
+"""A pool of threads, each with a fixed buffer that it lends to the jobs it runs."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Self, TypeVar
+
+from streamvit.engine.budget import Budget
+from streamvit.errors import Error
+from streamvit.lazy.buffers import Buffer, allocate
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_JOBS_AHEAD_PER_THREAD = 4
+
+
+class Workers:
+    def __init__(self, budget: Budget) -> None:
+        self.stopping = threading.Event()
+        self._ahead = budget.threads * _JOBS_AHEAD_PER_THREAD
+        self._pool = ThreadPoolExecutor(budget.threads, thread_name_prefix="streamvit")
+        self._buffers: SimpleQueue[Buffer] = SimpleQueue()
+        for _ in range(budget.threads):
+            self._buffers.put(allocate(2 * budget.slab))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Cancel the jobs that wait, and wait for those that run."""
+        self.stopping.set()
+        self._pool.shutdown(cancel_futures=True)
+
+    def submit(self, work: Callable[[Job, Buffer], Result], job: Job) -> Future[Result]:
+        def with_buffer() -> Result:
+            buffer = self._buffers.get()
+            try:
+                return work(job, buffer)
+            finally:
+                self._buffers.put(buffer)
+
+        try:
+            return self._pool.submit(with_buffer)
+        except RuntimeError as error:
+            raise Error(f"The system refuses a thread ({error}). Use fewer --threads.") from error
+
+    def in_order(
+        self, work: Callable[[Job, Buffer], Result], jobs: Iterable[Job]
+    ) -> Iterator[tuple[Job, Future[Result]]]:
+        """Each job with its future, while the threads work a few jobs ahead."""
+        started: deque[tuple[Job, Future[Result]]] = deque()
+        for job in jobs:
+            started.append((job, self.submit(work, job)))
+            if len(started) > self._ahead:
+                yield started.popleft()
+        yield from started

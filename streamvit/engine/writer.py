@@ -1,0 +1,45 @@
+"""One output file: written at any offset from any thread, and sent to disk as it grows."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from streamvit.engine import system
+from streamvit.sizes import MIB
+
+_STEP = 8 * MIB
+_IN_FLIGHT = 64 * MIB  # Dirty pages count against a container's memory limit.
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._sent = self._settled = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._descriptor)
+
+    def reserve(self, size: int) -> None:
+        system.reserve(self._descriptor, size)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            count = os.pwrite(self._descriptor, rest, offset)
+            rest, offset = rest[count:], offset + count
+
+    def complete_to(self, offset: int) -> None:
+        """Say that the file is written up to `offset`. This waits while the disk is far behind."""
+        offset -= offset % _STEP
+        if offset > self._sent:
+            system.start_write_back(self._descriptor, self._sent, offset)
+            self._sent = offset
+        if offset - _IN_FLIGHT > self._settled:
+            system.finish_write_back(self._descriptor, self._settled, offset - _IN_FLIGHT)
+            self._settled = offset - _IN_FLIGHT
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)

@@ -1,0 +1,105 @@
+"""The options of a conversion, checked once for the command line and the API alike."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from streamvit.dialects.catalogue import targets
+from streamvit.dtypes import DType
+from streamvit.errors import Error, choose
+from streamvit.formats.base import Format
+from streamvit.formats.registry import FORMATS, format_by_suffix
+from streamvit.sizes import parse_size
+
+_DTYPES = {
+    "float32": DType.FLOAT32,
+    "float16": DType.FLOAT16,
+    "bfloat16": DType.BFLOAT16,
+    "fp32": DType.FLOAT32,
+    "fp16": DType.FLOAT16,
+    "bf16": DType.BFLOAT16,
+}
+_DEFAULT_SHARD_SIZE = "5GB"
+_MOST_THREADS = 256
+
+
+@dataclass(frozen=True)
+class TensorOptions:
+    """Which tensors come out."""
+
+    target: str | None
+    dtype: DType | None
+    heads: int | None
+    unmapped: str
+
+    @classmethod
+    def parse(cls, target: str | None, dtype: str | None, heads: int | None, unmapped: str) -> Self:
+        return cls(
+            None if target is None else choose("--target", target, targets()),
+            None if dtype is None else _DTYPES[choose("--dtype", dtype, _DTYPES)],
+            _count("--heads", heads, most=1 << 20),
+            choose("--unmapped", unmapped, ["error", "keep", "drop"]),
+        )
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where they go, and in what form."""
+
+    path: Path
+    format: Format
+    max_shard_size: int | None  # None for a single file.
+    overwrite: bool
+
+    @classmethod
+    def parse(
+        cls,
+        output: str | os.PathLike[str],
+        format: str | None,
+        max_shard_size: int | str | None,
+        overwrite: bool,
+    ) -> Self:
+        if not os.fspath(output):
+            raise Error("The output's name is empty. Name a file or a folder.")
+        path = Path(output)
+        chosen = None if format is None else FORMATS[choose("--format", format, FORMATS)]
+        # Path drops a trailing slash, so a folder that exists must count without one.
+        exists_as_folder = os.path.isdir(path) and format_by_suffix(path) is None
+        if os.fspath(output).endswith(os.sep) or not path.suffix or exists_as_folder:
+            given = _DEFAULT_SHARD_SIZE if max_shard_size is None else max_shard_size
+            size = parse_size("--max-shard-size", given)
+            return cls(path, chosen or FORMATS["safetensors"], size, overwrite)
+
+        chosen = chosen or format_by_suffix(path)
+        if chosen is None:
+            suffixes = ", ".join(suffix for each in FORMATS.values() for suffix in each.suffixes)
+            raise Error(
+                f"The suffix of {path} names no format ({suffixes}). Choose one with --format, "
+                "or end the name with a slash for a folder of shards."
+            )
+        if max_shard_size is not None:
+            raise Error(
+                f"--max-shard-size is for folders, and {path} is one file. For shards, write to "
+                f"{path.with_suffix('')}/ with --format {chosen.name}."
+            )
+        return cls(path, chosen, None, overwrite)
+
+
+@dataclass(frozen=True)
+class ResourceOptions:
+    """What the work may use. They never change the output."""
+
+    max_memory: int | None
+    threads: int | None
+
+    @classmethod
+    def parse(cls, max_memory: int | str | None, threads: int | None) -> Self:
+        ceiling = None if max_memory is None else parse_size("--max-memory", max_memory)
+        return cls(ceiling, _count("--threads", threads, most=_MOST_THREADS))
+
+
+def _count(option: str, given: int | None, most: int) -> int | None:
+    if given is None or (isinstance(given, int) and 1 <= given <= most):
+        return given
+    raise Error(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")
