@@ -1,0 +1,1 @@
+"""Benchmarks, and the sample checkpoints that they, the demo and the tests share."""

@@ -1,0 +1,204 @@
+"""Write checkpoints with real names and shapes and random values, in little memory.
+
+    python -m bench.samples llava-1gb scratch/llava-hf
+
+Nothing here uses streamvit, so a sample cannot share a mistake with it.
+"""
+
+import argparse
+import json
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+Shapes = dict[str, tuple[int, ...]]
+
+_POOL = 1 << 22
+
+
+@dataclass(frozen=True)
+class Stack:
+    depth: int
+    width: int
+    mlp_width: int
+    heads: int
+
+
+@dataclass(frozen=True)
+class Llava:
+    language: Stack
+    vision: Stack
+    vocabulary: int = 32064
+    image: int = 336
+    patch: int = 14
+
+
+LLAVA_7B = Llava(Stack(32, 4096, 11008, 32), Stack(24, 1024, 4096, 16))
+LLAVA_1GB = Llava(Stack(22, 1024, 2816, 16), Stack(12, 1024, 4096, 16))
+VIT_H = Stack(32, 1280, 5120, 16)
+
+
+def llava_shapes(model: Llava) -> Shapes:
+    """LLaVA-1.5 as transformers 4.46 names it."""
+    width, mlp_width = model.vision.width, model.vision.mlp_width
+    tower = "vision_tower.vision_model"
+    tokens = 1 + (model.image // model.patch) ** 2
+    shapes: Shapes = {
+        f"{tower}.embeddings.class_embedding": (width,),
+        f"{tower}.embeddings.patch_embedding.weight": (width, 3, model.patch, model.patch),
+        f"{tower}.embeddings.position_embedding.weight": (tokens, width),
+    }
+    with_bias: Shapes = {f"{tower}.pre_layrnorm": (width,), f"{tower}.post_layernorm": (width,)}
+    for index in range(model.vision.depth):
+        block = f"{tower}.encoder.layers.{index}"
+        for name in ("q", "k", "v", "out"):
+            with_bias[f"{block}.self_attn.{name}_proj"] = (width, width)
+        with_bias[f"{block}.layer_norm1"] = with_bias[f"{block}.layer_norm2"] = (width,)
+        with_bias[f"{block}.mlp.fc1"] = (mlp_width, width)
+        with_bias[f"{block}.mlp.fc2"] = (width, mlp_width)
+
+    width, mlp_width = model.language.width, model.language.mlp_width
+    with_bias["multi_modal_projector.linear_1"] = (width, model.vision.width)
+    with_bias["multi_modal_projector.linear_2"] = (width, width)
+    for name, shape in with_bias.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+
+    shapes["language_model.model.embed_tokens.weight"] = (model.vocabulary, width)
+    for index in range(model.language.depth):
+        block = f"language_model.model.layers.{index}"
+        for name in "qkvo":
+            shapes[f"{block}.self_attn.{name}_proj.weight"] = (width, width)
+        shapes[f"{block}.mlp.gate_proj.weight"] = (mlp_width, width)
+        shapes[f"{block}.mlp.up_proj.weight"] = (mlp_width, width)
+        shapes[f"{block}.mlp.down_proj.weight"] = (width, mlp_width)
+        shapes[f"{block}.input_layernorm.weight"] = (width,)
+        shapes[f"{block}.post_attention_layernorm.weight"] = (width,)
+    shapes["language_model.model.norm.weight"] = (width,)
+    shapes["language_model.lm_head.weight"] = (model.vocabulary, width)
+    return shapes
+
+
+def jax_vit_shapes(stack: Stack, image: int = 224, patch: int = 14, classes: int = 1000) -> Shapes:
+    """A ViT as vision_transformer's released files name it."""
+    width, heads = stack.width, (stack.heads, stack.width // stack.heads)
+    shapes: Shapes = {
+        "cls": (1, 1, width),
+        "embedding/kernel": (patch, patch, 3, width),
+        "embedding/bias": (width,),
+        "Transformer/posembed_input/pos_embedding": (1, 1 + (image // patch) ** 2, width),
+        "pre_logits/kernel": (width, width),
+        "pre_logits/bias": (width,),
+        "head/kernel": (width, classes),
+        "head/bias": (classes,),
+    }
+    norms = ["Transformer/encoder_norm"]
+    for index in range(stack.depth):
+        block = f"Transformer/encoderblock_{index}"
+        attention = f"{block}/MultiHeadDotProductAttention_1"
+        norms += [f"{block}/LayerNorm_0", f"{block}/LayerNorm_2"]
+        for name in ("query", "key", "value"):
+            shapes[f"{attention}/{name}/kernel"] = (width, *heads)
+            shapes[f"{attention}/{name}/bias"] = heads
+        shapes[f"{attention}/out/kernel"] = (*heads, width)
+        shapes[f"{attention}/out/bias"] = (width,)
+        shapes[f"{block}/MlpBlock_3/Dense_0/kernel"] = (width, stack.mlp_width)
+        shapes[f"{block}/MlpBlock_3/Dense_0/bias"] = (stack.mlp_width,)
+        shapes[f"{block}/MlpBlock_3/Dense_1/kernel"] = (stack.mlp_width, width)
+        shapes[f"{block}/MlpBlock_3/Dense_1/bias"] = (width,)
+    shapes |= {f"{norm}/{name}": (width,) for norm in norms for name in ("scale", "bias")}
+    return dict(sorted(shapes.items()))
+
+
+@cache
+def _pool(dtype: str) -> np.ndarray:
+    return np.random.default_rng(0).normal(0, 0.02, 2 * _POOL).astype(dtype)
+
+
+def _values(count: int, dtype: str, random: np.random.Generator) -> Iterator[memoryview]:
+    """Random stretches of one pool: drawing every value would take longer than the disk."""
+    for start in range(0, count, _POOL):
+        offset = int(random.integers(_POOL))
+        yield _pool(dtype)[offset : offset + min(_POOL, count - start)].data
+
+
+def write_llava(folder: Path, model: Llava, shard_size: int = 5 * 10**9) -> None:
+    """Shards of float16 safetensors, their index and a config."""
+    shards: list[Shapes] = [{}]
+    for name, shape in llava_shapes(model).items():
+        if shards[-1] and 2 * sum(map(prod, [*shards[-1].values(), shape])) > shard_size:
+            shards.append({})
+        shards[-1][name] = shape
+
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(1)
+    placed = {}
+    for number, shard in enumerate(shards, start=1):
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_safetensors(folder / file_name, dict(sorted(shard.items())), random)
+        placed |= dict.fromkeys(shard, file_name)
+    config = {
+        "model_type": "llava",
+        "text_config": _config("llama", model.language) | {"vocab_size": model.vocabulary},
+        "vision_config": _config("clip_vision_model", model.vision)
+        | {"image_size": model.image, "patch_size": model.patch},
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    index = {"metadata": {}, "weight_map": placed}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _config(model_type: str, stack: Stack) -> dict[str, object]:
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": stack.depth,
+        "hidden_size": stack.width,
+        "intermediate_size": stack.mlp_width,
+        "num_attention_heads": stack.heads,
+    }
+
+
+def _write_safetensors(path: Path, shapes: Shapes, random: np.random.Generator) -> None:
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * prod(shape)
+        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        for shape in shapes.values():
+            file.writelines(_values(prod(shape), "<f2", random))
+
+
+def write_npz(path: Path, shapes: Shapes) -> None:
+    """float32 and uncompressed, as `numpy.savez` would write it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(2)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, shape in shapes.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+                npy.write_array_header_1_0(member, header)
+                member.writelines(_values(prod(shape), "<f4", random))
+
+
+SAMPLES = {
+    "llava-1gb": lambda path: write_llava(path, LLAVA_1GB, shard_size=400 * 10**6),
+    "llava-7b": lambda path: write_llava(path, LLAVA_7B),
+    "vit-h": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write a sample checkpoint with random values.")
+    parser.add_argument("sample", choices=SAMPLES)
+    parser.add_argument("path", type=Path)
+    arguments = parser.parse_args()
+    print(f"Writing {arguments.sample} with random values to {arguments.path}")
+    SAMPLES[arguments.sample](arguments.path)
