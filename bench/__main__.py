@@ -45,7 +45,9 @@ def set_cache(source: Path, cached: bool) -> None:
                 pass
 
 
-def timed(command: list[str | Path], source: Path, outputs: Path, cached: bool) -> tuple[float, str]:
+def timed(
+    command: list[str | Path], source: Path, outputs: Path, cached: bool
+) -> tuple[float, str]:
     """The seconds that a command and a sync take, and what it printed."""
     outputs.mkdir()
     set_cache(source, cached)

@@ -1,0 +1,164 @@
+import fcntl
+import json
+import os
+import pty
+import re
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench import samples
+from streamvit import __version__
+from tests.support.checkpoints import jax_vit, llava, save, save_shards, without
+from tests.support.processes import COMMAND, streamvit
+
+HOSTILE = "[red]x[/bold]\x1b[2J\nforged é"
+
+
+def test_the_summary_and_the_log():
+    source = save_shards(without(llava(), "lm_head"))
+    result = streamvit("run", source, "out.ckpt", "--target", "MindSpore")
+    assert result.returncode == 0
+    assert "79 in, 68 out: 61 renamed, 6 fused, 1 generated, 0 dropped" in result.stdout
+    assert re.search(r"Generated +language_model.lm_head.weight", result.stdout)
+    assert re.search(r"KiB in [\d.]+ s, peak memory [\d.]+ MiB", result.stdout)
+    assert re.fullmatch(r"100% .* of .*/s, 0:00:00 left, memory .* MiB, \S+\n", result.stderr)
+
+
+def test_json_has_these_fields():
+    result = streamvit("run", save(jax_vit()), "out.pth", "--target", "mmseg", "--json", "--quiet")
+    report = json.loads(result.stdout)
+    assert result.stderr == ""
+    assert report.pop("seconds") > 0
+    assert 20 << 20 < report.pop("peak_memory") < 100 << 20
+    assert "patch_bias=True" in report.pop("notes")[0]
+    assert report == {
+        "source": "in.safetensors",
+        "source_format": "safetensors",
+        "source_dialect": "jax",
+        "model": "vit",
+        "output": "out.pth",
+        "format": "torch",
+        "target": "mmseg",
+        "files": ["out.pth"],
+        "tensors_read": 42,
+        "tensors_written": 30,
+        "unchanged": 0,
+        "renamed": 26,
+        "fused": 4,
+        "split": 0,
+        "cast": 0,
+        "generated": {},
+        "dropped": dict.fromkeys(
+            ["head/bias", "head/kernel", "pre_logits/bias", "pre_logits/kernel"],
+            "mmseg has no place for it",
+        ),
+        "kept_unmapped": [],
+        "bytes_written": Path("out.pth").stat().st_size,
+    }
+
+
+def test_quiet_and_version():
+    result = streamvit("run", save(llava()), "out.ckpt", "--quiet")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+    assert streamvit("--version").stdout == f"streamvit {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("absent out.ckpt", "No such file"),
+        ("in out.onnx", "--format"),
+        ("in out.ckpt --target mindspor", "Did you mean mindspore?"),
+        ("in out.ckpt --dtype int8", "bfloat16"),
+        ("in out.ckpt --max-memory lots", "96MiB"),
+        ("in out.ckpt --threads 0", "from 1 to"),
+        ("in out.ckpt --max-shard-size 1GB", "out/ with --format mindspore"),
+    ],
+)
+def test_bad_input_gets_one_message(arguments, cause):
+    save_shards(llava())
+    result = streamvit("run", *arguments.split(), "--json")
+    assert (result.returncode, result.stdout) == (2, "")
+    [message] = result.stderr.splitlines()
+    assert cause in message
+
+
+def test_a_write_that_the_system_refuses():
+    result = streamvit("run", save(llava()), "out.ckpt", limits="-f 8")
+    assert result.returncode == 2
+    assert "File too large" in result.stderr
+    assert os.listdir() == ["in.safetensors"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_names_stay_text_in_a_log(encoding):
+    source = save(llava() | {HOSTILE: np.ones(1)})
+    options = ["--target", "hf", "--unmapped", "keep"]
+    environment = os.environ | {"PYTHONIOENCODING": encoding}
+    result = streamvit("run", source, "out.ckpt", *options, env=environment)
+    assert result.returncode == 0
+    for printed in (result.stdout, result.stderr):
+        assert r"[red]x[/bold]\x1b[2J\nforged" in printed
+
+
+def test_the_bar_on_a_terminal():
+    source = save(llava() | {HOSTILE: np.ones(1)})
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    command = [*COMMAND, "run", source, "out.ckpt", "--target", "hf", "--unmapped", "keep"]
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen(command, **streams, env={"TERM": "xterm", "LANG": "C.UTF-8"}) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert process.returncode == 0
+    assert b"\x1b[2J" not in shown
+    lines = re.split(r"[\r\n]", re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode()))
+    assert max(map(len, lines)) <= 80
+    assert any(re.match(r"━+ .* of .*/s, 0:00:00 left, memory .* MiB", line) for line in lines)
+    assert any(line.startswith(r"[red]x[/bold]\x1b[2J") for line in lines)
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_the_older_output(signal_number):
+    samples.write_npz(Path("in.npz"), {"x": (100_000_000,)})
+    Path("out.ckpt").write_text("older")
+    arguments = ["run", "in.npz", "out.ckpt", "--dtype", "fp16", "--threads", "1", "--overwrite"]
+    with subprocess.Popen(
+        [*COMMAND, *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell starts its background jobs with SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and not list(Path().glob(".streamvit-*/new/out.ckpt")):
+            time.sleep(0.001)
+        process.send_signal(signal_number)
+        printed = process.stderr.read()
+    assert Path("out.ckpt").read_text() == "older"
+    if signal_number == signal.SIGKILL:
+        assert streamvit(*arguments).returncode == 0
+    else:
+        assert (process.returncode, printed) == (130, "Interrupted.\n")
+    assert sorted(os.listdir()) == ["in.npz", "out.ckpt"]
+
+
+def test_a_conversion_imports_no_framework():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "run", save(llava()), "out.pth"]
+    result = subprocess.run(
+        [*command, "--dtype", "bf16"], capture_output=True, text=True, check=True
+    )
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert imported & {"numpy", "torch", "mindspore", "ml_dtypes"} == {"numpy"}

@@ -1,0 +1,80 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import assert_same, filled, read, refusal, save, save_shards
+
+WEIGHTS = filled(dict.fromkeys("abcde", (2,)))
+INDEX = Path("in/model.safetensors.index.json")
+
+
+def edit_index(**placed):
+    index = json.loads(INDEX.read_text())
+    INDEX.write_text(json.dumps({"weight_map": index["weight_map"] | placed}))
+
+
+def test_the_index_decides_which_files_count():
+    folder = save_shards(WEIGHTS)
+    save({"stray": WEIGHTS["a"]}, "in/consolidated.safetensors")
+    (folder / "pytorch_model.bin.index.json").write_text("{}")
+    assert_same(read(folder), WEIGHTS)
+    assert_same(read(INDEX), WEIGHTS)
+
+
+def test_clutter_and_links_beside_a_single_file():
+    Path("modèle 1").mkdir()
+    Path("modèle 1/Model.SafeTensors").symlink_to(save(WEIGHTS, "blobs/0a1b").absolute())
+    for name in ["._Model.SafeTensors", "training_args.bin", "README.md"]:
+        Path("modèle 1", name).write_text("clutter")
+    assert_same(read("modèle 1"), WEIGHTS)
+
+
+def test_numbered_shards_need_no_index_but_must_all_be_there():
+    folder = save_shards(WEIGHTS)
+    INDEX.unlink()
+    assert_same(read(folder), WEIGHTS)
+    (folder / "model-00003-of-00003.safetensors").unlink()
+    assert "model-00003-of-00003" in refusal(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_saved_on_windows(encoding):
+    folder = save_shards(WEIGHTS)
+    text = json.dumps(json.loads(INDEX.read_text()), indent=2)
+    INDEX.write_text(text, encoding, newline="\r\n")
+    assert_same(read(folder), WEIGHTS)
+
+
+def test_every_absent_shard_is_named():
+    folder = save_shards(WEIGHTS)
+    names = [f"model-0000{number}-of-00003.safetensors" for number in (1, 3)]
+    for name in names:
+        (folder / name).unlink()
+    message = refusal(folder)
+    assert all(name in message for name in names)
+
+
+@pytest.mark.parametrize("shard", ["../out.safetensors", "/etc/hostname", "..\\x", "a\0b", 7])
+def test_a_shard_outside_the_folder(shard):
+    folder = save_shards(WEIGHTS)
+    edit_index(a=shard)
+    assert "not a file inside its folder" in refusal(folder)
+
+
+def test_an_index_and_shards_that_disagree():
+    folder = save_shards(WEIGHTS)
+    edit_index(lost="model-00001-of-00003.safetensors")
+    assert "'lost'" in refusal(folder)
+    save({"a": WEIGHTS["a"], "lost": WEIGHTS["a"]}, "in/more.safetensors")
+    edit_index(lost="more.safetensors")
+    assert "more than one tensor named 'a'" in refusal(folder)
+
+
+def test_folders_with_two_checkpoints_or_none():
+    save(WEIGHTS, "in/one.safetensors")
+    save(WEIGHTS, "in/two.safetensors")
+    assert "'one.safetensors', 'two.safetensors'" in refusal("in")
+    Path("empty").mkdir()
+    assert "no index" in refusal("empty")
+    assert "No such file" in refusal("absent")

@@ -1,0 +1,108 @@
+"""Small checkpoints with distinct values, written by the real libraries."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import streamvit
+from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes
+
+TINY_LLAVA = Llava(Stack(2, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
+
+# What each layout puts in place of layout A's prefixes.
+_A = (
+    "language_model.model.",
+    "language_model.lm_head.",
+    "vision_tower.vision_model.",
+    "multi_modal_projector.linear_1.",
+    "multi_modal_projector.linear_2.",
+)
+_B = ("model.language_model.", "lm_head.", *(f"model.{prefix}" for prefix in _A[2:]))
+LAYOUTS = {
+    "A": _A,
+    "B": _B,
+    "C": (*_B[:2], "model.vision_tower.", *_B[3:]),
+    "D": (*_A[:2], "vision_tower.", *_A[3:]),
+    "original": (
+        "model.",
+        "lm_head.",
+        "model.vision_tower.vision_tower.vision_model.",
+        "model.mm_projector.0.",
+        "model.mm_projector.2.",
+    ),
+}
+
+
+def filled(shapes, dtype="float32"):
+    random = np.random.default_rng(0)
+    return {name: random.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def llava(dtype="float32"):
+    return filled(llava_shapes(TINY_LLAVA), dtype)
+
+
+def jax_vit(depth=2):
+    return filled(jax_vit_shapes(Stack(depth, 12, 20, 3), image=8, patch=4, classes=5))
+
+
+def in_layout(weights, layout, given_in="A"):
+    return {
+        new + name.removeprefix(old): value
+        for name, value in weights.items()
+        for old, new in zip(LAYOUTS[given_in], LAYOUTS[layout], strict=True)
+        if name.startswith(old)
+    }
+
+
+def without(weights, *fragments):
+    return {name: value for name, value in weights.items() if not any(f in name for f in fragments)}
+
+
+def save(weights, path="in.safetensors"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    save_file(weights, path)
+    return Path(path)
+
+
+def save_shards(weights, folder="in", config=None):
+    """Three shards, with V in the first, K in the second and Q in the third."""
+    placed = {}
+    for position, name in enumerate(weights):
+        fixed = [number for number, letter in enumerate("vkq") if f"{letter}_proj" in name]
+        placed[name] = f"model-{[*fixed, position % 3][0] + 1:05}-of-00003.safetensors"
+    for file in set(placed.values()):
+        save({name: weights[name] for name in weights if placed[name] == file}, f"{folder}/{file}")
+    index = {"metadata": {}, "weight_map": placed}
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
+    if config is not None:
+        Path(folder, "config.json").write_text(json.dumps(config))
+    return Path(folder)
+
+
+def read(source, **options):
+    return {tensor.name: tensor.numpy() for tensor in streamvit.stream(source, **options)}
+
+
+def assert_same(found, expected):
+    """The same names, shapes, dtypes and bits."""
+    assert sorted(found) == sorted(expected)
+    for name, value in expected.items():
+        assert (name, found[name].shape, found[name].dtype) == (name, value.shape, value.dtype)
+        assert found[name].tobytes() == value.tobytes(), name
+
+
+def snapshot():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def refusal(source, output="out.safetensors", **options):
+    """The message of a conversion that must be refused, and must change nothing."""
+    before = snapshot()
+    with pytest.raises(streamvit.Error) as caught:
+        streamvit.convert(source, output, **options)
+    assert snapshot() == before
+    return str(caught.value)

@@ -1,0 +1,33 @@
+"""Load outputs in the real frameworks, and hand their bits over as NumPy arrays."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+
+def numpy_dtype(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def from_torch(tensor):
+    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+    raw = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    data = raw.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+    return np.frombuffer(data, dtype).reshape(tuple(tensor.shape))
+
+
+def load_in_torch(path, **options):
+    loaded = torch.load(path, weights_only=True, **options)
+    return {name: from_torch(tensor) for name, tensor in loaded.items()}
+
+
+def load_in_mindspore(path):
+    import mindspore
+
+    arrays = {}
+    for name, parameter in mindspore.load_checkpoint(str(path)).items():
+        # asnumpy() fails on bfloat16 under NumPy 2.
+        dtype = numpy_dtype(str(parameter.dtype).lower())
+        data = parameter.get_bytes() if parameter.size else b""
+        arrays[name] = np.frombuffer(data, dtype).reshape(parameter.shape)
+    return arrays

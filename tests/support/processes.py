@@ -1,0 +1,29 @@
+"""Run the real command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+COMMAND = [sys.executable, "-m", "streamvit"]
+
+# The command is the child of a small process, since it would inherit pytest's own ru_maxrss.
+_MEASURE = """
+import pathlib, resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+pathlib.Path("peak").write_text(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
+sys.exit(status)
+"""
+
+
+def streamvit(*arguments, limits=None, **options):
+    """`limits` are options for the shell's ulimit."""
+    shell = ["bash", "-c", f'ulimit {limits} && exec "$@"', "-"] if limits else []
+    command = [*shell, *COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def peak_mebibytes(*arguments):
+    """The kernel's figure for a conversion that succeeds."""
+    command = [sys.executable, "-c", _MEASURE, *COMMAND, "run", *map(str, arguments)]
+    subprocess.run([*command, "--overwrite"], check=True, timeout=300)
+    return int(Path("peak").read_text()) / 1024
