@@ -50,11 +50,20 @@ def layout_a(model):
     return in_layout(state, "A", given_in="C")
 
 
-def load_whole(model_class, folder, config_from):
-    shutil.copy(Path(config_from, "config.json"), folder)
+def logits(model_class, folder, **inputs):
     model, problems = model_class.from_pretrained(folder, output_loading_info=True)
     assert not any(problems.values())
-    return model
+    # Weights are mapped in place, and the last bits of a product depend on their alignment.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model(**inputs).logits
+
+
+def assert_same_logits(model_class, source, output, **inputs):
+    shutil.copy(Path(source, "config.json"), output)
+    before = logits(model_class, source, **inputs)
+    assert before.std() > 0.1
+    assert torch.equal(logits(model_class, output, **inputs), before)
 
 
 def assert_there_and_back(model, **save_options):
@@ -67,10 +76,7 @@ def assert_there_and_back(model, **save_options):
         "input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 17, 25, 9]]),
         "pixel_values": torch.randn(1, 3, 8, 8).to(model.dtype),
     }
-    before = type(model).from_pretrained("saved")(**inputs).logits
-    after = load_whole(type(model), "back", config_from="saved")(**inputs).logits
-    assert before.std() > 0.1
-    assert torch.equal(after, before)
+    assert_same_logits(type(model), "saved", "back", **inputs)
 
 
 @pytest.mark.parametrize("config", [None, {"tie_word_embeddings": False}])
@@ -125,7 +131,5 @@ def test_vit_base_keeps_its_names(format):
     assert_same(load_in_mindspore("out.ckpt"), load_file(source / "model.safetensors"))
 
     streamvit.convert("out.ckpt", "back/", format=format, max_shard_size="100MB")
-    model_class = transformers.ViTForImageClassification
     image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    before = model_class.from_pretrained(source)(image).logits
-    assert torch.equal(load_whole(model_class, "back", config_from=source)(image).logits, before)
+    assert_same_logits(transformers.ViTForImageClassification, source, "back", pixel_values=image)
