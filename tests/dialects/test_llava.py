@@ -106,6 +106,18 @@ def test_refusals(weights, cause):
     assert cause in refusal(save(weights), target="mindspore")
 
 
+def test_mindformers_takes_biases_for_q_k_and_v_alone():
+    def biases(letters):
+        name = "language_model.model.layers.{}.self_attn.{}_proj.bias"
+        return {name.format(index, letter): np.ones(16) for index in (0, 1) for letter in letters}
+
+    report = streamvit.convert(save(llava() | biases("qkv")), "out.npz", target="mindspore")
+    assert "language_model.model.layers.1.attention.wk.bias" in np.load("out.npz")
+    assert "qkv_has_bias=True" in report.notes[-1]
+    message = refusal(save(llava() | biases("qkvo")), target="mindspore")
+    assert "no place for 'language_model.model.layers.0.self_attn.o_proj.bias'" in message
+
+
 def test_the_config_reveals_a_missing_last_block():
     source = save_shards(llava(), config={"text_config": {"num_hidden_layers": 3}})
     assert "2 according to its tensors, but 3" in refusal(source, target="mindspore")
