@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Self
 
 from streamvit import conversion
 from streamvit.formats.sources import open_source
-from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
+from streamvit.options import OutputOptions, ResourceOptions, TensorOptions, parse_path
 from streamvit.pipeline import build_pipeline
 from streamvit.report import Report
 from streamvit.tensor import Tensor
@@ -42,7 +41,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def open(source: str | os.PathLike[str]) -> Checkpoint:
     """Open a file, a model folder or an index of shards. Only the headers are read."""
-    return Checkpoint(open_source(Path(source)).contents.tensors)
+    return Checkpoint(open_source(parse_path("source", source)).contents.tensors)
 
 
 def stream(
@@ -55,8 +54,9 @@ def stream(
 ) -> Iterator[Tensor]:
     """The converted tensors, lazy and one at a time, with no file between."""
     options = TensorOptions.parse(target, dtype, heads, unmapped)
+    pipeline = build_pipeline(open_source(parse_path("source", source)), options)
     # Draining costs only handles, and brings every refusal before the first tensor.
-    return iter(list(build_pipeline(open_source(Path(source)), options).tensors))
+    return iter(list(pipeline.tensors))
 
 
 def convert(
@@ -75,7 +75,7 @@ def convert(
 ) -> Report:
     """Convert a checkpoint. The keywords are the options of `streamvit run`."""
     return conversion.run(
-        Path(source),
+        source,
         TensorOptions.parse(target, dtype, heads, unmapped),
         OutputOptions.parse(output, format, max_shard_size, overwrite),
         ResourceOptions.parse(max_memory, threads),

@@ -1,27 +1,27 @@
 """One conversion from end to end: handles first, bytes last."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from streamvit.engine import system
 from streamvit.engine.budget import choose_budget
 from streamvit.engine.output import staging
 from streamvit.engine.plan import plan_file
 from streamvit.engine.slabs import OnProgress, fill_files
-from streamvit.errors import Error
+from streamvit.errors import Error, listing
 from streamvit.formats.base import Segment
 from streamvit.formats.registry import FORMATS
 from streamvit.formats.shards import checkpoint_names, lay_out_folder
-from streamvit.formats.sources import open_source
-from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
+from streamvit.formats.sources import open_source, other_weights
+from streamvit.options import OutputOptions, ResourceOptions, TensorOptions, parse_path
 from streamvit.pipeline import build_pipeline
 from streamvit.report import Report, account
 from streamvit.tensor import Tensor
 
 
 def run(
-    path: Path,
+    location: str | os.PathLike[str],
     options: TensorOptions,
     output: OutputOptions,
     resources: ResourceOptions,
@@ -29,7 +29,7 @@ def run(
 ) -> Report:
     started = time.monotonic()
     earlier_peak = system.peak_memory()
-    source = open_source(path)
+    source = open_source(parse_path("source", location))
     pipeline = build_pipeline(source, options)
     tensors = list(pipeline.tensors)
     counts = account(source.contents.tensors, tensors, pipeline.ledger)
@@ -42,7 +42,7 @@ def run(
         plan,
         older_files=checkpoint_names(output.format) if is_folder else None,
         overwrite=output.overwrite,
-        protected=[file.path for file in source.files],
+        protected=source.paths,
     ) as folder:
         fill_files(plan, folder, source.contents.checksums, budget, on_progress)
         for file in plan:
@@ -50,8 +50,13 @@ def run(
                 output.format.validate(folder / file.name)
 
     model, ledger = pipeline.model, pipeline.ledger
+    ledger.notes.extend(output.format.advise(max(file.size for file in plan)))
+    if is_folder and (others := other_weights(output.path, {file.name for file in plan})):
+        ledger.notes.append(
+            f"{output.path} also holds {listing(others)}, which a loader may prefer."
+        )
     return Report(
-        source=str(path),
+        source=str(source.path),
         source_format=source.format.name,
         source_dialect=model.table.dialect if model else None,
         model=model.table.model if model else None,
@@ -72,7 +77,7 @@ def run(
         bytes_written=sum(file.size for file in plan),
         seconds=round(time.monotonic() - started, 3),
         peak_memory=system.peak_memory(),
-        notes=[*ledger.notes, *output.format.advise(max(file.size for file in plan))],
+        notes=ledger.notes,
     )
 
 

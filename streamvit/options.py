@@ -60,9 +60,7 @@ class OutputOptions:
         max_shard_size: int | str | None,
         overwrite: bool,
     ) -> Self:
-        if not os.fspath(output):
-            raise Error("The output's name is empty. Name a file or a folder.")
-        path = Path(output)
+        path = parse_path("output", output)
         chosen = None if format is None else FORMATS[choose("--format", format, FORMATS)]
         # Path drops a trailing slash, so a folder that exists must count without one.
         exists_as_folder = os.path.isdir(path) and format_by_suffix(path) is None
@@ -97,6 +95,15 @@ class ResourceOptions:
     def parse(cls, max_memory: int | str | None, threads: int | None) -> Self:
         ceiling = None if max_memory is None else parse_size("--max-memory", max_memory)
         return cls(ceiling, _count("--threads", threads, most=_MOST_THREADS))
+
+
+def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
+    text = os.fspath(given)
+    # An unset shell variable leaves "" or ".ckpt", and "-" asks for a pipe.
+    bare_suffix = any(Path(text).name.lower() in each.suffixes for each in FORMATS.values())
+    if text in ("", "-") or bare_suffix or "\0" in text:
+        raise Error(f"The {role} cannot be {text!r}. Name a file or a folder.")
+    return Path(text)
 
 
 def _count(option: str, given: int | None, most: int) -> int | None:

@@ -7,7 +7,6 @@ from itertools import chain
 from streamvit import stages
 from streamvit.dialects.reading import Model, read_model
 from streamvit.dialects.writing import advise, target_table, write_model
-from streamvit.errors import listing
 from streamvit.formats.sources import Source
 from streamvit.ledger import Ledger
 from streamvit.options import TensorOptions
@@ -22,9 +21,7 @@ class Pipeline:
 
 
 def build_pipeline(source: Source, options: TensorOptions) -> Pipeline:
-    ledger = Ledger()
-    if texts := source.contents.texts:
-        ledger.notes.append(f"The source's text entries are not carried over: {listing(texts)}.")
+    ledger = Ledger(notes=list(source.notes))
     # Casting first lets the members of a fused group differ in dtype.
     tensors = stages.cast(source.contents.tensors, options.dtype)
     if options.target is None:

@@ -64,6 +64,9 @@ class Tensor:
         self._read_into(result.view(self.dtype.carrier))
         return result
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Buffer:
+        return np.asarray(self.numpy(), dtype)
+
     def torch(self, device: Any = "cpu") -> Any:
         """Read the values into a new `torch.Tensor`."""
         try:

@@ -21,6 +21,7 @@ def test_open_is_a_mapping_of_lazy_tensors():
         assert list(checkpoint) == ["x"]
         tensor = checkpoint["x"]
         assert (tensor.name, tensor.shape, tensor.dtype) == ("x", (4, 5, 6), "bfloat16")
+        assert np.asarray(tensor).tobytes() == VALUES.tobytes()
         assert tensor.nbytes == 240
         assert tensor.torch().dtype == torch.bfloat16
 

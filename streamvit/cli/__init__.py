@@ -1,17 +1,41 @@
 """The command line. Nothing outside this package prints."""
 
+import io
+import os
 import signal
+import sys
+from typing import NoReturn
 
 from streamvit.engine import system
+
+# A cancelled CI job and a closed terminal deserve the same clean-up as Ctrl-C.
+_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> None:
     system.limit_address_space()
-    # A CI runner cancels a job with SIGTERM, which deserves the same clean-up as Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _prepare_streams()
+    for number in _STOPPING_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _interrupt)
     try:
         from streamvit.cli.commands import app
 
         app(prog_name="streamvit")
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def _interrupt(*details: object) -> NoReturn:
+    for number in _STOPPING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # Let the clean-up finish.
+    raise KeyboardInterrupt
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # It was closed, as by `2>&-`.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

@@ -3,15 +3,15 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from streamvit import Error, __version__
-from streamvit.cli.text import printable
+from streamvit.cli.streams import flushing, log
+from streamvit.errors import explaining
 
 app = typer.Typer(
     add_completion=False,
@@ -90,11 +90,13 @@ def run(
             ResourceOptions.parse(max_memory, threads),
         )
         with showing_progress(quiet) as on_progress:
-            report = conversion.run(Path(source), *options, on_progress)
-    if as_json:
-        print(json.dumps(asdict(report), indent=2))
-    elif not quiet:
-        print_summary(report)
+            report = conversion.run(source, *options, on_progress)
+        action = f"print the summary of {output}, which is complete"
+        with explaining(action), suppress(BrokenPipeError), flushing(sys.stdout):
+            if as_json:
+                print(json.dumps(asdict(report), indent=2))
+            elif not quiet:
+                print_summary(report)
 
 
 @contextmanager
@@ -102,11 +104,11 @@ def _exit_statuses() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        log(f"error: {error}")
         raise typer.Exit(2) from None
     except MemoryError:
-        print("error: Out of memory. Use a lower --max-memory or fewer --threads.", file=sys.stderr)
+        log("error: Out of memory. Use a lower --max-memory or fewer --threads.")
         raise typer.Exit(2) from None
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        log("Interrupted.")
         raise typer.Exit(130) from None

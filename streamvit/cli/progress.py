@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from streamvit.cli.text import printable
+from streamvit.cli.streams import log, printable
 from streamvit.engine.slabs import OnProgress, Progress
 from streamvit.engine.system import resident_memory
 from streamvit.sizes import show_size
@@ -64,7 +64,7 @@ def _figures(progress: Progress, seconds: float) -> str:
 
 def _print_line(progress: Progress, figures: str) -> None:
     percent = 100 * progress.done // progress.total
-    print(f"{percent:3}% {figures}, {printable(progress.tensor)}", file=sys.stderr, flush=True)
+    log(f"{percent:3}% {figures}, {progress.tensor}")
 
 
 def _frame(progress: Progress, figures: str) -> RenderableType:

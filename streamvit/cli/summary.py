@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from streamvit.cli.text import printable
+from streamvit.cli.streams import printable
 from streamvit.report import Report
 from streamvit.sizes import show_size
 
@@ -15,19 +15,17 @@ _MOST_NAMES = 8
 
 
 def print_summary(report: Report) -> None:
+    console = Console()
+    if not console.is_terminal:  # Whole lines, so that a log can be searched.
+        for label, line in _rows(report):
+            print(f"{label:9}  {printable(line)}")
+        return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    console = Console()
     for label, line in _rows(report):
-        encodable = printable(line).encode(console.encoding, "backslashreplace")
-        text = encodable.decode(console.encoding)
-        if console.is_terminal:
-            table.add_row(label, Text(text))
-        else:  # Whole lines, so that a log can be searched.
-            print(f"{label:9}  {text}")
-    if console.is_terminal:
-        console.print(table)
+        table.add_row(label, Text(printable(line)))
+    console.print(table)
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:

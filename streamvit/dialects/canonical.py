@@ -17,9 +17,9 @@ class Slot:
     """A canonical tensor, or one for each block."""
 
     name: str
-    sizes: tuple[str, ...]
+    sizes: tuple[str, ...]  # The facts that its shape states.
     spare: bool
-    tied_to: str | None
+    shares: str | None  # The tensor that it may be tied to.
     scope: str = ""  # The prefix of its part, which its facts have too.
 
 
@@ -27,19 +27,24 @@ class Slot:
 def slots_of(model: str) -> Mapping[str, Slot]:
     definition = tomllib.loads((files(__package__) / "models.toml").read_text("utf-8"))[model]
     spare = {name for pattern in definition.get("spare", []) for [name] in expand(pattern)}
-    ties: dict[str, str] = {}
-    for one, other in definition.get("tied", []):
-        ties |= {one: other, other: one}
+    ties = definition.get("tied", {})
     slots = [
         Slot(name, tuple(shape.split()), name in spare, ties.get(name))
         for pattern, shape in definition.get("shapes", {}).items()
         for [name] in expand(pattern)
     ]
     for prefix, part in definition.get("include", {}).items():
-        slots += [_under(prefix, slot) for slot in slots_of(part).values()]
+        slots += [
+            _under(prefix, slot, definition.get("same", {})) for slot in slots_of(part).values()
+        ]
     return {slot.name: slot for slot in slots}
 
 
-def _under(prefix: str, slot: Slot) -> Slot:
-    tied_to = slot.tied_to and prefix + slot.tied_to
-    return replace(slot, name=prefix + slot.name, tied_to=tied_to, scope=prefix + slot.scope)
+def _under(prefix: str, slot: Slot, same: Mapping[str, str]) -> Slot:
+    return replace(
+        slot,
+        name=prefix + slot.name,
+        sizes=tuple(same.get(prefix + size, prefix + size) for size in slot.sizes),
+        shares=slot.shares and prefix + slot.shares,
+        scope=prefix + slot.scope,
+    )

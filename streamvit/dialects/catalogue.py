@@ -59,7 +59,7 @@ def _table(dialect: str, model: str, documents: Mapping[str, Document]) -> Table
         asides=[entry for entry in entries if isinstance(entry, Aside)],
         facts=section.get("facts", {}),
         config=section.get("config", {}),
-        notes=[Note(note["text"], note.get("when")) for note in section.get("notes", [])],
+        notes=[Note(**note) for note in section.get("notes", [])],
     )
 
 

@@ -82,14 +82,21 @@ def _ties(table: Table, tensors: Mapping[str, Tensor], facts: Facts) -> dict[str
     """Copies for the names that a source leaves out because they share another's values."""
     copies = {}
     for slot in (slot for rule in table.rules for slot in rule.slots):
-        tied = facts.get(f"{slot.scope}tied")
-        twin = tensors.get(slot.tied_to) if slot.tied_to else None
-        if slot.name in tensors or twin is None or tied == 0:
+        if slot.shares is None:
             continue
-        reason = f"a copy of {twin.origins[0]}, to which it is " + (
-            "tied" if tied else "taken to be tied: the source lacks it, and no config says more"
-        )
-        copies[slot.name] = replace(twin, name=slot.name, generated=reason)
+        tied = facts.get(f"{slot.scope}tied")
+        # transformers saves the embedding alone, and its config may omit a tie that is on.
+        # safetensors' save_model keeps whichever name sorts first.
+        for name, twin, allowed in [
+            (slot.name, slot.shares, tied != 0),
+            (slot.shares, slot.name, tied),
+        ]:
+            if allowed and name not in tensors and twin in tensors:
+                how = (
+                    "tied" if tied else "taken to be tied: the source lacks it, and no config says"
+                )
+                reason = f"a copy of {tensors[twin].origins[0]}, to which it is {how}"
+                copies[name] = replace(tensors[twin], name=name, generated=reason)
     return copies
 
 

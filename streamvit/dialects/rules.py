@@ -41,10 +41,11 @@ class Aside:
 
 @dataclass(frozen=True)
 class Note:
-    """Advice for the consumer. `when` is a canonical tensor's name, or "fact=value"."""
+    """Advice for the consumer. A condition is a canonical tensor's name, or "fact=value"."""
 
     text: str
-    when: str | None
+    when: str | None = None
+    unless: str | None = None
 
 
 class Matcher(Generic[T]):

@@ -71,7 +71,8 @@ def _rearrange(tensor: Tensor, rule: Rule, model: Model) -> Tensor:
 
 def advise(model: Model, table: Table) -> Iterator[str]:
     """The notes whose condition holds, and all of whose facts are known."""
-    truths = {None, *model.tensors, *(f"{fact}={value}" for fact, value in model.facts.items())}
+    truths = {*model.tensors, *(f"{fact}={value}" for fact, value in model.facts.items())}
     for note in table.notes:
-        if note.when in truths and all(fact in model.facts for fact in _FACT.findall(note.text)):
+        applies = (note.when is None or note.when in truths) and note.unless not in truths
+        if applies and all(fact in model.facts for fact in _FACT.findall(note.text)):
             yield _FACT.sub(lambda match: str(model.facts[match[1]]), note.text)

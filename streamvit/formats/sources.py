@@ -1,8 +1,9 @@
 """Open a source: one file, an index of shards, or a folder that holds either."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +16,7 @@ from streamvit.formats.shards import INDEX_ENDING
 from streamvit.lazy.storage import File
 
 _NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)
+_MOST_MISSING = 200
 # transformers' Trainer leaves these beside the weights.
 _TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 
@@ -24,11 +26,12 @@ class Source:
     path: Path
     format: Format
     contents: Contents
-    files: Sequence[File]
+    paths: Sequence[Path]  # Every file that is part of it.
     config_path: Path | None
+    notes: Sequence[str]
 
     def read_config(self) -> Mapping[str, Any]:
-        if self.config_path is None or not self.config_path.exists():
+        if self.config_path is None:
             return {}
         return _read_json(File.at(self.config_path))
 
@@ -44,18 +47,38 @@ def open_source(path: Path) -> Source:
         if is_index:
             paths = _present(first.parent, sorted(set(placed.values())), f"that {first} names")
 
-    files = [File.at(each) for each in paths]
-    shards = [read_file(file) for file in files]
+    shards = [read_file(File.at(each)) for each in paths]
     contents = Contents(
         [tensor for _, shard in shards for tensor in shard.tensors],
         [checksum for _, shard in shards for checksum in shard.checksums],
         list(dict.fromkeys(text for _, shard in shards for text in shard.texts)),
     )
     _check_names(path, contents, placed)
+    config = _find_config(first, alone=not (is_folder or is_index))
+
+    notes = []
+    if contents.texts:
+        notes.append(f"The source's text entries are not carried over: {listing(contents.texts)}.")
+    if (numbered := _NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
+        notes.append(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
+    return Source(
+        path, shards[0][0], contents, [first, *paths, *filter(None, [config])], config, notes
+    )
+
+
+def other_weights(folder: Path, known: Collection[str]) -> list[str]:
+    """The files of a folder, beyond those known, that a loader could take for its checkpoint."""
+    return [
+        name for name in _candidates(folder) if format_by_suffix(Path(name)) and name not in known
+    ]
+
+
+def _find_config(beside: Path, alone: bool) -> Path | None:
     # Beside a lone file with a name of its own, a config.json may be any other model's.
-    has_config = is_folder or is_index or first.stem in {f.shard_stem for f in FORMATS.values()}
-    config_path = first.with_name("config.json") if has_config else None
-    return Source(path, shards[0][0], contents, files, config_path)
+    if alone and all(beside.stem != format.shard_stem for format in FORMATS.values()):
+        return None
+    config = beside.with_name("config.json")
+    return config if os.path.lexists(config) else None
 
 
 def _check_names(path: Path, contents: Contents, placed: Mapping[str, str]) -> None:
@@ -74,13 +97,19 @@ def _check_names(path: Path, contents: Contents, placed: Mapping[str, str]) -> N
         )
 
 
-def _choose_files(folder: Path) -> list[Path]:
-    """An index wins over bare files, and an earlier format over a later one."""
-    names = sorted(
+def _candidates(folder: Path) -> list[str]:
+    return sorted(
         entry.name
         for entry in folder.iterdir()
-        if not (entry.name.startswith(".") or _TRAINER_STATE.fullmatch(entry.name))
+        if not (
+            entry.name.startswith(".") or _TRAINER_STATE.fullmatch(entry.name) or entry.is_dir()
+        )
     )
+
+
+def _choose_files(folder: Path) -> list[Path]:
+    """An index wins over bare files, and an earlier format over a later one."""
+    names = _candidates(folder)
     for ending in (INDEX_ENDING, ""):
         for format in FORMATS.values():
             found = [
@@ -88,7 +117,6 @@ def _choose_files(folder: Path) -> list[Path]:
                 for name in names
                 if name.lower().endswith(ending)
                 and format_by_suffix(Path(name.lower().removesuffix(ending))) is format
-                and not (folder / name).is_dir()
             ]
             if found:
                 return _one_checkpoint(folder, found)
@@ -98,23 +126,34 @@ def _choose_files(folder: Path) -> list[Path]:
 
 def _one_checkpoint(folder: Path, names: list[str]) -> list[Path]:
     """A single file, or a whole numbered series such as model-00001-of-00003.safetensors."""
-    series = names[:1]
     if numbered := _NUMBERED.fullmatch(names[0]):
         stem, number, total, suffix = numbered.groups()
         first = min(int(number), 1)  # Some writers count from zero.
         numbers = range(first, first + int(total))
-        series = [f"{stem}-{each:0{len(number)}}-of-{total}{suffix}" for each in numbers]
-    if not set(names) <= set(series):
+        series = (f"{stem}-{each:0{len(number)}}-of-{total}{suffix}" for each in numbers)
+        paths = _present(folder, series, f"of the checkpoint in {folder}")
+    else:
+        paths = [folder / names[0]]
+    if {path.name for path in paths} != set(names):
         raise Error(f"{folder} holds more than one checkpoint: {listing(names)}. Name one of them.")
-    return _present(folder, series, f"of the checkpoint in {folder}")
+    return paths
 
 
-def _present(folder: Path, names: Sequence[str], whose: str) -> list[Path]:
-    if missing := [name for name in names if not (folder / name).exists()]:
+def _present(folder: Path, names: Iterable[str], whose: str) -> list[Path]:
+    paths: list[Path] = []
+    missing: list[str] = []
+    for name in names:
+        if (folder / name).exists():
+            paths.append(folder / name)
+        elif len(missing) <= _MOST_MISSING:
+            missing.append(name)
+        else:
+            break
+    if missing:
         raise Error(
-            f"Files {whose} are missing: {listing(missing, most=1000)}. Copy or download them."
+            f"Files {whose} are missing: {listing(missing, _MOST_MISSING)}. Copy or download them."
         )
-    return [folder / name for name in names]
+    return paths
 
 
 def _read_index(file: File) -> dict[str, str]:

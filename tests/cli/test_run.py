@@ -17,7 +17,7 @@ import pytest
 
 from bench import samples
 from streamvit import __version__
-from tests.support.checkpoints import jax_vit, llava, save, save_shards, without
+from tests.support.checkpoints import assert_same, jax_vit, llava, read, save, save_shards, without
 from tests.support.processes import COMMAND, streamvit
 
 HOSTILE = "[red]x[/bold]\x1b[2J\nforged é"
@@ -76,6 +76,8 @@ def test_quiet_and_version():
     ("arguments", "cause"),
     [
         ("absent out.ckpt", "No such file"),
+        ("in .ckpt", "cannot be '.ckpt'"),
+        ("in -", "cannot be '-'"),
         ("in out.onnx", "--format"),
         ("in out.ckpt --target mindspor", "Did you mean mindspore?"),
         ("in out.ckpt --dtype int8", "bfloat16"),
@@ -90,6 +92,18 @@ def test_bad_input_gets_one_message(arguments, cause):
     assert (result.returncode, result.stdout) == (2, "")
     [message] = result.stderr.splitlines()
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status"),
+    [("2>&-", 0), (">&-", 0), ("2>/dev/full", 0), ("2>&1 | true", 0), (">/dev/full", 2)],
+)
+def test_a_broken_stream_does_not_cost_the_output(redirection, status):
+    shell = ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "-"]
+    command = [*shell, *COMMAND, "run", save(llava()), "out.ckpt"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+    assert_same(read("out.ckpt"), llava())
 
 
 def test_a_write_that_the_system_refuses():
@@ -131,7 +145,9 @@ def test_the_bar_on_a_terminal():
     assert any(line.startswith(r"[red]x[/bold]\x1b[2J") for line in lines)
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
+)
 def test_a_signal_leaves_the_older_output(signal_number):
     samples.write_npz(Path("in.npz"), {"x": (100_000_000,)})
     Path("out.ckpt").write_text("older")
@@ -140,8 +156,10 @@ def test_a_signal_leaves_the_older_output(signal_number):
         [*COMMAND, *arguments],
         stderr=subprocess.PIPE,
         text=True,
-        # A shell starts its background jobs with SIGINT ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        # A shell's background jobs ignore SIGINT, and nohup's SIGHUP.
+        preexec_fn=lambda: [
+            signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
+        ],
     ) as process:
         while process.poll() is None and not list(Path().glob(".streamvit-*/new/out.ckpt")):
             time.sleep(0.001)

@@ -6,6 +6,7 @@ from tests.support import expected
 from tests.support.checkpoints import (
     LAYOUTS,
     assert_same,
+    filled,
     in_layout,
     llava,
     read,
@@ -16,6 +17,7 @@ from tests.support.checkpoints import (
 )
 
 TOWER = "vision_tower.vision_model."
+PROJECTOR = "multi_modal_projector.linear_2"
 ONES = np.ones(8, np.float32)
 
 
@@ -90,9 +92,14 @@ def test_unmapped_tensors():
         (llava() | {f"{TOWER}encoder.layers.999999.mlp.fc2.bias": ONES}, "layers.3."),
         (in_layout(without(llava(), TOWER), "original"), "lacks 'model.vision_tower."),
         (llava() | {f"{TOWER}embeddings.patch_embedding.bias": ONES}, "SigLIP"),
+        (without(llava(), "embed_tokens"), "lacks 'language_model.model.embed_tokens"),
+        (
+            llava() | filled({f"{PROJECTOR}.weight": (7, 16), f"{PROJECTOR}.bias": (7,)}),
+            "language.width is 16",
+        ),
         (llava() | {"image_newline": ONES}, "LLaVA-NeXT"),
         (llava() | {f"{TOWER}post_layernorm.bias": ONES[:7]}, "post_layernorm.bias"),
-        (llava() | {f"{TOWER}post_layernorm.bias": ONES[None]}, "[1, 8], where [width]"),
+        (llava() | {f"{TOWER}post_layernorm.bias": ONES[None]}, "[1, 8], where [vision.width]"),
         (llava() | {"vision_tower.post_layernorm.bias": ONES}, "would both become"),
         (
             llava() | {"language_model.model.layers.0.self_attn.q_proj.bias": np.ones(16)},
@@ -116,6 +123,13 @@ def test_mindformers_takes_biases_for_q_k_and_v_alone():
     assert "qkv_has_bias=True" in report.notes[-1]
     message = refusal(save(llava() | biases("qkvo")), target="mindspore")
     assert "no place for 'language_model.model.layers.0.self_attn.o_proj.bias'" in message
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+def test_another_architecture_under_llamas_names_is_pointed_out(architecture):
+    source = save_shards(llava(), config={"text_config": {"model_type": architecture}})
+    notes = " ".join(streamvit.convert(source, "out.ckpt", target="mindspore").notes)
+    assert (f"is a {architecture} with Llama's names" in notes) == (architecture != "llama")
 
 
 def test_the_config_reveals_a_missing_last_block():

@@ -1,6 +1,8 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,6 +79,25 @@ def test_an_interrupt_while_shards_are_swapped_is_undone(step, monkeypatch):
     assert snapshot() == before
 
 
+KILLED_AT_A_RENAME = """
+import os, sys, streamvit
+steps, rename = iter(range(99)), os.rename
+os.rename = lambda *paths: os._exit(9) if next(steps) == int(sys.argv[1]) else rename(*paths)
+streamvit.convert("in.safetensors", "out/", max_shard_size=1600, overwrite=True)
+"""
+
+
+@pytest.mark.parametrize("step", range(8))
+def test_the_next_run_undoes_a_swap_that_was_killed(step):
+    streamvit.convert(save(OLDER), "out/", max_shard_size=1000)  # The same names as the newer.
+    source, before = save(WEIGHTS), snapshot()
+    assert subprocess.call([sys.executable, "-c", KILLED_AT_A_RENAME, str(step)]) == 9
+    assert Path("out/model.safetensors.index.json").exists() == (step == 0)
+    with pytest.raises(streamvit.Error, match="--overwrite"):
+        streamvit.convert(source, "out/")
+    assert snapshot() == before
+
+
 def test_a_folder_keeps_what_is_not_the_checkpoint():
     streamvit.convert(save(OLDER), "out/", max_shard_size=1000)
     others = ["out/config.json", "out/mine.safetensors", "out/model.ckpt"]
@@ -84,13 +105,21 @@ def test_a_folder_keeps_what_is_not_the_checkpoint():
         Path(name).write_text("older")
     report = streamvit.convert(save(WEIGHTS), "out/", overwrite=True)
     assert sorted(map(str, Path("out").iterdir())) == sorted([*others, *report.files])
+    assert "also holds 'mine.safetensors', 'model.ckpt'" in report.notes[0]
+
+
+def test_a_private_output_stays_private():
+    Path("out.ckpt").touch(0o600)
+    streamvit.convert(save(WEIGHTS), "out.ckpt", overwrite=True)
+    assert Path("out.ckpt").stat().st_mode & 0o777 == 0o600
 
 
 def test_the_source_is_never_replaced():
     source = save(WEIGHTS, "in/model.safetensors")
     Path("alias").symlink_to("in")
-    for output in [source, "alias/model.safetensors", "in/"]:
-        assert "is the source" in refusal(source, output, overwrite=True)
+    Path("in/config.json").write_text("{}")
+    for output in [source, "alias/model.safetensors", "in/config.json", "in/"]:
+        assert "is the source" in refusal(source, output, format="npz", overwrite=True)
 
 
 def test_two_runs_cannot_share_an_output(older_output):
@@ -121,7 +150,7 @@ def test_places_that_cannot_take_an_output():
     source = save(WEIGHTS)
     Path("file").touch()
     Path("folder.ckpt").mkdir()
-    assert "Cannot write" in refusal(source, "file/out.ckpt")
+    assert "file is not a folder" in refusal(source, "file/out.ckpt")
     assert "Cannot write" in refusal(source, "x" * 300 + ".ckpt")
     assert "not a folder" in refusal(source, "file", overwrite=True)
     assert "not a regular file" in refusal(source, "folder.ckpt", overwrite=True)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import streamvit
 from tests.support.checkpoints import assert_same, filled, read, refusal, save, save_shards
 
 WEIGHTS = filled(dict.fromkeys("abcde", (2,)))
@@ -78,3 +79,17 @@ def test_folders_with_two_checkpoints_or_none():
     Path("empty").mkdir()
     assert "no index" in refusal("empty")
     assert "No such file" in refusal("absent")
+    assert "cannot be ''" in refusal("")
+    assert "cannot be" in refusal("a\0b")
+
+
+def test_a_name_that_claims_a_million_shards():
+    save(WEIGHTS, "in/model-000001-of-999999.safetensors")
+    message = refusal("in")
+    assert "'model-000002-of-999999.safetensors'" in message
+    assert len(message) < 10_000
+
+
+def test_one_shard_alone_is_pointed_out():
+    shard = save_shards(WEIGHTS) / "model-00002-of-00003.safetensors"
+    assert "one shard of 3" in streamvit.convert(shard, "out.ckpt").notes[0]
