@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 from streamvit import conversion
+from streamvit.formats import mappings
+from streamvit.formats.selection import select
 from streamvit.formats.sources import open_source
 from streamvit.options import OutputOptions, ResourceOptions, TensorOptions, parse_path
 from streamvit.pipeline import build_pipeline
@@ -39,22 +41,31 @@ class Checkpoint(Mapping[str, Tensor]):
         """Local files are open only during a read, so there is nothing to release."""
 
 
-def open(source: str | os.PathLike[str]) -> Checkpoint:
-    """Open a file, a model folder or an index of shards. Only the headers are read."""
-    return Checkpoint(open_source(parse_path("source", source)).contents.tensors)
+def open(
+    source: str | os.PathLike[str] | Mapping[str, Any], *, key: str | None = None
+) -> Checkpoint:
+    """Open a file, a folder or an index of shards, or wrap a mapping of arrays or tensors.
+
+    Only headers are read, and nothing is copied.
+    """
+    if isinstance(source, Mapping):
+        entries = list(mappings.mapping_entries(source))
+        return Checkpoint(select(mappings.SOURCE_NAME, entries, key, is_tree=False).tensors)
+    return Checkpoint(open_source(parse_path("source", source), key).tensors)
 
 
 def stream(
     source: str | os.PathLike[str],
     *,
+    key: str | None = None,
     target: str | None = None,
     dtype: str | None = None,
     heads: int | None = None,
     unmapped: str = "error",
 ) -> Iterator[Tensor]:
     """The converted tensors, lazy and one at a time, with no file between."""
-    options = TensorOptions.parse(target, dtype, heads, unmapped)
-    pipeline = build_pipeline(open_source(parse_path("source", source)), options)
+    options = TensorOptions.parse(key, target, dtype, heads, unmapped)
+    pipeline = build_pipeline(open_source(parse_path("source", source), key), options)
     # Draining costs only handles, and brings every refusal before the first tensor.
     return iter(list(pipeline.tensors))
 
@@ -63,6 +74,7 @@ def convert(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    key: str | None = None,
     target: str | None = None,
     format: str | None = None,
     dtype: str | None = None,
@@ -76,7 +88,7 @@ def convert(
     """Convert a checkpoint. The keywords are the options of `streamvit run`."""
     return conversion.run(
         source,
-        TensorOptions.parse(target, dtype, heads, unmapped),
+        TensorOptions.parse(key, target, dtype, heads, unmapped),
         OutputOptions.parse(output, format, max_shard_size, overwrite),
         ResourceOptions.parse(max_memory, threads),
     )

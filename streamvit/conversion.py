@@ -2,18 +2,18 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from streamvit.engine import system
-from streamvit.engine.budget import choose_budget
+from streamvit.engine.budget import MemoryUse, choose_budget
 from streamvit.engine.output import staging
-from streamvit.engine.plan import plan_file
+from streamvit.engine.plan import PlannedFile, plan_file
 from streamvit.engine.slabs import OnProgress, fill_files
 from streamvit.errors import Error, listing
-from streamvit.formats.base import Segment
-from streamvit.formats.registry import FORMATS
-from streamvit.formats.shards import checkpoint_names, lay_out_folder
-from streamvit.formats.sources import open_source, other_weights
+from streamvit.formats.base import FileFormat, Files, FolderWriter
+from streamvit.formats.folders import other_weights
+from streamvit.formats.registry import FILE_FORMATS
+from streamvit.formats.sources import open_source
 from streamvit.options import OutputOptions, ResourceOptions, TensorOptions, parse_path
 from streamvit.pipeline import build_pipeline
 from streamvit.report import Report, account
@@ -28,33 +28,24 @@ def run(
     on_progress: OnProgress = lambda progress: None,
 ) -> Report:
     started = time.monotonic()
-    earlier_peak = system.peak_memory()
-    source = open_source(parse_path("source", location))
+    earlier = MemoryUse.now()
+    source = open_source(parse_path("source", location), options.key)
     pipeline = build_pipeline(source, options)
     tensors = list(pipeline.tensors)
-    counts = account(source.contents.tensors, tensors, pipeline.ledger)
+    counts = account(source.tensors, tensors, pipeline.ledger)
     plan = [plan_file(name, segments) for name, segments in _lay_out(tensors, output).items()]
-    budget = choose_budget(resources.max_memory, resources.threads, len(tensors), earlier_peak)
+    budget = choose_budget(resources.max_memory, resources.threads, plan, earlier)
 
-    is_folder = output.max_shard_size is not None
+    older = output.writer.older if isinstance(output.writer, FolderWriter) else None
     with staging(
-        output.path,
-        plan,
-        older_files=checkpoint_names(output.format) if is_folder else None,
-        overwrite=output.overwrite,
-        protected=source.paths,
+        output.path, plan, older=older, overwrite=output.overwrite, protected=source.parts
     ) as folder:
-        fill_files(plan, folder, source.contents.checksums, budget, on_progress)
+        fill_files(plan, folder, budget, on_progress)
         for file in plan:
-            if file.placements:
+            if file.placements and isinstance(output.format, FileFormat):
                 output.format.validate(folder / file.name)
 
     model, ledger = pipeline.model, pipeline.ledger
-    ledger.notes.extend(output.format.advise(max(file.size for file in plan)))
-    if is_folder and (others := other_weights(output.path, {file.name for file in plan})):
-        ledger.notes.append(
-            f"{output.path} also holds {listing(others)}, which a loader may prefer."
-        )
     return Report(
         source=str(source.path),
         source_format=source.format.name,
@@ -63,8 +54,8 @@ def run(
         output=str(output.path),
         format=output.format.name,
         target=options.target,
-        files=[str(output.path / file.name if is_folder else output.path) for file in plan],
-        tensors_read=len(source.contents.tensors),
+        files=[str(output.path / file.name if older else output.path) for file in plan],
+        tensors_read=len(source.tensors) + len(source.left_out),
         tensors_written=len(tensors),
         unchanged=counts["unchanged"],
         renamed=counts["renamed"],
@@ -72,24 +63,32 @@ def run(
         split=counts["split"],
         cast=counts["cast"],
         generated={tensor.name: tensor.generated for tensor in tensors if tensor.generated},
-        dropped=ledger.dropped,
+        dropped={**source.left_out, **ledger.dropped},
         kept_unmapped=ledger.kept,
         bytes_written=sum(file.size for file in plan),
         seconds=round(time.monotonic() - started, 3),
         peak_memory=system.peak_memory(),
-        notes=ledger.notes,
+        notes=[*ledger.notes, *_advice(output, plan)],
     )
 
 
-def _lay_out(tensors: Sequence[Tensor], output: OutputOptions) -> Mapping[str, Sequence[Segment]]:
-    format = output.format
+def _lay_out(tensors: Sequence[Tensor], output: OutputOptions) -> Files:
     for tensor in tensors:
-        if tensor.dtype not in format.dtypes:
-            able = [name for name, other in FORMATS.items() if tensor.dtype in other.dtypes]
+        if tensor.dtype not in output.writer.dtypes:
+            able = [format.name for format in FILE_FORMATS if tensor.dtype in format.dtypes]
             raise Error(
-                f"{tensor.name!r} is {tensor.dtype}, which the {format.name} format cannot hold. "
-                f"These can: {', '.join(able)}."
+                f"{tensor.name!r} is {tensor.dtype}, which the {output.format.name} format cannot "
+                f"hold. These can: {', '.join(able)}."
             )
-    if output.max_shard_size is None:
-        return {output.path.name: format.lay_out(tensors)}
-    return lay_out_folder(format, tensors, output.max_shard_size)
+    if isinstance(output.writer, FolderWriter):
+        return output.writer.lay_out(tensors)
+    return {output.path.name: output.writer.lay_out(tensors)}
+
+
+def _advice(output: OutputOptions, plan: Sequence[PlannedFile]) -> Iterator[str]:
+    if isinstance(output.format, FileFormat):
+        yield from output.format.advise(max(file.size for file in plan))
+    if isinstance(output.writer, FolderWriter) and (
+        others := other_weights(output.path, {file.name for file in plan})
+    ):
+        yield f"{output.path} also holds {listing(others)}, which a loader may prefer."

@@ -64,3 +64,4 @@ class DType(StrEnum):
 
 
 CASTABLE = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
+BY_NAME = {dtype.value: dtype for dtype in DType}

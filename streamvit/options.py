@@ -8,8 +8,9 @@ from typing import Self
 from streamvit.dialects.catalogue import targets
 from streamvit.dtypes import DType
 from streamvit.errors import Error, choose
-from streamvit.formats.base import Format
-from streamvit.formats.registry import FORMATS, format_by_suffix
+from streamvit.formats.base import FileFormat, FolderFormat, FolderWriter, Format
+from streamvit.formats.registry import SUFFIXES, WRITABLE, format_by_suffix
+from streamvit.formats.shards import sharding
 from streamvit.sizes import parse_size
 
 _DTYPES = {
@@ -28,14 +29,23 @@ _MOST_THREADS = 256
 class TensorOptions:
     """Which tensors come out."""
 
+    key: str | None
     target: str | None
     dtype: DType | None
     heads: int | None
     unmapped: str
 
     @classmethod
-    def parse(cls, target: str | None, dtype: str | None, heads: int | None, unmapped: str) -> Self:
+    def parse(
+        cls,
+        key: str | None,
+        target: str | None,
+        dtype: str | None,
+        heads: int | None,
+        unmapped: str,
+    ) -> Self:
         return cls(
+            key,
             None if target is None else choose("--target", target, targets()),
             None if dtype is None else _DTYPES[choose("--dtype", dtype, _DTYPES)],
             _count("--heads", heads, most=1 << 20),
@@ -49,7 +59,7 @@ class OutputOptions:
 
     path: Path
     format: Format
-    max_shard_size: int | None  # None for a single file.
+    writer: FileFormat | FolderWriter  # Of one file, or of a folder.
     overwrite: bool
 
     @classmethod
@@ -61,27 +71,32 @@ class OutputOptions:
         overwrite: bool,
     ) -> Self:
         path = parse_path("output", output)
-        chosen = None if format is None else FORMATS[choose("--format", format, FORMATS)]
+        chosen = None if format is None else WRITABLE[choose("--format", format, WRITABLE)]
+        if isinstance(chosen, FolderFormat):
+            if max_shard_size is not None or chosen.writer is None:
+                raise Error(f"{chosen.name} has no shards. Leave --max-shard-size out.")
+            return cls(path, chosen, chosen.writer, overwrite)
+
         # Path drops a trailing slash, so a folder that exists must count without one.
         exists_as_folder = os.path.isdir(path) and format_by_suffix(path) is None
         if os.fspath(output).endswith(os.sep) or not path.suffix or exists_as_folder:
             given = _DEFAULT_SHARD_SIZE if max_shard_size is None else max_shard_size
-            size = parse_size("--max-shard-size", given)
-            return cls(path, chosen or FORMATS["safetensors"], size, overwrite)
+            chosen = chosen or SUFFIXES[".safetensors"]
+            writer = sharding(chosen, parse_size("--max-shard-size", given))
+            return cls(path, chosen, writer, overwrite)
 
         chosen = chosen or format_by_suffix(path)
         if chosen is None:
-            suffixes = ", ".join(suffix for each in FORMATS.values() for suffix in each.suffixes)
             raise Error(
-                f"The suffix of {path} names no format ({suffixes}). Choose one with --format, "
-                "or end the name with a slash for a folder of shards."
+                f"The suffix of {path} names no format ({', '.join(SUFFIXES)}). Choose one with "
+                "--format, or end the name with a slash for a folder of shards."
             )
         if max_shard_size is not None:
             raise Error(
                 f"--max-shard-size is for folders, and {path} is one file. For shards, write to "
                 f"{path.with_suffix('')}/ with --format {chosen.name}."
             )
-        return cls(path, chosen, None, overwrite)
+        return cls(path, chosen, chosen, overwrite)
 
 
 @dataclass(frozen=True)
@@ -100,8 +115,7 @@ class ResourceOptions:
 def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
     text = os.fspath(given)
     # An unset shell variable leaves "" or ".ckpt", and "-" asks for a pipe.
-    bare_suffix = any(Path(text).name.lower() in each.suffixes for each in FORMATS.values())
-    if text in ("", "-") or bare_suffix or "\0" in text:
+    if text in ("", "-") or Path(text).name.lower() in SUFFIXES or "\0" in text:
         raise Error(f"The {role} cannot be {text!r}. Name a file or a folder.")
     return Path(text)
 

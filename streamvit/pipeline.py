@@ -23,7 +23,7 @@ class Pipeline:
 def build_pipeline(source: Source, options: TensorOptions) -> Pipeline:
     ledger = Ledger(notes=list(source.notes))
     # Casting first lets the members of a fused group differ in dtype.
-    tensors = stages.cast(source.contents.tensors, options.dtype)
+    tensors = stages.cast(source.tensors, options.dtype)
     if options.target is None:
         return Pipeline(None, tensors, ledger)
 

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
+from pathlib import Path
 from types import EllipsisType
 from typing import Any, SupportsIndex
 
@@ -14,8 +15,9 @@ from streamvit.errors import Error
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.boxes import Shape
-from streamvit.lazy.buffers import Buffer, allocate, carve
 from streamvit.lazy.casts import CastOverflowError
+from streamvit.lazy.decoder import Decoder
+from streamvit.lazy.workspace import Buffer, Workspace, allocate
 from streamvit.sizes import KIB, MIB
 
 Index = SupportsIndex | slice | EllipsisType
@@ -81,7 +83,8 @@ class Tensor:
 
     def _read_into(self, out: Buffer) -> None:
         try:
-            self.array.read(out, allocate(8 * MIB))
+            with Decoder() as decoder:
+                self.array.read(out, Workspace(allocate(8 * MIB), decoder))
         except CastOverflowError:
             raise overflow_error(self) from None
 
@@ -100,9 +103,10 @@ def _select(index: Index, size: int) -> range:
     return range(position % size, position % size + 1)
 
 
-def overflow_error(tensor: Tensor) -> Error:
+def overflow_error(tensor: Tensor, scratch_folder: Path | None = None) -> Error:
     """The refusal of a cast that overflowed somewhere, with the worst value of the whole tensor."""
-    largest = max(_overflows(tensor.array), key=abs)
+    with Decoder(scratch_folder) as decoder:
+        largest = max(_overflows(tensor.array, Workspace(allocate(1 * MIB), decoder)), key=abs)
     remedy = "Use --dtype bfloat16, which has the range of float32, or leave"
     if tensor.dtype is not DType.FLOAT16:
         remedy = "Leave"
@@ -112,12 +116,11 @@ def overflow_error(tensor: Tensor) -> Error:
     )
 
 
-def _overflows(array: Array) -> Iterator[float]:
+def _overflows(array: Array, workspace: Workspace) -> Iterator[float]:
     # Small enough to be cast in one go, so that no overflow hides a later one.
-    memory = allocate(1 * MIB)
     for box in boxes.tiles(array.shape, 32 * KIB, array.fast_axis):
-        out, scratch = carve(memory, boxes.shape_of(box), array.dtype.carrier)
+        out, rest = workspace.carve(boxes.shape_of(box), array.dtype.carrier)
         try:
-            array.crop(box).read(out, scratch)
+            array.crop(box).read(out, rest)
         except CastOverflowError as overflow:
             yield overflow.largest

@@ -42,17 +42,47 @@ def test_a_bad_index(key):
 
 
 def test_only_the_region_is_read(monkeypatch):
-    source, counts, preadv = save(llava()), [], os.preadv
+    source, counts, preadv = save(filled({"x": (1000, 1000)})), [], os.preadv
 
     def counting(*arguments):
         counts.append(preadv(*arguments))
         return counts[-1]
 
     monkeypatch.setattr(os, "preadv", counting)
-    fused = next(t for t in streamvit.stream(source, target="mindspore") if "in_proj.w" in t.name)
-    assert counts == []
-    fused[7:9].numpy()
-    assert counts == [32, 32]
+    [tensor] = streamvit.stream(source, dtype="fp16")
+    assert sum(counts) < 50_000
+    counts.clear()
+    tensor[7:9].numpy()
+    assert counts == [8000]
+
+
+def test_open_wraps_a_mapping():
+    matrix = torch.arange(12.0).reshape(3, 4)
+    live = {
+        "view": matrix.to(torch.bfloat16).T[1:],
+        "parameter": torch.nn.Parameter(matrix),
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "scalar": torch.tensor(True),
+    }
+    arrays = {
+        "swapped": np.arange(6, dtype=">i4").reshape(2, 3).T,
+        "one": np.float16(1),
+        "x": VALUES,
+    }
+    checkpoint = streamvit.open({"model": live | arrays, "epoch": 3})
+    matrix[0, 0] = 7  # Nothing was copied.
+    wanted = {name: from_torch(value) for name, value in live.items()} | arrays
+    wanted["swapped"] = wanted["swapped"].astype("<i4")
+    assert_same({name: tensor.numpy() for name, tensor in checkpoint.items()}, wanted)
+    assert checkpoint["view"][1:, ::2].torch().tolist() == [[2, 10], [3, 11]]
+
+
+@pytest.mark.parametrize(
+    "value", [np.array(["text"]), torch.eye(2).to_sparse(), torch.empty(1, device="meta")]
+)
+def test_a_mapping_with_what_is_no_dense_tensor(value):
+    with pytest.raises(streamvit.Error, match="'x'"):
+        streamvit.open({"x": value})
 
 
 def test_streamed_tensors_are_plain_data():

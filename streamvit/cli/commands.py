@@ -56,6 +56,10 @@ def run(
         str | None,
         typer.Option(metavar="TYPE", help="Cast floats to float32, float16 or bfloat16."),
     ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Which weights of a training checkpoint; . for all."),
+    ] = None,
     heads: Annotated[
         int | None, typer.Option(metavar="N", help="Attention heads, where the target needs them.")
     ] = None,
@@ -85,7 +89,7 @@ def run(
         from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
 
         options = (
-            TensorOptions.parse(target, dtype, heads, unmapped),
+            TensorOptions.parse(key, target, dtype, heads, unmapped),
             OutputOptions.parse(output, format, max_shard_size, overwrite),
             ResourceOptions.parse(max_memory, threads),
         )

@@ -1,10 +1,9 @@
 """What an output may replace, and how it appears under its name: whole, and on disk."""
 
 import os
-import re
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,68 +12,86 @@ from streamvit.engine.stage import locked_stage, sync_folder
 from streamvit.errors import Error, explaining
 from streamvit.sizes import show_size
 
+# The entries of a folder that make up an older checkpoint.
+Older = Callable[[Path], Sequence[Path]]
+
 
 @contextmanager
 def staging(
     output: Path,
     plan: Sequence[PlannedFile],
     *,
-    older_files: re.Pattern[str] | None,
+    older: Older | None,
     overwrite: bool,
     protected: Sequence[Path],
 ) -> Iterator[Path]:
     """A folder to write the plan's files in. They are published if the block ends well.
 
-    `older_files` is None where the output is one file. For a folder, it tells the files of an
-    older checkpoint, which are replaced, from the others, which stay.
+    `older` is None where the output is one file. In a folder, what it does not list stays.
     """
+    arriving = list(dict.fromkeys(Path(file.name).parts[0] for file in plan))
     with explaining(f"write {output}"):
         # A folder that exists may be a mount point, or be the only one that can be written.
-        into_folder = older_files is not None and output.is_dir()
+        into_folder = older is not None and output.is_dir()
         home = output if into_folder else output.parent
         tag = zlib.crc32(b"" if into_folder else os.fsencode(output.name))
         with _parents_of(home), locked_stage(home / f".streamvit-{tag:08x}", output) as stage:
-            _replaced(output, older_files, overwrite, protected)
+            _replaced(output, arriving, older, overwrite, protected)
             _check_space(output, stage.path, sum(file.size for file in plan))
             yield stage.new
 
-            replaced = _replaced(output, older_files, overwrite, protected)
+            replaced = _replaced(output, arriving, older, overwrite, protected)
             for path in replaced:
                 with suppress(OSError):
                     shutil.copymode(path, stage.new / path.name)
+            for folder in {(stage.new / file.name).parent for file in plan} | {stage.new}:
+                sync_folder(folder)
             if into_folder:
                 # An index is the first to go and the last to come, so none ever names a mixture.
-                replaced.sort(key=lambda path: path.suffix != ".json")
-                stage.swap([path.name for path in replaced], [file.name for file in plan])
+                stage.swap([path.name for path in replaced], arriving)
             else:
-                sync_folder(stage.new)
-                (stage.new / output.name if older_files is None else stage.new).replace(output)
+                (stage.new / output.name if older is None else stage.new).replace(output)
                 sync_folder(home)
 
 
 def _replaced(
-    output: Path, older_files: re.Pattern[str] | None, overwrite: bool, protected: Sequence[Path]
-) -> list[Path]:
-    """The files that publishing would replace, if it may."""
+    output: Path,
+    arriving: Sequence[str],
+    older: Older | None,
+    overwrite: bool,
+    protected: Sequence[Path],
+) -> Sequence[Path]:
+    """What publishing would replace, if it may."""
     if not os.path.lexists(output):
         return []
-    if older_files is None:
-        paths = [output]
+    if older is None:
+        paths: Sequence[Path] = [output]
+        if output.exists() and not output.is_file():
+            raise Error(f"{output} exists, and is not a regular file. Choose another output.")
     elif output.is_dir():
-        if any(output.samefile(path.parent) for path in protected):
+        if any(map(output.samefile, {path.parent for path in protected})):
             raise Error(f"{output} is the source's own folder. Choose another output.")
-        paths = [path for path in sorted(output.iterdir()) if older_files.fullmatch(path.name)]
+        paths = older(output)
+        for path in sorted({output / name for name in arriving}.difference(paths)):
+            if os.path.lexists(path):
+                raise Error(f"{path} is in the way, and is no part of a checkpoint. Move it first.")
     else:
         raise Error(f"{output} is not a folder. Name another, or end the name with a suffix.")
 
-    for path in filter(Path.exists, paths):
-        if not path.is_file():
-            raise Error(f"{path} exists, and is not a regular file. Choose another output.")
-        if any(map(path.samefile, protected)):
-            raise Error(f"The output would replace {path}, which is the source. Choose another.")
+    doomed = {_identity(path): path for path in paths if path.exists()}
+    for part in filter(Path.exists, protected):
+        for identity in doomed.keys() & map(_identity, [part, *part.resolve().parents]):
+            raise Error(
+                f"The output would replace {doomed[identity]}, which is the source. Choose another."
+            )
     if paths and not overwrite:
         raise Error(f"{paths[0]} exists. Use --overwrite to replace it, or choose another output.")
     return paths
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def _check_space(output: Path, stage: Path, size: int) -> None:

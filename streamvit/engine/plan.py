@@ -1,10 +1,11 @@
 """The plan: the offset of every byte of the output, known before the first is written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from streamvit.formats.base import Data, Late, Segment, size_of
-from streamvit.lazy.storage import Extents
+from streamvit.lazy.encoded import Encoded
+from streamvit.lazy.storage import Checksum, Extents, FileBytes
 from streamvit.tensor import Tensor
 
 
@@ -12,6 +13,14 @@ from streamvit.tensor import Tensor
 class Placement:
     tensor: Tensor
     extents: Extents
+
+    def encodings(self) -> Iterator[Encoded]:
+        return (each for each in self.tensor.array.sources() if isinstance(each, Encoded))
+
+    def checksums(self) -> Iterator[Checksum]:
+        for source in self.tensor.array.sources():
+            if isinstance(source, FileBytes) and source.checksum:
+                yield source.checksum
 
 
 @dataclass(frozen=True)

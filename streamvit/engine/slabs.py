@@ -2,27 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from pathlib import Path
 from threading import Event
 
-import numpy as np
 from zlib_ng import zlib_ng
 
 from streamvit.engine.budget import Budget
 from streamvit.engine.plan import Placement, PlannedFile
-from streamvit.engine.workers import Workers
+from streamvit.engine.workers import Turn, Workers
 from streamvit.engine.writer import Writer
 from streamvit.lazy import boxes
-from streamvit.lazy.buffers import Buffer, carve
 from streamvit.lazy.casts import CastOverflowError
+from streamvit.lazy.decoder import Decoder
 from streamvit.lazy.storage import Checksum
-from streamvit.sizes import KIB
-from streamvit.tensor import overflow_error
-
-_CHECKED_AT_ONCE = 256 * KIB
+from streamvit.lazy.workspace import Buffer, Workspace, bytes_of
+from streamvit.tensor import Tensor, overflow_error
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +38,7 @@ OnProgress = Callable[[Progress], None]
 class Slab:
     placement: Placement
     box: boxes.Box
+    turn: Turn | None  # Slabs that share the decoder read one after another.
 
     @property
     def size(self) -> int:
@@ -52,18 +52,26 @@ class Slab:
         return next(self.placement.extents.locate(start, 1))[0]
 
 
+class _TensorOverflowError(Exception):
+    """Its message needs a pass over the whole tensor, once the threads have stopped."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
 def fill_files(
     plan: Sequence[PlannedFile],
     folder: Path,
-    checksums: Sequence[Checksum],
     budget: Budget,
     on_progress: OnProgress,
 ) -> None:
     """Write and sync every file. Meanwhile one thread checks the source's own checksums."""
-    total = sum(placement.tensor.nbytes for file in plan for placement in file.placements)
+    placements = [placement for file in plan for placement in file.placements]
+    checksums = dict.fromkeys(each for placement in placements for each in placement.checksums())
+    total = sum(placement.tensor.nbytes for placement in placements)
     done = 0
-    with Workers(budget) as workers:
-        verification = workers.submit(partial(_verify, workers.stopping), checksums)
+    with Decoder(folder) as decoder, Workers(budget) as workers:
+        verification = workers.submit(partial(_verify, workers.stopping), list(checksums))
 
         def advance(slab: Slab) -> None:
             nonlocal done
@@ -73,9 +81,16 @@ def fill_files(
             on_progress(Progress(done, total, slab.placement.tensor.name))
 
         for file in plan:
+            (folder / file.name).parent.mkdir(exist_ok=True)
             with Writer(folder / file.name) as writer:
+                work = partial(_fill_slab, writer, decoder, bool(file.late))
+                outcomes = workers.in_order(work, _slabs(file, budget.slab, workers))
                 try:
-                    _fill_file(file, writer, workers, budget.slab, advance)
+                    _fill_file(file, writer, outcomes, advance)
+                except _TensorOverflowError as overflow:
+                    workers.stop()
+                    decoder.close()
+                    raise overflow_error(overflow.tensor, folder) from None
                 except BaseException:
                     workers.stop()  # Before the descriptor closes under them.
                     raise
@@ -85,8 +100,7 @@ def fill_files(
 def _fill_file(
     file: PlannedFile,
     writer: Writer,
-    workers: Workers,
-    slab_size: int,
+    outcomes: Iterator[tuple[Slab, Future[int]]],
     advance: Callable[[Slab], None],
 ) -> None:
     writer.reserve(file.size)
@@ -94,14 +108,9 @@ def _fill_file(
         writer.write(offset, literal)
 
     crcs: dict[str, int] = defaultdict(int)
-    work = partial(_fill_slab, writer, bool(file.late))
-    for slab, outcome in workers.in_order(work, _slabs(file, slab_size)):
+    for slab, outcome in outcomes:
         writer.complete_to(slab.offset)
-        try:
-            crcs[slab.placement.tensor.name] ^= outcome.result()
-        except CastOverflowError:
-            workers.stop()
-            raise overflow_error(slab.placement.tensor) from None
+        crcs[slab.placement.tensor.name] ^= outcome.result()
         advance(slab)
 
     for offset, late in file.late:
@@ -109,21 +118,32 @@ def _fill_file(
     writer.sync()
 
 
-def _slabs(file: PlannedFile, size: int) -> Iterator[Slab]:
+def _slabs(file: PlannedFile, size: int, workers: Workers) -> Iterator[Slab]:
     for placement in file.placements:
         array = placement.tensor.array
+        is_encoded = any(placement.encodings())
         for box in boxes.tiles(array.shape, size // array.dtype.size, array.fast_axis):
-            yield Slab(placement, box)
+            yield Slab(placement, box, workers.next_turn() if is_encoded else None)
 
 
-def _fill_slab(writer: Writer, wants_crc: bool, slab: Slab, buffer: Buffer) -> int:
+def _fill_slab(
+    writer: Writer, decoder: Decoder, wants_crc: bool, slab: Slab, memory: Buffer
+) -> int:
     """Returns the slab's share of its tensor's CRC-32, which is the XOR of all the shares."""
     tensor = slab.placement.tensor
-    out, scratch = carve(buffer, boxes.shape_of(slab.box), tensor.dtype.carrier)
-    tensor.array.crop(slab.box).read(out, scratch)
+    with slab.turn or nullcontext():
+        out, workspace = Workspace(memory, decoder).carve(
+            boxes.shape_of(slab.box), tensor.dtype.carrier
+        )
+        if slab.turn and all(indices.start == 0 for indices in slab.box):
+            decoder.forget()
+        try:
+            tensor.array.crop(slab.box).read(out, workspace)
+        except CastOverflowError:
+            raise _TensorOverflowError(tensor) from None
 
     share = 0
-    rest = out.reshape(-1).view(np.uint8).data
+    rest = bytes_of(out)
     for run in boxes.runs(tensor.shape, slab.box):
         start, length = run.start * out.itemsize, len(run) * out.itemsize
         data, rest = rest[:length], rest[length:]
@@ -135,15 +155,6 @@ def _fill_slab(writer: Writer, wants_crc: bool, slab: Slab, buffer: Buffer) -> i
     return share
 
 
-def _verify(stopping: Event, checksums: Sequence[Checksum], buffer: Buffer) -> None:
-    piece, scratch = buffer[:_CHECKED_AT_ONCE], buffer[_CHECKED_AT_ONCE:]
+def _verify(stopping: Event, checksums: Sequence[Checksum], memory: Buffer) -> None:
     for checksum in checksums:
-        crc, size = 0, checksum.data.extents.size
-        with checksum.data.reader(scratch) as read:
-            for start in range(0, size, len(piece)):
-                if stopping.is_set():
-                    return
-                read(start, piece[: size - start])
-                crc = zlib_ng.crc32(piece[: size - start].data, crc)
-        if crc != checksum.expected:
-            raise checksum.data.file.damaged(f"the checksum of {checksum.covers} does not match")
+        checksum.verify(give_up=stopping.is_set)

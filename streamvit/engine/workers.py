@@ -3,13 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
 from streamvit.engine.budget import Budget
 from streamvit.errors import Error
-from streamvit.lazy.buffers import Buffer, allocate
+from streamvit.lazy.workspace import Buffer, allocate
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -17,9 +18,29 @@ Result = TypeVar("Result")
 _JOBS_AHEAD_PER_THREAD = 4
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A `with` block that starts once the turn before it has ended."""
+
+    earlier_ended: threading.Event
+    ended: threading.Event
+    stopping: threading.Event
+
+    def __enter__(self) -> None:
+        # Jobs start in order, so the earlier one is running, unless it has been cancelled.
+        while not self.earlier_ended.wait(timeout=0.05):
+            if self.stopping.is_set():
+                raise CancelledError
+
+    def __exit__(self, *exception: object) -> None:
+        self.ended.set()
+
+
 class Workers:
     def __init__(self, budget: Budget) -> None:
         self.stopping = threading.Event()
+        self._last_turn_ended = threading.Event()
+        self._last_turn_ended.set()
         self._ahead = budget.threads * _JOBS_AHEAD_PER_THREAD
         self._pool = ThreadPoolExecutor(budget.threads, thread_name_prefix="streamvit")
         self._buffers: SimpleQueue[Buffer] = SimpleQueue()
@@ -36,6 +57,11 @@ class Workers:
         """Cancel the jobs that wait, and wait for those that run."""
         self.stopping.set()
         self._pool.shutdown(cancel_futures=True)
+
+    def next_turn(self) -> Turn:
+        """For the next job to be submitted."""
+        earlier_ended, self._last_turn_ended = self._last_turn_ended, threading.Event()
+        return Turn(earlier_ended, self._last_turn_ended, self.stopping)
 
     def submit(self, work: Callable[[Job, Buffer], Result], job: Job) -> Future[Result]:
         def with_buffer() -> Result:

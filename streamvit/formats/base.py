@@ -5,17 +5,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamvit.dtypes import DType
-from streamvit.lazy.storage import Checksum, File
+from streamvit.lazy.arrays import Array
+from streamvit.lazy.storage import File
 from streamvit.tensor import Tensor
+
+Keys = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Something that a checkpoint holds, under one key for each level of nesting."""
+
+    keys: Keys
+    # Called only if the tensor is wanted, so that one which is left out cannot stop the run.
+    # None for what is not a weight: a setting, a text, an object.
+    describe: Callable[[], Array] | None
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a file's headers list."""
+    """What a checkpoint's headers list."""
 
-    tensors: Sequence[Tensor]
-    checksums: Sequence[Checksum] = ()
-    texts: Sequence[str] = ()  # The names of entries that hold text instead of a tensor.
+    entries: Sequence[Entry]
+    notes: Sequence[str] = ()
+    folder: Path | None = None  # Where a checkpoint that is a folder was found.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +48,7 @@ class Late:
 
 
 Segment = bytes | Data | Late
+Files = Mapping[str, Sequence[Segment]]  # By relative path. The one that lists the others is last.
 
 
 def size_of(segment: Segment) -> int:
@@ -42,20 +56,36 @@ def size_of(segment: Segment) -> int:
 
 
 @dataclass(frozen=True)
-class Reader:
-    recognise: Callable[[bytes], bool]  # Sees the first bytes of the file.
-    read: Callable[[File], Contents]
-
-
-@dataclass(frozen=True)
-class Format:
+class FileFormat:
     name: str
     suffixes: tuple[str, ...]
     dtypes: Collection[DType]
+    recognise: Callable[[bytes], bool]  # Sees the first bytes of a file.
+    read: Callable[[File], Contents]
     lay_out: Callable[[Sequence[Tensor]], Sequence[Segment]]  # A file, from first byte to last.
-    reader: Reader | None
+    is_tree: bool = False  # Nesting is part of a tensor's name, and is written as "/".
     shard_stem: str = "model"
     # What its consumer must know, given the size of the largest file.
     advise: Callable[[int], Sequence[str]] = lambda size: ()
     # A last look at a finished file, before it is published.
     validate: Callable[[Path], None] = lambda path: None
+
+
+@dataclass(frozen=True)
+class FolderWriter:
+    dtypes: Collection[DType]
+    lay_out: Callable[[Sequence[Tensor]], Files]
+    # The entries of a folder that make up an older checkpoint, the one that lists them first.
+    older: Callable[[Path], Sequence[Path]]
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    name: str
+    recognise: Callable[[Path], bool]
+    read: Callable[[Path], Contents]
+    writer: FolderWriter | None
+    is_tree: bool = False
+
+
+Format = FileFormat | FolderFormat

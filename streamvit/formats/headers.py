@@ -3,28 +3,69 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from math import prod
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
 
 from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.lazy.arrays import Strided
+from streamvit.lazy.adjusted import Adjusted
+from streamvit.lazy.arrays import Array, Strided
+from streamvit.lazy.encoded import Blob, Encoded
 from streamvit.lazy.storage import File, FileBytes
 from streamvit.sizes import MIB
-from streamvit.tensor import Tensor
 
 MOST_HEADER_BYTES = 32 * MIB
 MOST_ENTRIES = 500_000
 MOST_NAME_BYTES = 1024
 MOST_AXES = 32
+MOST_DEPTH = 100
 
 
-def check_limit(file: File, what: str, count: int, limit: int) -> None:
+def check_limit(source: File | str, what: str, count: int, limit: int) -> None:
     if count > limit:
         raise Error(
-            f"{file} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
-            "most. If the file is not damaged, save it again within that limit."
+            f"{source} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
+            "most. If it is not damaged, save it again within that limit."
         )
+
+
+def head(data: Blob, count: int) -> bytes:
+    """The first `count` bytes, or all where there are fewer."""
+    if not isinstance(data, Encoded):
+        with data.stream() as stream:
+            return stream.read(min(count, data.size))
+    collected = bytearray()
+    with closing(data.pieces()) as pieces:
+        while len(collected) <= count and (piece := next(pieces, None)):
+            collected += piece
+    return bytes(collected[:count])
+
+
+def load(data: Blob) -> bytes:
+    check_limit(data.file, "bytes of header", data.size, MOST_HEADER_BYTES)
+    return head(data, data.size)
+
+
+def take(file: File, stream: BinaryIO, count: int) -> bytes:
+    taken = stream.read(count)
+    if len(taken) < count:
+        raise file.damaged("it is truncated, or a length in it is wrong")
+    return taken
+
+
+def path_inside(folder: Path, name: object, named_by: File) -> Path:
+    """The name is checked as text. Links are followed: the Hub's cache is made of them."""
+    if isinstance(name, str) and name.isprintable():
+        path = PurePosixPath(name.replace("\\", "/"))
+        if not path.is_absolute() and ".." not in path.parts:
+            return folder / name
+    raise Error(f"{named_by} names {name!r}, which is not a file inside its folder. Correct it.")
+
+
+def read_json(file: File) -> dict[str, Any]:
+    return parse_json(file, load(FileBytes.whole(file)))
 
 
 def parse_json(file: File, raw: bytes) -> dict[str, Any]:
@@ -48,28 +89,41 @@ def parse_json(file: File, raw: bytes) -> dict[str, Any]:
     return parsed
 
 
-def stored_tensor(
-    name: str, dtype: DType, shape: Sequence[int], data: FileBytes, *, fortran_order: bool = False
-) -> Tensor:
-    """A dense tensor, once its name, its shape and the size of its data are known to be sound."""
-    file = data.file
+def check_name(source: File | str, name: str) -> None:
     try:
-        check_limit(file, "bytes in a name", len(name.encode()), MOST_NAME_BYTES)
+        check_limit(source, "bytes in a name", len(name.encode()), MOST_NAME_BYTES)
     except UnicodeEncodeError:
-        raise file.damaged(f"the name {name!r} is not valid Unicode") from None
+        raise Error(f"The name {name!r} in {source} is not valid Unicode. Rename it.") from None
+
+
+def check_shape(file: File, name: str, dtype: DType, shape: Sequence[Any]) -> None:
     check_limit(file, f"axes in {name!r}", len(shape), MOST_AXES)
     # An empty tensor's other sizes are bounded by nothing else.
     if not all(map(is_count, shape)) or prod(filter(None, shape)) * dtype.size >= 1 << 63:
-        raise file.damaged(f"{name!r} has the impossible shape {list(shape)}")
-    if (needed := prod(shape) * dtype.size) != data.extents.size:
-        raise file.damaged(
+        raise file.damaged(f"{name!r} has an impossible shape")
+
+
+def dense(
+    name: str,
+    dtype: DType,
+    shape: Sequence[int],
+    data: Blob,
+    *,
+    fortran_order: bool = False,
+    big_endian: bool = False,
+) -> Array:
+    """An array that fills its data, once its shape and that data's size are known to agree."""
+    check_shape(data.file, name, dtype, shape)
+    if (needed := prod(shape) * dtype.size) != data.size:
+        raise data.file.damaged(
             f"{name!r} is {dtype} {list(shape)}, which takes {needed:,} bytes, "
-            f"but it has {data.extents.size:,}"
+            f"but it has {data.size:,}"
         )
+    source = Adjusted(data, dtype, "swap bytes") if big_endian else data
     if not fortran_order:
-        return Tensor(name, Strided.in_c_order(data, dtype, tuple(shape)), (name,))
-    backwards = Strided.in_c_order(data, dtype, tuple(reversed(shape)))
-    return Tensor(name, backwards.permute(tuple(reversed(range(len(shape))))), (name,))
+        return Strided.in_c_order(source, dtype, tuple(shape))
+    backwards = Strided.in_c_order(source, dtype, tuple(reversed(shape)))
+    return backwards.permute(tuple(reversed(range(len(shape)))))
 
 
 def is_count(value: object) -> bool:

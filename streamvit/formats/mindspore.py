@@ -9,13 +9,15 @@ A large tensor is cut into adjacent entries, each with the same name, full shape
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, islice
 from typing import BinaryIO
 
 from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.formats import headers, protobuf
-from streamvit.formats.base import Contents, Data, Format, Reader, Segment
+from streamvit.formats.base import Contents, Data, Entry, FileFormat, Segment
+from streamvit.lazy.arrays import Array
 from streamvit.lazy.storage import Checksum, Extents, File, FileBytes
 from streamvit.sizes import GIB, MIB, show_size
 from streamvit.tensor import Tensor
@@ -50,7 +52,7 @@ _MOST_FIELDS = headers.MOST_AXES + 8
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry:
+class _Slice:
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -62,32 +64,30 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    tensors, texts, checksums = [], [], []
-    with file.open() as stream:
-        end = file.size
+    end, checksum = file.size, None
+    with FileBytes.whole(file).stream() as stream:
         stream.seek(max(0, end - _TRAILER))
         if (trailer := stream.read(_TRAILER)).startswith(_CRC_MARK):
             end -= _TRAILER
             expected = int.from_bytes(trailer.removeprefix(_CRC_MARK), "big")
-            checksums.append(Checksum(FileBytes.at(file, 0, end), expected, "its data"))
+            checksum = Checksum(file, 0, end, expected, "its data")
 
-        for name, group in groupby(_entries(file, stream, end), key=lambda entry: entry.name):
+        entries = []
+        for name, group in groupby(_slices(file, stream, end), key=lambda entry: entry.name):
             slices = list(group)
-            if slices[0].dtype == "str":
-                texts.append(name)
-            else:
-                tensors.append(_join(file, slices))
-    return Contents(tensors, checksums, texts)
+            describe = partial(_join, file, slices, checksum)
+            entries.append(Entry((name,), None if slices[0].dtype == "str" else describe))
+    return Contents(entries)
 
 
-def _entries(file: File, stream: BinaryIO, end: int) -> Iterator[_Entry]:
+def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
     try:
         for count, (field, message) in enumerate(protobuf.fields(stream, range(end)), start=1):
             headers.check_limit(file, "entries or more", count, headers.MOST_ENTRIES)
             if field != 1 or isinstance(message, int):
                 raise protobuf.WireError(stream.tell())
             try:
-                yield _entry(file, stream, message)
+                yield _slice(file, stream, message)
             except (protobuf.WireError, UnicodeDecodeError):
                 raise protobuf.WireError(message.start) from None
     except protobuf.WireError as error:
@@ -96,7 +96,7 @@ def _entries(file: File, stream: BinaryIO, end: int) -> Iterator[_Entry]:
         raise file.damaged(f"there is no valid entry near byte {error.offset:,}") from None
 
 
-def _entry(file: File, stream: BinaryIO, message: range) -> _Entry:
+def _slice(file: File, stream: BinaryIO, message: range) -> _Slice:
     def text(payload: range) -> str:
         headers.check_limit(file, "bytes in a name", len(payload), headers.MOST_NAME_BYTES)
         stream.seek(payload.start)
@@ -121,11 +121,11 @@ def _entry(file: File, stream: BinaryIO, message: range) -> _Entry:
                     raise protobuf.WireError(tensor.start)
                 sizes = [size] if isinstance(size, int) else protobuf.packed_numbers(stream, size)
                 shape += islice(sizes, _MOST_FIELDS)
-            return _Entry(text(name), text(dtype), tuple(shape), data)
+            return _Slice(text(name), text(dtype), tuple(shape), data)
     raise protobuf.WireError(tensor.start)
 
 
-def _join(file: File, slices: Sequence[_Entry]) -> Tensor:
+def _join(file: File, slices: Sequence[_Slice], checksum: Checksum | None) -> Array:
     first = slices[0]
     if first.dtype not in _DTYPES:
         raise headers.unknown_dtype(file, first.name, first.dtype)
@@ -134,7 +134,9 @@ def _join(file: File, slices: Sequence[_Entry]) -> Tensor:
     extents = Extents.of((entry.data.start, len(entry.data)) for entry in slices)
     # Older releases give a scalar the shape [0].
     shape = () if first.shape == (0,) and extents.size else first.shape
-    return headers.stored_tensor(first.name, _DTYPES[first.dtype], shape, FileBytes(file, extents))
+    return headers.dense(
+        first.name, _DTYPES[first.dtype], shape, FileBytes(file, extents, checksum)
+    )
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
@@ -178,4 +180,4 @@ def advise(size: int) -> list[str]:
     return notes
 
 
-FORMAT = Format("mindspore", (".ckpt",), _LOADABLE, lay_out, Reader(recognise, read), advise=advise)
+FORMAT = FileFormat("mindspore", (".ckpt",), _LOADABLE, recognise, read, lay_out, advise=advise)

@@ -3,24 +3,21 @@
 import io
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from tokenize import TokenError
-from typing import BinaryIO
 
-import numpy as np
 from numpy.lib import format as npy
 
 from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.formats import headers, zip
-from streamvit.formats.base import Contents, Format, Reader, Segment
+from streamvit.formats import headers, numpy_types, zip
+from streamvit.formats.base import Contents, Entry, FileFormat, Segment
+from streamvit.lazy.arrays import Array
+from streamvit.lazy.encoded import Encoded
 from streamvit.lazy.storage import File, FileBytes
 from streamvit.tensor import Tensor
 
-# NumPy stores bfloat16 as two bytes of no type, and JAX's loaders read those as bfloat16.
-_DESCRIPTIONS = {dtype: dtype.to_numpy().str for dtype in DType if dtype.is_in_numpy} | {
-    DType.BFLOAT16: "|V2"
-}
-_DTYPES = {np.dtype(description): dtype for dtype, description in _DESCRIPTIONS.items()}
+_DESCRIPTIONS = numpy_types.CODES | {DType.BFLOAT16: "|V2"}
 _SUFFIX = ".npy"
 _MOST_HEADER_BYTES = 4096
 
@@ -30,30 +27,27 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    tensors, checksums = [], []
-    with file.open() as stream:
-        for name, checksum in zip.members(file, stream):
-            tensors.append(_array(name.removesuffix(_SUFFIX), checksum.data, stream))
-            checksums.append(checksum)
-    return Contents(tensors, checksums)
+    members = zip.members(FileBytes.whole(file))
+    names = [(name.removesuffix(_SUFFIX), member) for name, member in members.items()]
+    return Contents([Entry((name,), partial(_describe, name, member)) for name, member in names])
 
 
-def _array(name: str, member: FileBytes, stream: BinaryIO) -> Tensor:
-    file, [start], size = member.file, member.extents.offsets, member.extents.size
-    stream.seek(start)
-    head = io.BytesIO(stream.read(min(size, _MOST_HEADER_BYTES)))
+def _describe(name: str, member: FileBytes | Encoded) -> Array:
+    file = member.file
+    head = io.BytesIO(headers.head(member, _MOST_HEADER_BYTES))
     try:
         with warnings.catch_warnings(action="ignore"):
             major, _ = npy.read_magic(head)
             read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(head)
+            shape, fortran_order, described = read_header(head)
     # NumPy evaluates the header as a Python literal, and lets the parser's errors through.
     except (ValueError, TypeError, LookupError, SyntaxError, TokenError, RecursionError):
         raise file.damaged(f"its member {name!r} is not a NumPy array") from None
-    if dtype not in _DTYPES:
-        raise headers.unknown_dtype(file, name, dtype.str)
-    data = FileBytes.at(file, start + head.tell(), size - head.tell())
-    return headers.stored_tensor(name, _DTYPES[dtype], shape, data, fortran_order=fortran_order)
+    dtype, big_endian = numpy_types.parse(file, name, described.str)
+    data = member.after(head.tell())
+    return headers.dense(
+        name, dtype, shape, data, fortran_order=fortran_order, big_endian=big_endian
+    )
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
@@ -71,4 +65,4 @@ def _member(tensor: Tensor) -> zip.Member:
     return zip.Member(tensor.name + _SUFFIX, head.getvalue(), tensor)
 
 
-FORMAT = Format("npz", (".npz",), _DESCRIPTIONS, lay_out, Reader(recognise, read))
+FORMAT = FileFormat("npz", (".npz",), _DESCRIPTIONS, recognise, read, lay_out)

@@ -4,16 +4,35 @@ import re
 from pathlib import Path
 
 from streamvit.errors import Error
-from streamvit.formats import mindspore, npz, safetensors, torch
-from streamvit.formats.base import Contents, Format
-from streamvit.lazy.storage import File
+from streamvit.formats import (
+    flax,
+    headers,
+    mindspore,
+    npz,
+    orbax,
+    pickle,
+    safetensors,
+    torch,
+    torch_distributed,
+)
+from streamvit.formats.base import Contents, FileFormat, FolderFormat, Format
+from streamvit.lazy.storage import File, FileBytes
 
 # In the order of recognition and of preference. safetensors starts with a length, which can
-# look like the start of any other format.
-FORMATS = {
-    format.name: format
-    for format in (safetensors.FORMAT, torch.FORMAT, mindspore.FORMAT, npz.FORMAT)
+# look like the start of any other format, and torch's old files start as a pickle does.
+FILE_FORMATS = [
+    safetensors.FORMAT,
+    torch.FORMAT,
+    mindspore.FORMAT,
+    npz.FORMAT,
+    flax.FORMAT,
+    pickle.FORMAT,
+]
+FOLDER_FORMATS = [orbax.FORMAT, torch_distributed.FORMAT]
+WRITABLE: dict[str, Format] = {format.name: format for format in FILE_FORMATS} | {
+    format.name: format for format in FOLDER_FORMATS if format.writer
 }
+SUFFIXES = {suffix: format for format in FILE_FORMATS for suffix in format.suffixes}
 
 _HEAD_BYTES = 2048
 _AGAIN = "Download the checkpoint again."
@@ -25,26 +44,28 @@ _STRANGERS = {
     rb"\x00{16}": f"starts with zeros, as an unfinished download does. {_AGAIN}",
     rb"[\xd8-\xda]\x5e\x3a\x7f": "is an encrypted MindSpore file. Save it again without enc_key.",
     rb"GGUF": f"is a GGUF file. {_RESAVE}",
-    rb"PK\x03\x04.*/data\.pkl|\x80[\x02-\x05]": f"is a torch file or a pickle. {_RESAVE}",
+    rb"\x1f\x8b|.{257}ustar": "is a gzip or tar archive. Unpack it first.",
 }
 
 
-def read_file(file: File) -> tuple[Format, Contents]:
-    with file.open() as stream:
-        head = stream.read(_HEAD_BYTES)
-    for format in FORMATS.values():
-        if format.reader and format.reader.recognise(head):
-            return format, format.reader.read(file)
+def read_file(file: File) -> tuple[FileFormat, Contents]:
+    head = headers.head(FileBytes.whole(file), _HEAD_BYTES)
+    for format in FILE_FORMATS:
+        if format.recognise(head):
+            return format, format.read(file)
     for pattern, verdict in _STRANGERS.items():
         if re.match(pattern, head, re.DOTALL):
             raise Error(f"{file} {verdict}")
-    readable = ", ".join(name for name, format in FORMATS.items() if format.reader)
+    readable = ", ".join(format.name for format in FILE_FORMATS)
     raise Error(
         f"{file} is in no format that streamvit reads ({readable}): it starts with {head[:16]!r}. "
         "Check the path, or download the checkpoint again."
     )
 
 
-def format_by_suffix(path: Path) -> Format | None:
-    suffix = path.suffix.lower()
-    return next((format for format in FORMATS.values() if suffix in format.suffixes), None)
+def folder_format(folder: Path) -> FolderFormat | None:
+    return next((format for format in FOLDER_FORMATS if format.recognise(folder)), None)
+
+
+def format_by_suffix(path: Path) -> FileFormat | None:
+    return SUFFIXES.get(path.suffix.lower())

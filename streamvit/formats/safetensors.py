@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.formats import headers
-from streamvit.formats.base import Contents, Data, Format, Reader, Segment
+from streamvit.formats.base import Contents, Data, Entry, FileFormat, Segment
+from streamvit.lazy.arrays import Array
 from streamvit.lazy.storage import File, FileBytes
 from streamvit.tensor import Tensor
 
@@ -47,35 +49,39 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    with file.open() as stream:
-        [length] = _LENGTH.unpack(stream.read(_LENGTH.size))
-        headers.check_limit(file, "bytes of header", length, headers.MOST_HEADER_BYTES)
-        data_start = _LENGTH.size + length
-        if data_start > file.size:
-            raise file.truncated(data_start)
-        header = headers.parse_json(file, stream.read(length))
+    whole = FileBytes.whole(file)
+    [length] = _LENGTH.unpack(headers.head(whole, _LENGTH.size))
+    headers.check_limit(file, "bytes of header", length, headers.MOST_HEADER_BYTES)
+    header = headers.parse_json(file, headers.load(whole.part(_LENGTH.size, length)))
+    data = whole.after(_LENGTH.size + length)
 
     metadata = header.pop(_METADATA, None)
     headers.check_limit(file, "tensors", len(header), headers.MOST_ENTRIES)
-    tensors = []
+    spans = sorted((_span(file, name, entry), name) for name, entry in header.items())
+    # A file that is cut short should say how long all of it would be.
+    data_size = data.part(0, max((end for (_, end), _ in spans), default=0)).size
+    if data.size > data_size:
+        raise file.damaged(f"{data.size - data_size:,} bytes follow its last tensor")
+
+    entries = []
     position = 0
-    for (begin, end), name in sorted((_span(file, *item), item[0]) for item in header.items()):
+    for (begin, end), name in spans:
         if begin != position:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
         entry = header.pop(name)
-        if entry["dtype"] not in _DTYPES:
-            raise headers.unknown_dtype(file, name, entry["dtype"])
-        data = FileBytes.at(file, data_start + begin, end - begin)
-        tensors.append(headers.stored_tensor(name, _DTYPES[entry["dtype"]], entry["shape"], data))
+        part = data.part(begin, end - begin)
+        entries.append(
+            Entry((name,), partial(_describe, name, entry["dtype"], entry["shape"], part))
+        )
         position = end
-
-    extra = file.size - data_start - position
-    if extra < 0:
-        raise file.truncated(data_start + position)
-    if extra > 0:
-        raise file.damaged(f"{extra:,} bytes follow its last tensor")
     texts = [key for key in metadata if key != "format"] if isinstance(metadata, dict) else []
-    return Contents(tensors, texts=texts)
+    return Contents([*entries, *(Entry((key,), None) for key in texts)])
+
+
+def _describe(name: str, code: str, shape: list[Any], data: FileBytes) -> Array:
+    if code not in _DTYPES:
+        raise headers.unknown_dtype(data.file, name, code)
+    return headers.dense(name, _DTYPES[code], shape, data)
 
 
 def _span(file: File, name: str, entry: Any) -> tuple[int, int]:
@@ -128,6 +134,6 @@ def validate(path: Path) -> None:
         ) from error
 
 
-FORMAT = Format(
-    "safetensors", (".safetensors",), _CODES, lay_out, Reader(recognise, read), validate=validate
+FORMAT = FileFormat(
+    "safetensors", (".safetensors",), _CODES, recognise, read, lay_out, validate=validate
 )

@@ -3,17 +3,22 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
-from streamvit.formats.base import Format, Segment
+from streamvit.formats.base import FileFormat, Files, FolderWriter
 from streamvit.tensor import Tensor
 
 INDEX_ENDING = ".index.json"
 
 
-def lay_out_folder(
-    format: Format, tensors: Sequence[Tensor], max_shard_size: int
-) -> dict[str, Sequence[Segment]]:
-    """Each file by name, the index last. A tensor past the size gets a shard to itself."""
+def sharding(format: FileFormat, max_shard_size: int) -> FolderWriter:
+    lay_out = partial(_lay_out, format, max_shard_size)
+    return FolderWriter(format.dtypes, lay_out, partial(_older, format))
+
+
+def _lay_out(format: FileFormat, max_shard_size: int, tensors: Sequence[Tensor]) -> Files:
+    """A tensor past the size gets a shard to itself."""
     shards: list[list[Tensor]] = []
     filled = 0
     for tensor in tensors:
@@ -36,7 +41,8 @@ def lay_out_folder(
     return files | {stem + suffix + INDEX_ENDING: [f"{json.dumps(index, indent=2)}\n".encode()]}
 
 
-def checkpoint_names(format: Format) -> re.Pattern[str]:
-    """The files that make up an older checkpoint of this format, in a folder that it shares."""
+def _older(format: FileFormat, folder: Path) -> list[Path]:
     stem, suffix, ending = map(re.escape, (format.shard_stem, format.suffixes[0], INDEX_ENDING))
-    return re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
+    ours = re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
+    found = [path for path in folder.iterdir() if ours.fullmatch(path.name) and not path.is_dir()]
+    return sorted(found, key=lambda path: (not path.name.endswith(INDEX_ENDING), path))

@@ -1,39 +1,123 @@
-"""torch's zip format: a pickle that describes the tensors, and a member for each one's data."""
+"""torch's files: a pickle that describes the tensors, and the data of each storage.
 
-from collections.abc import Sequence
-from math import prod
+Since torch 1.6 they are members of a zip archive, as in TorchScript. Before, they followed each
+other in one stream.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from streamvit.dtypes import DType
-from streamvit.formats import pickles, zip
-from streamvit.formats.base import Format, Segment
-from streamvit.lazy.boxes import c_strides
+from streamvit.errors import Error
+from streamvit.formats import headers, numpy_objects, pickler, torch_objects, unpickler, zip
+from streamvit.formats.base import Contents, Entry, FileFormat, Segment
+from streamvit.formats.objects import Describe, find_entries
+from streamvit.formats.torch_objects import Storages
+from streamvit.lazy.encoded import Blob, Encoded
+from streamvit.lazy.storage import File, FileBytes, HeldBytes
 from streamvit.tensor import Tensor
 
-# Newer dtypes have no storage class of their own.
-_STORAGES = {
-    DType.BOOL: "BoolStorage",
-    DType.INT8: "CharStorage",
-    DType.INT16: "ShortStorage",
-    DType.INT32: "IntStorage",
-    DType.INT64: "LongStorage",
-    DType.UINT8: "ByteStorage",
-    DType.FLOAT16: "HalfStorage",
-    DType.BFLOAT16: "BFloat16Storage",
-    DType.FLOAT32: "FloatStorage",
-    DType.FLOAT64: "DoubleStorage",
-    DType.COMPLEX64: "ComplexFloatStorage",
-    DType.COMPLEX128: "ComplexDoubleStorage",
-}
+# A pickle, perhaps with a frame, of torch's magic number.
+_LEGACY = re.compile(
+    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", re.S
+)
+_SCRIPTED_CLASS = re.compile(
+    r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
+)
+
+
+def recognise(head: bytes) -> bool:
+    first = zip.first_name(head)
+    return bool((first and not first.endswith(b".npy")) or _LEGACY.match(head))
+
+
+def read(file: File) -> Contents:
+    data = FileBytes.whole(file)
+    is_legacy = _LEGACY.match(headers.head(data, 32))
+    return Contents(_read_legacy(data) if is_legacy else read_archive(data))
+
+
+def read_archive(data: FileBytes) -> list[Entry]:
+    file = data.file
+    members: Mapping[str, Blob] = zip.members(data)
+    root = next((name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)), None)
+    if root is None:
+        raise Error(f"{file} is a zip archive, but not torch's or NumPy's. Unpack it first.")
+    members = _under(root.removesuffix("data.pkl"), members)
+
+    description = members["data.pkl"]
+    if isinstance(description, Encoded):
+        description = HeldBytes(file, headers.load(description))
+    elif isinstance(description, FileBytes):
+        description.verify()
+    big_endian = "byteorder" in members and headers.load(members["byteorder"]) == b"big"
+    storages = Storages(file, _under("data/", members), big_endian)
+    return _entries(storages, unpickler.load(description).value, _scripted_classes(members))
+
+
+def _under(prefix: str, members: Mapping[str, Blob]) -> dict[str, Blob]:
+    return {
+        name.removeprefix(prefix): data for name, data in members.items() if name.startswith(prefix)
+    }
+
+
+def _scripted_classes(members: Mapping[str, Blob]) -> dict[str, Collection[str]]:
+    """Only the code says which of a module's tensors are weights. It is searched, never run."""
+    classes: dict[str, Collection[str]] = {}
+    for path, code in _under("code/", members).items():
+        if path.endswith(".py"):
+            module = path.removesuffix(".py").replace("/", ".")
+            source = headers.load(code).decode(errors="replace")
+            for name, parameters, buffers in _SCRIPTED_CLASS.findall(source):
+                classes[f"{module}.{name}"] = set(re.findall(r'"([^"]*)"', parameters + buffers))
+    return classes
+
+
+def _read_legacy(data: FileBytes) -> list[Entry]:
+    file = data.file
+    position = 0
+    for _ in ("magic number", "protocol version", "system information"):
+        position = unpickler.load(data, position).end
+    contents = unpickler.load(data, position)
+    keys = unpickler.load(data, contents.end)
+
+    # A storage's length counts elements, whose size only the references to it tell.
+    element_sizes = {}
+    for reference in contents.persistent:
+        match reference.identity:
+            case ["storage", kind, str(key), *_]:
+                element_sizes[key] = torch_objects.dtype_of(file, key, kind).size
+    if not isinstance(keys.value, list):
+        raise file.damaged("it has no list of its storages")
+    storages = {}
+    position = keys.end
+    for key in keys.value:
+        if not (isinstance(key, str) and key in element_sizes):
+            raise file.damaged("it lists a storage that no tensor uses")
+        count = int.from_bytes(headers.load(data.part(position, 8)), "little")
+        storages[key] = data.part(position + 8, count * element_sizes[key])
+        position += 8 + storages[key].size
+    return _entries(Storages(file, storages), contents.value, {})
+
+
+def _entries(storages: Storages, root: Any, scripted: Mapping[str, Collection[str]]) -> list[Entry]:
+    def recognise_tensor(node: Any) -> Describe | None:
+        file = storages.file
+        return torch_objects.recognise(storages, node) or numpy_objects.recognise(file, node)
+
+    return find_entries(storages.file, root, recognise_tensor, scripted)
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
-    state = pickles.dictionary(
-        (tensor.name, _pickled(tensor, str(key))) for key, tensor in enumerate(tensors)
+    state = pickler.dictionary(
+        (tensor.name, torch_objects.pickled(tensor, str(key))) for key, tensor in enumerate(tensors)
     )
-    # No .format_version: with one, torch may predict offsets from its own writer's layout.
+    # Protocol 2 is the one that loads with weights_only=True. There is no .format_version: with
+    # one, torch may predict offsets from its own writer's layout.
     return zip.lay_out(
         [
-            zip.Member("archive/data.pkl", pickles.document(state)),
+            zip.Member("archive/data.pkl", pickler.protocol(2) + state + pickler.STOP),
             zip.Member("archive/byteorder", b"little"),
             *(zip.Member(f"archive/data/{key}", tensor=each) for key, each in enumerate(tensors)),
             zip.Member("archive/version", b"3\n"),
@@ -41,30 +125,12 @@ def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
     )
 
 
-def _pickled(tensor: Tensor, key: str) -> bytes:
-    if tensor.dtype in _STORAGES:
-        version, storage, length, dtype = 2, _STORAGES[tensor.dtype], prod(tensor.shape), b""
-    else:
-        version, storage, length = 3, "storage.UntypedStorage", tensor.nbytes
-        dtype = pickles.reference(f"torch.{tensor.dtype}")
-    return pickles.call(
-        f"torch._utils._rebuild_tensor_v{version}",
-        pickles.persistent(
-            pickles.text("storage"),
-            pickles.reference(f"torch.{storage}"),
-            pickles.text(key),
-            pickles.text("cpu"),
-            pickles.count(length),
-        ),
-        pickles.count(0),
-        pickles.sequence(map(pickles.count, tensor.shape)),
-        pickles.sequence(map(pickles.count, c_strides(tensor.shape))),
-        pickles.FALSE,  # requires_grad
-        pickles.call("collections.OrderedDict"),  # backward hooks
-        dtype,
-    )
-
-
-FORMAT = Format(
-    "torch", (".bin", ".pth", ".pt"), tuple(DType), lay_out, None, shard_stem="pytorch_model"
+FORMAT = FileFormat(
+    "torch",
+    (".bin", ".pth", ".pt"),
+    tuple(DType),
+    recognise,
+    read,
+    lay_out,
+    shard_stem="pytorch_model",
 )

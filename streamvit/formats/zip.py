@@ -1,17 +1,18 @@
-"""Uncompressed zip archives, which torch files and .npz files both are."""
+"""Zip archives, which torch files and .npz files both are."""
 
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
 from zlib_ng import zlib_ng
 
 from streamvit.errors import Error
-from streamvit.formats import headers
+from streamvit.formats import codecs, headers
 from streamvit.formats.base import Data, Late, Segment
+from streamvit.lazy.encoded import Encoded
 from streamvit.lazy.storage import Checksum, File, FileBytes
 from streamvit.tensor import Tensor
 
@@ -38,36 +39,60 @@ def first_name(head: bytes) -> bytes:
     return head[_LOCAL.size :][:name_length]
 
 
-def members(file: File, stream: BinaryIO) -> Iterator[tuple[str, Checksum]]:
-    """Each member's name, with its bytes and their CRC, in the file's order."""
+def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
+    """Each member's bytes by name, in the file's order."""
+    file = archive.file
+    found: dict[str, FileBytes | Encoded] = {}
+    with archive.stream() as stream:
+        end = 0
+        for member in _directory(file, stream):
+            name = member.orig_filename
+            start = (
+                _data_offset(stream, member) if end <= member.header_offset < archive.size else 0
+            )
+            end = start + member.compress_size
+            if start == 0 or end > archive.size or name in found:
+                raise file.damaged(f"its directory misplaces or repeats {name!r}")
+            found[name] = _contents(archive.part(start, member.compress_size), member)
+    return found
+
+
+def _directory(file: File, stream: BinaryIO) -> list[zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(stream) as archive:
-            directory = sorted(archive.infolist(), key=lambda member: member.header_offset)
+            directory = archive.infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError) as error:
         raise file.damaged(f"it is a truncated or broken zip archive ({error})") from None
     headers.check_limit(file, "members", len(directory), headers.MOST_ENTRIES)
+    return sorted(directory, key=lambda member: member.header_offset)
 
-    end = 0
-    for member in directory:
-        name = member.orig_filename
-        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & _ENCRYPTED:
-            raise Error(
-                f"{name!r} in {file} is compressed or encrypted, which streamvit does not read. "
-                "Save it again uncompressed, as numpy.savez does."
-            )
-        if not end <= member.header_offset <= file.size - _LOCAL.size:
-            raise file.damaged(f"its directory misplaces {name!r}")
-        # Only the local header says how much padding comes before the data.
-        stream.seek(member.header_offset)
-        mark, _, flags, *_, name_length, extra_length = _LOCAL.unpack(stream.read(_LOCAL.size))
-        local_name = stream.read(name_length).decode(
-            "utf-8" if flags & _UTF8_NAMES else "cp437", errors="replace"
-        )
-        start = member.header_offset + _LOCAL.size + name_length + extra_length
-        end = start + member.file_size
-        if mark != _LOCAL_MARK or local_name != name or end > file.size:
-            raise file.damaged(f"its directory misplaces {name!r}")
-        yield name, Checksum(FileBytes.at(file, start, member.file_size), member.CRC, repr(name))
+
+def _data_offset(stream: BinaryIO, member: zipfile.ZipInfo) -> int:
+    """Only the local header says how much padding comes first. 0 if it is not this member's."""
+    stream.seek(member.header_offset)
+    local = stream.read(_LOCAL.size).ljust(_LOCAL.size)
+    mark, _, flags, *_, name_length, extra_length = _LOCAL.unpack(local)
+    name = stream.read(name_length).decode("utf-8" if flags & _UTF8_NAMES else "cp437", "replace")
+    if mark != _LOCAL_MARK or name != member.orig_filename:
+        return 0
+    return member.header_offset + _LOCAL.size + int(name_length + extra_length)
+
+
+def _contents(data: FileBytes, member: zipfile.ZipInfo) -> FileBytes | Encoded:
+    name = member.orig_filename
+    crc = member.CRC or None  # torch can be told to write none, and then writes 0.
+    match member.compress_type, member.flag_bits & _ENCRYPTED:
+        case zipfile.ZIP_STORED, 0 if crc:
+            checksum = Checksum(data.file, data.offset, data.size, crc, repr(name))
+            return replace(data, checksum=checksum)
+        case zipfile.ZIP_STORED, 0:
+            return data
+        case zipfile.ZIP_DEFLATED, 0:
+            return codecs.deflated(data, name, member.file_size, codecs.RAW_DEFLATE, crc)
+    raise Error(
+        f"{name!r} in {data.file} is encrypted, or compressed other than by deflate, which "
+        "streamvit does not read. Pack it again without that."
+    )
 
 
 @dataclass(frozen=True, slots=True)

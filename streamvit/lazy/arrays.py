@@ -4,28 +4,24 @@ Cropping, permuting and reshaping give a new description and read nothing. They 
 to the strided leaves, so reading a region touches only the bytes that it needs.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Protocol, Self
 
 from streamvit.dtypes import DType
 from streamvit.lazy import boxes
 from streamvit.lazy.boxes import Box, Shape
-from streamvit.lazy.buffers import Buffer, Read, carve
 from streamvit.lazy.casts import cast
 from streamvit.lazy.gather import gather
+from streamvit.lazy.workspace import Buffer, Read, Source, Workspace
 from streamvit.sizes import MIB
 
 _WINDOW = 1 * MIB
-
-
-class Source(Protocol):
-    """A flat sequence of elements."""
-
-    def reader(self, scratch: Buffer) -> AbstractContextManager[Read]: ...
 
 
 class Array(Protocol):
@@ -45,8 +41,10 @@ class Array(Protocol):
 
     def reshape(self, shape: Shape) -> "Array": ...
 
-    def read(self, out: Buffer, scratch: Buffer) -> None:
-        """Fill `out`, of this shape and this dtype's carrier, in no more memory than `scratch`."""
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        """Fill `out`, of this shape and this dtype's carrier, within the workspace."""
+
+    def sources(self) -> Iterator[Source]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,11 +88,14 @@ class Strided:
             return Strided.in_c_order(Flattened(self), self.dtype, shape)
         return replace(self, shape=shape, strides=strides)
 
-    def read(self, out: Buffer, scratch: Buffer) -> None:
-        capacity = min(_WINDOW, len(scratch) // 2) // self.dtype.size
-        window, scratch = carve(scratch, (capacity,), out.dtype)
-        with self.source.reader(scratch) as read:
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        capacity = min(_WINDOW, len(workspace.memory) // 2) // self.dtype.size
+        window, rest = workspace.carve((capacity,), out.dtype)
+        with self.source.reader(rest) as read:
             gather(read, self.offset, self.strides, out, window)
+
+    def sources(self) -> Iterator[Source]:
+        return self.source.sources()
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,29 +105,35 @@ class Flattened:
     array: Array
 
     @contextmanager
-    def reader(self, scratch: Buffer) -> Iterator[Read]:
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
         def read(start: int, out: Buffer) -> None:
             for box in boxes.boxes_of_run(self.array.shape, start, start + len(out)):
                 part = self.array.crop(box)
                 count = prod(part.shape)
-                part.read(out[:count].reshape(part.shape), scratch)
+                part.read(out[:count].reshape(part.shape), workspace)
                 out = out[count:]
 
         yield read
 
+    def sources(self) -> Iterator[Source]:
+        return self.array.sources()
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Joined:
     """Parts of one dtype, whose shapes differ along `axis` alone."""
 
     parts: tuple[Array, ...]
     axis: int
 
-    @property
+    @cached_property
+    def _edges(self) -> Shape:
+        return tuple(accumulate((part.shape[self.axis] for part in self.parts), initial=0))
+
+    @cached_property
     def shape(self) -> Shape:
-        length = sum(part.shape[self.axis] for part in self.parts)
         first = self.parts[0].shape
-        return (*first[: self.axis], length, *first[self.axis + 1 :])
+        return (*first[: self.axis], self._edges[-1], *first[self.axis + 1 :])
 
     @property
     def dtype(self) -> DType:
@@ -136,17 +143,16 @@ class Joined:
     def fast_axis(self) -> int:
         return self.parts[0].fast_axis
 
-    def _spans(self) -> Iterator[tuple[Array, int, int]]:
-        start = 0
-        for part in self.parts:
-            yield part, start, start + part.shape[self.axis]
-            start += part.shape[self.axis]
+    def _spans(self, first: int, last: int) -> Iterator[tuple[Array, int, int]]:
+        """The parts that hold the indices from `first` to `last`, with where each lies."""
+        for number in range(bisect_right(self._edges, first) - 1, bisect_right(self._edges, last)):
+            yield self.parts[number], self._edges[number], self._edges[number + 1]
 
     def crop(self, box: Box) -> Array:
         wanted = box[self.axis]
         before, after = box[: self.axis], box[self.axis + 1 :]
         parts = []
-        for part, start, stop in self._spans():
+        for part, start, stop in self._spans(wanted[0], wanted[-1]) if wanted else ():
             if inside := wanted[bisect_left(wanted, start) : bisect_left(wanted, stop)]:
                 indices = range(inside[0] - start, inside[-1] + 1 - start, inside.step)
                 parts.append(part.crop((*before, indices, *after)))
@@ -162,9 +168,12 @@ class Joined:
             return self
         return Strided.in_c_order(Flattened(self), self.dtype, shape)
 
-    def read(self, out: Buffer, scratch: Buffer) -> None:
-        for part, start, stop in self._spans():
-            part.read(out[(slice(None),) * self.axis + (slice(start, stop),)], scratch)
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        for part, (start, stop) in zip(self.parts, pairwise(self._edges), strict=True):
+            part.read(out[(slice(None),) * self.axis + (slice(start, stop),)], workspace)
+
+    def sources(self) -> Iterator[Source]:
+        return (source for part in self.parts for source in part.sources())
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,15 +198,18 @@ class Cast:
     def reshape(self, shape: Shape) -> Array:
         return Cast(self.array.reshape(shape), self.dtype)
 
-    def read(self, out: Buffer, scratch: Buffer) -> None:
+    def read(self, out: Buffer, workspace: Workspace) -> None:
         old = self.array.dtype
-        # The last quarter of the scratch is for the array underneath.
-        capacity = len(scratch) * 3 // 4 // (old.size + self.dtype.size)
+        # The last quarter of the memory is for the array underneath.
+        capacity = len(workspace.memory) * 3 // 4 // (old.size + self.dtype.size)
         for box in boxes.tiles(self.shape, capacity, self.fast_axis):
             region = out[boxes.as_index(box)]
-            bits, rest = carve(scratch, region.shape, old.carrier)
+            bits, rest = workspace.carve(region.shape, old.carrier)
             self.array.crop(box).read(bits, rest)
-            result = region if region.flags.c_contiguous else carve(rest, bits.shape, out.dtype)[0]
+            result = region if region.flags.c_contiguous else rest.carve(bits.shape, out.dtype)[0]
             cast(bits.reshape(-1), old, result.reshape(-1), self.dtype)
             if result is not region:
                 region[...] = result
+
+    def sources(self) -> Iterator[Source]:
+        return self.array.sources()

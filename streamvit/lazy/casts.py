@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from streamvit.dtypes import DType
-from streamvit.lazy.buffers import Buffer
+from streamvit.lazy.workspace import Buffer
 
 # Elements at a time: few enough for the cache, and enough for threads to share the GIL.
 _PIECE = 1 << 16

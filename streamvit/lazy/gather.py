@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from streamvit.lazy.boxes import Shape, c_strides
-from streamvit.lazy.buffers import Buffer, Read
+from streamvit.lazy.workspace import Buffer, Read
 
 # Reading through a gap of up to this many bytes costs less than another call.
 _WIDEST_GAP = 32 * 1024

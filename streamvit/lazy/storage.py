@@ -1,19 +1,26 @@
 """Bytes in files, as plain data. A file is open only while it is being read."""
 
+import errno
+import io
 import os
 import stat
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
-import numpy as np
+from zlib_ng import zlib_ng
 
 from streamvit.errors import Error, explaining
-from streamvit.lazy.buffers import Buffer, Read
+from streamvit.lazy.decoder import read_at
+from streamvit.lazy.workspace import Buffer, Read, Source, Workspace, bytes_of
+from streamvit.sizes import KIB
+
+_CHECKED_AT_ONCE = 256 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +43,9 @@ class File:
         return str(self.path)
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with explaining(f"read {self}"), self.path.open("rb") as stream:
-            yield stream
+    def open(self) -> Iterator[int]:
+        with explaining(f"read {self}"), self.path.open("rb", buffering=0) as stream:
+            yield stream.fileno()
             # Checked last, so that it vouches for all that was read.
             status = os.fstat(stream.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
@@ -87,37 +94,143 @@ class Extents:
 
 
 @dataclass(frozen=True, slots=True)
-class FileBytes:
-    """The source of a stored array."""
+class Checksum:
+    """A CRC-32 that a file records for a stretch of its bytes."""
 
     file: File
-    extents: Extents
+    offset: int
+    size: int
+    expected: int
+    covers: str
 
-    @classmethod
-    def at(cls, file: File, offset: int, length: int) -> Self:
-        return cls(file, Extents((offset,), (length,)))
-
-    @contextmanager
-    def reader(self, scratch: Buffer) -> Iterator[Read]:
-        # pread is as fast as a mapping, and a file that shrinks gives an error instead of SIGBUS.
-        def read(start: int, out: Buffer) -> None:
-            raw = out.view(np.uint8).data
-            for offset, part in self.extents.locate(start * out.itemsize, len(raw)):
-                rest = raw[part]
-                while rest:
-                    count = os.preadv(stream.fileno(), [rest], offset)
-                    if count == 0:
-                        raise self.file.changed()
-                    rest, offset = rest[count:], offset + count
-
-        with self.file.open() as stream:
-            yield read
+    def verify(self, give_up: Callable[[], bool] = lambda: False) -> None:
+        crc = 0
+        with FileBytes.at(self.file, self.offset, self.size).stream() as stream:
+            while piece := stream.read(_CHECKED_AT_ONCE):
+                if give_up():
+                    return
+                crc = zlib_ng.crc32(piece, crc)
+        if crc != self.expected:
+            raise self.file.damaged(f"the checksum of {self.covers} does not match")
 
 
 @dataclass(frozen=True, slots=True)
-class Checksum:
-    """A CRC-32 that a source file records for some of its bytes."""
+class FileBytes:
+    file: File
+    extents: Extents
+    checksum: Checksum | None = None  # One that covers these bytes, and perhaps more.
 
-    data: FileBytes
-    expected: int
-    covers: str
+    @classmethod
+    def at(cls, file: File, offset: int, size: int, checksum: Checksum | None = None) -> Self:
+        return cls(file, Extents((offset,), (size,)), checksum)
+
+    @classmethod
+    def whole(cls, file: File) -> Self:
+        return cls.at(file, 0, file.size)
+
+    @property
+    def size(self) -> int:
+        return self.extents.size
+
+    @property
+    def offset(self) -> int:
+        """Only for bytes that lie in one piece, as is `part`."""
+        [offset] = self.extents.offsets
+        return offset
+
+    def part(self, start: int, size: int) -> Self:
+        is_the_tail = self.offset + self.size == self.file.size
+        if is_the_tail and start + size > self.size:
+            raise self.file.truncated(self.offset + start + size)
+        _check_part(self, start, size)
+        return self.at(self.file, self.offset + start, size, self.checksum)
+
+    def after(self, count: int) -> Self:
+        return self.part(count, self.size - count)
+
+    def verify(self) -> None:
+        if self.checksum:
+            self.checksum.verify()
+
+    def sources(self) -> Iterator[Source]:
+        yield self
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        with self.file.open() as descriptor:
+            yield lambda start, out: self._read(descriptor, start * out.itemsize, bytes_of(out))
+
+    @contextmanager
+    def stream(self) -> Iterator[BinaryIO]:
+        with self.file.open() as descriptor:
+            yield io.BufferedReader(_Stream(partial(self._read, descriptor), self.size))
+
+    def _read(self, descriptor: int, start: int, out: memoryview) -> None:
+        # pread is as fast as a mapping, and a file that shrinks gives an error instead of SIGBUS.
+        try:
+            for offset, part in self.extents.locate(start, len(out)):
+                read_at(descriptor, offset, out[part])
+        except EOFError:
+            raise self.file.changed() from None
+
+
+@dataclass(frozen=True, slots=True)
+class HeldBytes:
+    """A few bytes that came with a file's header."""
+
+    file: File
+    content: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def part(self, start: int, size: int) -> "HeldBytes":
+        _check_part(self, start, size)
+        return HeldBytes(self.file, self.content[start : start + size])
+
+    def sources(self) -> Iterator[Source]:
+        yield self
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        def read(start: int, out: Buffer) -> None:
+            bytes_of(out)[:] = self.content[start * out.itemsize :][: out.nbytes]
+
+        yield read
+
+    def stream(self) -> BinaryIO:
+        return io.BytesIO(self.content)
+
+
+def _check_part(data: FileBytes | HeldBytes, start: int, size: int) -> None:
+    if not 0 <= start <= start + size <= data.size:
+        raise data.file.damaged("one of its parts lies outside the bytes that should hold it")
+
+
+class _Stream(io.RawIOBase):
+    """A seekable file over any way of reading, for parsers that want one."""
+
+    def __init__(self, read: Callable[[int, memoryview], None], size: int) -> None:
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "a seek before its start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer)[: max(self._size - self._position, 0)]
+        self._read(self._position, out)
+        self._position += len(out)
+        return len(out)

@@ -1,62 +1,100 @@
 import json
+import os
 import random
+import re
 import struct
+import tracemalloc
+import zipfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import streamvit
 from tests.support.checkpoints import assert_same, filled, read, refusal, save
+from tests.support.formats import SAVERS, saved
 
 WEIGHTS = filled({"weight": (3, 4), "bias": (3,), "scalar": ()})
-READABLE = ["in.safetensors", "in.ckpt", "in.npz"]
+ROUNDS = int(os.environ.get("CORRUPTION_ROUNDS", 500))
+FOLDERS = ("orbax", "distributed")
 
 
-def sound_file(name):
-    streamvit.convert(save(WEIGHTS, "origin.safetensors"), name)
-    return Path(name).read_bytes()
-
-
-@pytest.mark.parametrize("name", READABLE)
-def test_a_file_one_byte_short(name):
-    content = sound_file(name)
-    Path(name).write_bytes(content[:-1])
-    message = refusal(name)
-    assert name in message
+@pytest.mark.parametrize("saver", [name for name in SAVERS if not name.startswith(FOLDERS)])
+def test_a_file_one_byte_short(saver):
+    path = saved(saver, WEIGHTS)
+    size = path.stat().st_size
+    os.truncate(path, size - 1)
+    message = refusal(path)
+    assert str(path.absolute()) in message
     assert "truncated" in message
-    if name != "in.npz":  # A zip archive keeps its size at its end.
-        assert f"{len(content)} bytes, and has {len(content) - 1}" in message
+    if saver in ("safetensors", "mindspore", "torch legacy", "flax"):  # The others do not say.
+        assert f"{size} bytes, and has {size - 1}" in message
 
 
-@pytest.mark.parametrize("name", READABLE)
-def test_a_cut_or_corrupted_file_is_refused_or_read(name):
-    content = sound_file(name)
-    generator = random.Random(0)
-    variants = [content[:length] for length in range(len(content))]
-    for _ in range(3000):
+def corruptions(content, generator, count):
+    for _ in range(count // 5):
+        yield content[: generator.randrange(len(content))]
+    for _ in range(count):
         variant = bytearray(content)
         for _ in range(generator.randint(1, 3)):
-            byte = generator.choice([generator.randrange(256), *b"\x00\xff\x80-9([.'"])
-            variant[generator.randrange(len(variant))] = byte
-        variants.append(variant)
-
-    refused = 0
-    for variant in variants:
-        Path(name).write_bytes(variant)
-        try:
-            assert sum(value.nbytes for value in read(name).values()) < len(variant)
-        except streamvit.Error:
-            refused += 1
-    assert len(content) < refused < len(variants)
+            at = generator.randrange(len(variant))
+            likely = [generator.choice(content), generator.choice(b"\x00\xff\x80-9([.'")]
+            variant[at] = generator.choice([generator.randrange(256), variant[at] ^ 1, *likely])
+        yield variant
 
 
-def test_a_flipped_bit_in_an_npz_fails_its_checksum():
-    content = bytearray(sound_file("in.npz"))
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_cut_or_corrupted_checkpoint_is_refused_or_read(saver):
+    source = saved(saver, WEIGHTS)
+    if saver in ("torch", "torchscript"):  # Or the checksum would catch all before the parser.
+        drop_checksums(source)
+    files = [path for path in [source, *sorted(source.rglob("*"))] if path.is_file()]
+    files = [path for path in files if path.stat().st_size]
+    generator = random.Random(0)
+    outcomes = Counter()
+    tracemalloc.start()
+    try:
+        for path in files:
+            content = path.read_bytes()
+            for variant in corruptions(content, generator, ROUNDS // len(files)):
+                path.write_bytes(variant)
+                outcomes[is_readable(source)] += 1
+            path.write_bytes(content)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert outcomes[True]
+    assert outcomes[False]
+    assert peak < 64 << 20
+
+
+def is_readable(source):
+    try:
+        read(source)
+    except streamvit.Error:
+        return False
+    return True
+
+
+def drop_checksums(path):
+    path.write_bytes(re.sub(rb"(?s)(PK\x01\x02.{12}).{4}", rb"\1\0\0\0\0", path.read_bytes()))
+
+
+@pytest.mark.parametrize("saver", ["npz", "torch", "distributed"])
+def test_a_flipped_bit_fails_its_checksum(saver):
+    source = saved(saver, WEIGHTS)
+    path = next(source.glob("*.distcp"), source)
+    content = bytearray(path.read_bytes())
     content[content.index(WEIGHTS["bias"].tobytes())] ^= 1
-    Path("in.npz").write_bytes(content)
-    assert "checksum of 'bias.npy'" in refusal("in.npz")
+    path.write_bytes(content)
+    assert "checksum" in refusal(source)
+
+
+def test_a_deflated_member_is_held_to_its_checksum():
+    path = saved("npz deflated", filled({"x": (1000, 1000)}))
+    path.write_bytes(re.sub(rb"(?s)(PK\x01\x02-.{11}).{4}", rb"\1abcd", path.read_bytes()))
+    assert "checksum of 'x.npy'" in refusal(path)
 
 
 def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
@@ -107,14 +145,12 @@ def test_a_file_that_is_something_else(content, cause):
 
 
 def test_forms_that_are_not_read_are_named():
-    torch.save({"x": torch.ones(1)}, "torch.ckpt")
-    assert "torch file" in refusal("torch.ckpt")
-    np.savez_compressed("deflated.npz", **WEIGHTS)
-    assert "compressed" in refusal("deflated.npz")
+    for name, method, cause in [("x.npy", zipfile.ZIP_LZMA, "deflate"), ("x.txt", 0, "Unpack")]:
+        with zipfile.ZipFile("in.zip", "w", method) as archive:
+            archive.writestr(name, "content")
+        assert cause in refusal("in.zip")
     np.savez("objects.npz", x=np.array([print]))
     assert "'|O'" in refusal("objects.npz")
-    np.savez("swapped.npz", x=np.ones(2, ">f4"))
-    assert "'>f4'" in refusal("swapped.npz")
     assert "no tensors" in refusal(save({}))
 
 

@@ -1,18 +1,20 @@
 """Each format as its own library writes it, to each format as its own library reads it."""
 
 import json
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 import streamvit
-from tests.support.checkpoints import assert_same, filled, read, refusal, save
-from tests.support.frameworks import from_torch, load_in_mindspore, load_in_torch, numpy_dtype
+from tests.support.checkpoints import assert_same, filled, read, refusal, save, without
+from tests.support.formats import CANNOT_SAVE_EMPTY, LOADERS, SAVERS, saved
+from tests.support.frameworks import load_in_torch, numpy_dtype
 
 COMMON = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 RARE = "complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
@@ -20,83 +22,51 @@ RARE = "complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz floa
 
 def of_dtypes(names):
     values = np.arange(1, 16).reshape(3, 5)
-    return {name: values.astype(numpy_dtype(name)) for name in names.split()}
+    return {f"in_{name}": values.astype(numpy_dtype(name)) for name in names.split()}
 
 
 WEIGHTS = of_dtypes(COMMON) | {
     "scalar": np.array(2.5, np.float32),
     "huge in bfloat16": np.array([1e30], ml_dtypes.bfloat16),
-    "[bold]é/ü.x": np.ones((1, 2, 1, 3), np.int8),
+    "[bold]é/ü": np.ones((1, 2, 1, 3), np.int8),
+    "zeros": np.zeros(3, np.float32),
 }
+EMPTY = {"empty": np.zeros((0, 3), np.float32)}
 
 
-def save_with_mindspore(weights, path):
-    import mindspore
-
-    def tensor(value):
-        if value.dtype == ml_dtypes.bfloat16:
-            return mindspore.Tensor(value.astype(np.float32)).astype(mindspore.bfloat16)
-        return mindspore.Tensor(value)
-
-    mindspore.save_checkpoint([{"name": k, "data": tensor(v)} for k, v in weights.items()], path)
-
-
-def load_in_numpy(path):
-    with np.load(path) as loaded:
-        return {k: v.view(ml_dtypes.bfloat16) if v.dtype == "V2" else v for k, v in loaded.items()}
-
-
-def load_in_safetensors(path):
-    return {k: from_torch(v) for k, v in safetensors.torch.load_file(path).items()}
-
-
-SAVERS = {
-    ".safetensors": save,
-    ".ckpt": save_with_mindspore,
-    ".npz": lambda weights, path: np.savez(path, **weights),
-}
-LOADERS = {
-    "safetensors": (".safetensors", load_in_safetensors),
-    "mindspore": (".ckpt", load_in_mindspore),
-    "npz": (".npz", load_in_numpy),
-    "torch": (".pth", load_in_torch),
-}
+@pytest.fixture(scope="module", params=SAVERS)
+def source(request, tmp_path_factory):
+    """With no suffix to go by, and with an empty tensor wherever its library saves one."""
+    weights = WEIGHTS if request.param in CANNOT_SAVE_EMPTY else WEIGHTS | EMPTY
+    return saved(request.param, weights, tmp_path_factory.mktemp("source") / "in"), weights
 
 
 @pytest.mark.parametrize("format", LOADERS)
-@pytest.mark.parametrize("source", SAVERS)
 def test_every_pair(source, format):
+    path, weights = source
     suffix, load = LOADERS[format]
-    SAVERS[source](WEIGHTS, f"in{source}")
-    Path(f"in{source}").rename("misnamed.pt")
-    streamvit.convert("misnamed.pt", f"out{suffix}")
-    assert_same(load(f"out{suffix}"), WEIGHTS)
-
-
-@pytest.mark.parametrize("format", LOADERS)
-def test_empty_tensors(format):
-    suffix, load = LOADERS[format]
-    weights = {"empty": np.zeros((0, 3), np.float32), "other": np.ones(2, np.float32)}
-    streamvit.convert(save(weights), f"out{suffix}")
+    streamvit.convert(path, f"out{suffix}", format=format)
     assert_same(load(f"out{suffix}"), weights)
+    assert_same(read(f"out{suffix}"), weights)
 
 
-@pytest.mark.parametrize("format", ["safetensors", "torch"])
+@pytest.mark.parametrize("format", ["safetensors", "torch", "flax", "pickle", "orbax"])
 def test_rare_dtypes(format):
     suffix, load = LOADERS[format]
-    weights = of_dtypes(RARE)
-    streamvit.convert(save(weights), f"out{suffix}")
+    weights = of_dtypes(RARE if format == "safetensors" else f"{RARE} complex128")
+    streamvit.convert(saved("torch", weights), f"out{suffix}", format=format)
     assert_same(load(f"out{suffix}"), weights)
+    assert_same(read(f"out{suffix}"), weights)
 
 
 @pytest.mark.parametrize("output", ["out.ckpt", "out.npz"])
 def test_a_dtype_that_the_format_cannot_hold(output):
     message = refusal(save(of_dtypes("float8_e5m2")), output)
-    assert "'float8_e5m2'" in message
+    assert "'in_float8_e5m2'" in message
     assert "safetensors, torch" in message
 
 
-@pytest.mark.parametrize("format", LOADERS)
+@pytest.mark.parametrize("format", [name for name in LOADERS if name != "orbax"])
 def test_any_format_makes_a_folder_of_shards(format):
     weights = filled({"a": (100,), "b": (100,), "c": (400,), "d": (10,), "e": (10,)})
     report = streamvit.convert(save(weights), "out/", format=format, max_shard_size="1KB")
@@ -109,8 +79,7 @@ def test_any_format_makes_a_folder_of_shards(format):
         "metadata": {"total_size": 2480},
         "weight_map": {name: shards[n].name for n in range(3) for name in loaded[n]},
     }
-    if format != "torch":
-        assert_same(read("out"), weights)
+    assert_same(read("out"), weights)
 
 
 def test_torch_maps_our_file_and_its_crcs_are_right():
@@ -131,7 +100,50 @@ def test_mindspore_loads_our_safetensors():
     assert_same({name: value.asnumpy() for name, value in loaded.items()}, weights)
 
 
-def test_fortran_order_in_npz():
-    weights = {"x": np.asfortranarray(np.arange(24.0).reshape(2, 3, 4))}
-    np.savez("in.npz", **weights)
-    assert_same(read("in.npz"), weights)
+@pytest.mark.parametrize("saver", [name for name in SAVERS if name.startswith(("npz", "pickle"))])
+def test_any_order_and_byte_order_of_a_numpy_array(saver):
+    values = np.arange(24_000.0).reshape(20, 30, 40)
+    weights = {
+        "fortran": np.asfortranarray(values),
+        "permuted": values.transpose(1, 2, 0),
+        "stepped": values[::2, 1:, ::3],
+        "big": values.astype(">f4").T,
+        "big complex": (values[0] * (1 + 2j)).astype(">c8"),
+        "scalar": np.float32(3),
+    }
+    streamvit.convert(saved(saver, weights), "out.safetensors")
+    native = {k: np.asarray(v, v.dtype.newbyteorder("=")) for k, v in weights.items()}
+    assert_same(LOADERS["safetensors"][1]("out.safetensors"), native)
+
+
+@pytest.mark.parametrize("format", ["flax", "orbax"])
+@pytest.mark.parametrize("names", [["a", "a/b"], ["a/b/c", "a/b"], ["a/" * 200]])
+def test_names_that_make_no_tree(format, names):
+    source = saved("npz", dict.fromkeys(names, np.ones(1)))
+    assert "does not fit in a tree" in refusal(source, "out", format=format)
+
+
+def test_flax_chunks_go_both_ways(monkeypatch):
+    monkeypatch.setattr("flax.serialization.MAX_CHUNK_SIZE", 100)
+    monkeypatch.setattr("streamvit.formats.flax._CHUNK", 64)
+    weights = filled({"a/large": (30, 11), "a/small": (3,)})
+    streamvit.convert(saved("flax", weights), "out.msgpack")
+    assert all(b"chunked_array" in Path(name).read_bytes() for name in ("in", "out.msgpack"))
+    assert_same(LOADERS["flax"][1]("out.msgpack"), weights)
+
+
+@pytest.mark.network
+def test_pickles_pass_between_numpy_1_and_2():
+    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--target", "old", "numpy==1.26.4"]
+    subprocess.run([sys.executable, *install], check=True)
+    weights = without(WEIGHTS | EMPTY, "bfloat16")
+    streamvit.convert(save(weights), "out.pkl")
+    script = (
+        "import pickle, numpy; assert numpy.__version__ == '1.26.4';"
+        "arrays = pickle.load(open('../out.pkl', 'rb'));"
+        "assert all(array.flags.writeable for array in arrays.values());"
+        "numpy.savez('../seen.npz', **arrays); pickle.dump(arrays, open('../old.pkl', 'wb'), 5)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd="old", check=True)
+    assert_same(dict(np.load("seen.npz")), weights)
+    assert_same(read("old.pkl"), weights)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from streamvit.dtypes import DType
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Cast, Joined, Strided
-from streamvit.lazy.buffers import allocate
+from streamvit.lazy.decoder import Decoder
 from streamvit.lazy.storage import Extents, File, FileBytes
+from streamvit.lazy.workspace import Workspace, allocate
 
 shapes = st.lists(st.integers(1, 6), max_size=4).map(tuple)
 
@@ -30,7 +31,7 @@ def stored(values, cuts=()):
 
 def assert_reads_as(array, expected, scratch):
     out = np.zeros(array.shape, array.dtype.carrier)
-    array.read(out, allocate(scratch))
+    array.read(out, Workspace(allocate(scratch), Decoder()))
     np.testing.assert_array_equal(out.view(array.dtype.value), expected, strict=True)
 
 

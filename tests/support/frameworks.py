@@ -16,6 +16,14 @@ def from_torch(tensor):
     return np.frombuffer(data, dtype).reshape(tuple(tensor.shape))
 
 
+def to_torch(array):
+    dtype = getattr(torch, array.dtype.name)
+    if array.size == 0:
+        return torch.empty(array.shape, dtype=dtype)
+    raw = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    return torch.from_numpy(raw).view(dtype).reshape(array.shape)
+
+
 def load_in_torch(path, **options):
     loaded = torch.load(path, weights_only=True, **options)
     return {name: from_torch(tensor) for name, tensor in loaded.items()}

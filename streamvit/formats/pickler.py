@@ -1,17 +1,17 @@
-"""Pickles, assembled by hand: the pickle module can only name classes that it has imported.
-
-All of it is protocol 2, the one that torch loads with `weights_only=True`.
-"""
+"""Pickles, assembled by hand: the pickle module can only name classes that it has imported."""
 
 import pickle
 import struct
 from collections.abc import Iterable
 
 FALSE = pickle.NEWFALSE
+EMPTY_DICT = pickle.EMPTY_DICT
+SETITEM = pickle.SETITEM
+STOP = pickle.STOP
 
 
-def document(value: bytes) -> bytes:
-    return pickle.PROTO + b"\x02" + value + pickle.STOP
+def protocol(version: int) -> bytes:
+    return pickle.PROTO + bytes([version])
 
 
 def text(value: str) -> bytes:
@@ -41,6 +41,13 @@ def reference(dotted_name: str) -> bytes:
 
 def call(dotted_name: str, *arguments: bytes) -> bytes:
     return reference(dotted_name) + sequence(arguments) + pickle.REDUCE
+
+
+def call_around_bytes(dotted_name: str, arguments: bytes, size: int) -> tuple[bytes, bytes]:
+    """What goes before and after the `size` bytes of a last argument. It needs protocol 5."""
+    bytearray_head = pickle.BYTEARRAY8 + struct.pack("<Q", size)
+    before = reference(dotted_name) + pickle.MARK + arguments + bytearray_head
+    return before, pickle.TUPLE + pickle.REDUCE
 
 
 def persistent(*items: bytes) -> bytes:

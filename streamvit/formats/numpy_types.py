@@ -1,0 +1,17 @@
+"""NumPy's spellings of a dtype, such as "<f4", which .npy, pickle and zarr all use."""
+
+from streamvit.dtypes import BY_NAME, DType
+from streamvit.formats import headers
+from streamvit.lazy.storage import File
+
+CODES = {dtype: dtype.to_numpy().str for dtype in DType if dtype.is_in_numpy}
+
+# NumPy stores bfloat16 as two bytes of no type, and JAX's loaders read those as bfloat16.
+_DTYPES = {code[1:]: dtype for dtype, code in CODES.items()} | BY_NAME | {"V2": DType.BFLOAT16}
+
+
+def parse(file: File, name: str, spelling: object) -> tuple[DType, bool]:
+    """The dtype for a code or a name, and whether it is stored big-endian."""
+    if not (isinstance(spelling, str) and spelling.lstrip("<>|=") in _DTYPES):
+        raise headers.unknown_dtype(file, name, spelling)
+    return _DTYPES[spelling.lstrip("<>|=")], spelling.startswith(">")

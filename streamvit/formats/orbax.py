@@ -1,0 +1,172 @@
+"""Orbax: a folder whose `_METADATA` lists a tree, with a zarr array for each leaf.
+
+An array's name in the store is its keys joined by dots. Keys may hold dots themselves, so that
+name is never split.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from streamvit.dtypes import DType
+from streamvit.errors import Error
+from streamvit.formats import headers, stores, zarr
+from streamvit.formats.base import Contents, Data, Entry, Files, FolderFormat, FolderWriter, Segment
+from streamvit.formats.trees import build_tree
+from streamvit.lazy.storage import File
+from streamvit.tensor import Tensor
+
+_METADATA = "_METADATA"
+_ALL_CHUNKS_STORED = "store_array_data_equal_to_fill_value"
+_STEP = re.compile(r"(?:[a-z]+_)?([0-9]+)")  # An unfinished step's folder has a further suffix.
+_OWN_FILES = re.compile(
+    r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|commit_success\.txt"
+    r"|array_metadatas|manifest\.ocdbt|ocdbt\.process_\w+"
+)
+_OCDBT_DATA = "d"
+_NOT_ARRAYS = ("string", "None", "Dict", "List", "Tuple", "NamedTuple")
+_DICT_KEY = 2
+_LONGEST_FILE_NAME = 255
+
+
+def recognise(folder: Path) -> bool:
+    return bool(_items(folder) or _steps(folder))
+
+
+def _is_tree(folder: Path) -> bool:
+    return (folder / _METADATA).is_file() or (folder / stores.MANIFEST).is_file()
+
+
+def _items(folder: Path) -> list[Path]:
+    """The trees of one checkpoint: the folder itself, or those in a manager's step."""
+    if _is_tree(folder):
+        return [folder]
+    return sorted(filter(_is_tree, folder.iterdir())) if _is_step(folder) else []
+
+
+def _is_step(folder: Path) -> bool:
+    is_numbered = _STEP.fullmatch(folder.absolute().name) is not None
+    return folder.is_dir() and (is_numbered or (folder / "_CHECKPOINT_METADATA").exists())
+
+
+def _steps(folder: Path) -> dict[int, Path]:
+    numbered = ((_STEP.fullmatch(path.name), path) for path in sorted(folder.iterdir()))
+    return {int(match[1]): path for match, path in numbered if match and _items(path)}
+
+
+def read(folder: Path) -> Contents:
+    notes = []
+    if not _items(folder):
+        steps = _steps(folder)
+        folder = steps[max(steps)]
+        notes.append(f"Took the latest step, {folder}. For another, name its folder.")
+    items = _items(folder)
+    entries = [
+        Entry((item.name, *entry.keys), entry.describe) if len(items) > 1 else entry
+        for item in items
+        for entry in _read_tree(item)
+    ]
+    return Contents(entries, notes, items[0] if len(items) == 1 else folder)
+
+
+def _read_tree(folder: Path) -> Iterator[Entry]:
+    values = stores.ocdbt_values(folder) if (folder / stores.MANIFEST).exists() else None
+    if values is not None and not (folder / _METADATA).exists():  # Older releases wrote none.
+        manifest = File.at(folder / stores.MANIFEST)
+        for name, _, last in (key.rpartition("/") for key in values):
+            if last in zarr.METADATA_NAMES:
+                yield Entry((name,), partial(zarr.describe, values.get, name, manifest, False))
+        return
+
+    file = File.at(folder / _METADATA)
+    metadata = headers.read_json(file)
+    if values is None and metadata.get("use_ocdbt"):
+        raise file.damaged(f"the {stores.MANIFEST} that should be beside it is missing")
+    store = stores.plain_store(folder, file) if values is None else values.get
+    leaves = metadata.get("tree_metadata")
+    if not isinstance(leaves, dict):
+        raise file.damaged("it has no tree_metadata")
+    for leaf in leaves.values():
+        match leaf:
+            case {"key_metadata": list(steps), "value_metadata": {"value_type": kind} as value}:
+                keys = tuple(_key(file, step) for step in steps)
+            case _:
+                raise file.damaged("one of its leaves is not valid")
+        name = ".".join(keys)
+        if kind in _NOT_ARRAYS:
+            yield Entry(keys, None)
+        elif value.get("skip_deserialize"):
+            yield Entry(keys, partial(_refuse_aggregated, folder, name))
+        else:
+            all_stored = bool(metadata.get(_ALL_CHUNKS_STORED))
+            yield Entry(keys, partial(zarr.describe, store, name, file, all_stored))
+
+
+def _key(file: File, step: Any) -> str:
+    match step:
+        case {"key": str(key) | int(key)}:
+            return str(key)
+    raise file.damaged("one of its keys is not valid")
+
+
+def _refuse_aggregated(folder: Path, name: str) -> NoReturn:
+    raise Error(
+        f"{name!r} is not among the arrays of {folder}: older releases kept some in a separate "
+        "file. Restore the checkpoint and save it again with a current Orbax."
+    )
+
+
+def lay_out(tensors: Sequence[Tensor]) -> Files:
+    build_tree(tensors)  # For its check that the names make one.
+    files: dict[str, Sequence[Segment]] = {}
+    leaves = {}
+    taken = set()
+    for tensor in tensors:
+        keys = tuple(tensor.name.split("/"))
+        name = ".".join(keys)
+        if name in taken or not _can_name_a_folder(name):
+            raise Error(
+                f"Orbax would keep {tensor.name!r} in a folder called {name!r}, which is taken "
+                "or is not a valid name. Choose another format."
+            )
+        taken.add(name)
+        metadata, chunk = zarr.plain_files(tensor.dtype, tensor.shape)
+        files[f"{name}/.zarray"] = [metadata]
+        if tensor.nbytes:
+            files[f"{name}/{chunk}"] = [Data(tensor, tensor.nbytes)]
+        leaves[repr(keys)] = {
+            "key_metadata": [{"key": key, "key_type": _DICT_KEY} for key in keys],
+            # Some loaders fail on a jax.Array that has no sharding.
+            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+        }
+    tree = {
+        "tree_metadata": leaves,
+        "use_ocdbt": False,
+        "use_zarr3": False,
+        _ALL_CHUNKS_STORED: True,
+    }
+    return files | {_METADATA: [json.dumps(tree).encode()]}
+
+
+def _can_name_a_folder(name: str) -> bool:
+    is_special = name.startswith(".") or name.endswith(".__lock") or "\\" in name
+    fits = 0 < len(name.encode()) <= _LONGEST_FILE_NAME
+    return fits and name.isprintable() and not (is_special or _OWN_FILES.fullmatch(name))
+
+
+def older(folder: Path) -> list[Path]:
+    def belongs(path: Path) -> bool:
+        is_array = any((path / name).exists() for name in zarr.METADATA_NAMES)
+        is_data = path.name == _OCDBT_DATA and (folder / stores.MANIFEST).exists()
+        return is_array or is_data or _OWN_FILES.fullmatch(path.name) is not None
+
+    found = filter(belongs, folder.iterdir()) if _is_tree(folder) else ()
+    return sorted(found, key=lambda path: (path.name != _METADATA, path))
+
+
+FORMAT = FolderFormat(
+    "orbax", recognise, read, FolderWriter(tuple(DType), lay_out, older), is_tree=True
+)

@@ -1,0 +1,68 @@
+"""The two key-value stores that Orbax writes to: plain files, and tensorstore's OCDBT."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from streamvit.formats import headers
+from streamvit.lazy.storage import File, FileBytes, HeldBytes
+
+MANIFEST = "manifest.ocdbt"
+
+Value = FileBytes | HeldBytes
+Store = Callable[[str], Value | None]
+
+
+def plain_store(folder: Path, listed_by: File) -> Store:
+    def get(key: str) -> Value | None:
+        path = headers.path_inside(folder, key, listed_by)
+        return FileBytes.whole(File.at(path)) if os.path.lexists(path) else None
+
+    return get
+
+
+def ocdbt_values(folder: Path) -> dict[str, Value]:
+    """Where each value lies, as tensorstore finds it.
+
+    Reading them is left to us: its own reads take threads and copies, and cannot give a size.
+    """
+    import tensorstore  # Its import takes 30 MiB and a second.
+
+    manifest = File.at(folder / MANIFEST)
+    open_data = cache(lambda name: File.at(headers.path_inside(folder, name, manifest)))
+
+    def locate(location: str) -> FileBytes:
+        _, base, relative, offset, size = map(unquote, location.split(":"))
+        return FileBytes.whole(open_data(base + relative)).part(int(offset), int(size))
+
+    def walk(location: str, depth: int) -> Iterator[tuple[bytes, Value]]:
+        headers.check_limit(manifest, "levels of nesting or more", depth, headers.MOST_DEPTH)
+        locate(location)  # Before tensorstore follows it.
+        for entry in dump(location)["entries"]:
+            if "location" in entry:
+                prefix = entry["subtree_common_prefix"]
+                yield from (
+                    (prefix + key, value) for key, value in walk(entry["location"], depth + 1)
+                )
+            elif "inline_value" in entry:
+                yield entry["key"], HeldBytes(manifest, entry["inline_value"])
+            else:
+                yield entry["key"], locate(entry["indirect_value"])
+
+    def dump(location: str | None) -> Any:
+        return tensorstore.ocdbt.dump(base, location).result()
+
+    try:
+        base = tensorstore.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result()
+        root = dump(None)["versions"][-1]["root"].get("location")
+        return {key.decode(): value for key, value in walk(root, 0)} if root else {}
+    except (ValueError, LookupError) as error:
+        raise manifest.damaged(f"its store cannot be read ({brief(error)})") from None
+
+
+def brief(error: Exception) -> str:
+    """tensorstore's message, without the source locations and the spec that follow it."""
+    return str(error).partition(" [")[0]

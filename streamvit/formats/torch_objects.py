@@ -1,0 +1,169 @@
+"""torch's tensors as a pickle describes them: views of storages that lie outside it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+from streamvit.dtypes import BY_NAME, DType
+from streamvit.errors import Error
+from streamvit.formats import headers, pickler
+from streamvit.formats.objects import Describe
+from streamvit.formats.unpickler import Global, Instance, Persistent
+from streamvit.lazy.adjusted import Adjusted
+from streamvit.lazy.arrays import Array, Strided
+from streamvit.lazy.boxes import c_strides
+from streamvit.lazy.encoded import Blob
+from streamvit.lazy.storage import File
+from streamvit.lazy.workspace import Source
+from streamvit.tensor import Tensor
+
+# Newer dtypes have no storage class of their own.
+_STORAGES = {
+    DType.BOOL: "BoolStorage",
+    DType.INT8: "CharStorage",
+    DType.INT16: "ShortStorage",
+    DType.INT32: "IntStorage",
+    DType.INT64: "LongStorage",
+    DType.UINT8: "ByteStorage",
+    DType.FLOAT16: "HalfStorage",
+    DType.BFLOAT16: "BFloat16Storage",
+    DType.FLOAT32: "FloatStorage",
+    DType.FLOAT64: "DoubleStorage",
+    DType.COMPLEX64: "ComplexFloatStorage",
+    DType.COMPLEX128: "ComplexDoubleStorage",
+}
+_DTYPES = {name: dtype for dtype, name in _STORAGES.items()} | {
+    "UntypedStorage": DType.UINT8,
+    "QInt8Storage": DType.INT8,
+    "QUInt8Storage": DType.UINT8,
+    "QInt32Storage": DType.INT32,
+    **BY_NAME,
+}
+_NOT_DENSE = {
+    "_rebuild_qtensor": "quantised",
+    "_rebuild_sparse_tensor": "sparse",
+    "_rebuild_nested_tensor": "nested",
+    "_rebuild_meta_tensor_no_storage": "on the meta device, with no values",
+    "_rebuild_wrapper_subclass": "of a subclass that wraps other tensors",
+}
+
+
+@dataclass(frozen=True)
+class Storages:
+    file: File
+    by_key: Mapping[str, Blob]
+    big_endian: bool = False
+
+
+def dtype_of(file: File, name: str, reference: Any) -> DType:
+    """For a storage class, such as torch.cuda.FloatStorage, or a dtype, such as torch.uint16."""
+    spelling = reference.name.rpartition(".")[2] if isinstance(reference, Global) else None
+    if spelling is None or spelling not in _DTYPES:
+        raise headers.unknown_dtype(file, name, spelling)
+    return _DTYPES[spelling]
+
+
+def recognise(storages: Storages, node: Any) -> Describe | None:
+    match node:
+        case Instance(Global(maker)) if maker.startswith("torch.") and "._rebuild_" in maker:
+            return partial(_describe, storages, node)
+        case Persistent(["storage", *_]):
+            return partial(_refuse, storages.file, "a bare storage")
+    return None
+
+
+def _describe(storages: Storages, node: Any, name: str) -> Array:
+    file = storages.file
+    for _ in range(headers.MOST_DEPTH):
+        if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
+            break
+        maker = node.maker.name.rpartition(".")[2]
+        match maker, node.arguments:
+            case "_rebuild_parameter" | "_rebuild_parameter_with_state", [inner, *_]:
+                node = inner
+            case "_rebuild_from_type" | "_rebuild_from_type_v2", [function, _, arguments, _]:
+                node = Instance(function, arguments)
+            case "_rebuild_device_tensor_from_cpu_tensor", [inner, *_]:
+                node = inner
+            case "_rebuild_tensor" | "_rebuild_tensor_v2", [storage, offset, shape, strides, *rest]:
+                return _view(storages, name, storage, None, offset, shape, strides, rest[2:])
+            case "_rebuild_tensor_v3", [storage, offset, shape, strides, _, _, dtype, *flags]:
+                return _view(storages, name, storage, dtype, offset, shape, strides, flags)
+            case _:
+                return _refuse(file, _NOT_DENSE.get(maker, f"made by {maker!r}"), name)
+    raise file.damaged(f"{name!r} is not a valid tensor")
+
+
+def _view(
+    storages: Storages,
+    name: str,
+    storage: Any,
+    dtype_reference: Any,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    flags: Sequence[Any],
+) -> Array:
+    file = storages.file
+    match storage:
+        # The oldest files have views of storages too.
+        case Persistent(["storage", kind, str(key), _, _, [_, int(skipped), _]]):
+            pass
+        case Persistent(["storage", kind, str(key), *_]):
+            skipped = 0
+        case _:
+            return _refuse(file, "a torch tensor that torch.save did not write", name)
+    dtype = dtype_of(file, name, dtype_reference or kind)
+    if not (isinstance(shape, tuple) and isinstance(strides, tuple) and len(shape) == len(strides)):
+        raise file.damaged(f"{name!r} is not a valid tensor")
+    headers.check_shape(file, name, dtype, shape)
+    if not all(map(headers.is_count, [offset, skipped, *strides])):
+        raise file.damaged(f"{name!r} has impossible strides")
+    if key not in storages.by_key:
+        raise file.damaged(f"the data of {name!r} is missing")
+
+    data = storages.by_key[key]
+    offset += skipped
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if prod(shape) and (last + 1) * dtype.size > data.size:
+        raise file.damaged(f"{name!r} reaches past the {data.size:,} bytes of its data")
+    source: Source = Adjusted(data, dtype, "swap bytes") if storages.big_endian else data
+    match flags:
+        case [dict(pending)]:  # torch negates and conjugates lazily, and saves the intention.
+            source = Adjusted(source, dtype, "negate") if pending.get("neg") else source
+            source = Adjusted(source, dtype, "conjugate") if pending.get("conj") else source
+    return Strided(source, dtype, shape, strides, offset)
+
+
+def _refuse(file: File, what: str, name: str) -> Array:
+    raise Error(
+        f"{name!r} in {file} is {what}, which streamvit does not read. "
+        "Save it again with torch.save, as a dense tensor."
+    )
+
+
+def pickled(tensor: Tensor, key: str) -> bytes:
+    """A tensor that has the storage `key` to itself."""
+    if tensor.dtype in _STORAGES:
+        version, storage, length, dtype = 2, _STORAGES[tensor.dtype], prod(tensor.shape), b""
+    else:
+        version, storage, length = 3, "storage.UntypedStorage", tensor.nbytes
+        dtype = pickler.reference(f"torch.{tensor.dtype}")
+    return pickler.call(
+        f"torch._utils._rebuild_tensor_v{version}",
+        pickler.persistent(
+            pickler.text("storage"),
+            pickler.reference(f"torch.{storage}"),
+            pickler.text(key),
+            pickler.text("cpu"),
+            pickler.count(length),
+        ),
+        pickler.count(0),
+        pickler.sequence(map(pickler.count, tensor.shape)),
+        pickler.sequence(map(pickler.count, c_strides(tensor.shape))),
+        pickler.FALSE,  # requires_grad
+        pickler.call("collections.OrderedDict"),  # backward hooks
+        dtype,
+    )

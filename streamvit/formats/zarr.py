@@ -1,0 +1,213 @@
+"""A zarr array, of version 2 or 3, as a grid of lazy chunks.
+
+tensorstore decodes a chunk whole, and Orbax by default makes each array one chunk. So the usual
+codecs are streamed here, and only the others are left to tensorstore.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Any
+
+from streamvit.dtypes import DType
+from streamvit.formats import codecs, headers, numpy_types, zarr_fallback
+from streamvit.formats.stores import Store, Value
+from streamvit.lazy import boxes
+from streamvit.lazy.arrays import Array, Strided
+from streamvit.lazy.boxes import Shape
+from streamvit.lazy.chunks import Chunk, assemble
+from streamvit.lazy.encoded import Blob
+from streamvit.lazy.storage import File, HeldBytes
+
+METADATA_NAMES = (".zarray", "zarr.json")
+
+_INDEX_ENTRY = struct.Struct("<2Q")
+_ABSENT = (1 << 64) - 1
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """What every chunk of an array has in common."""
+
+    file: File
+    name: str
+    dtype: DType
+    zero_filled: bool  # May a chunk of zeros be absent?
+
+
+# Given a chunk, and how much of it lies inside the array: one at an edge is stored at full size.
+Decode = Callable[[Value, Shape], Array]
+
+
+def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) -> Array:
+    value = next(filter(None, (store(f"{name}/{each}") for each in METADATA_NAMES)), None)
+    if value is None:
+        raise listed_by.damaged(f"the array {name!r} that it lists is missing")
+    file = value.file
+    metadata = headers.parse_json(file, headers.load(value))
+    zero_filled = not all_chunks_stored and metadata.get("fill_value") in (None, 0)
+
+    prefix: list[str]
+    match metadata:
+        case {"zarr_format": 2, "shape": list(shape), "chunks": list(chunk), "dtype": spelling}:
+            dtype, big_endian = numpy_types.parse(file, name, spelling)
+            grid = _Grid(file, name, dtype, zero_filled)
+            decode = partial(_version_2_chunk, grid, tuple(chunk), metadata, big_endian)
+            prefix, separator = [], metadata.get("dimension_separator", ".")
+        case {
+            "zarr_format": 3,
+            "shape": list(shape),
+            "data_type": spelling,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunk)}},
+            "chunk_key_encoding": {"name": "default" | "v2" as scheme} as encoding,
+            "codecs": list(chain),
+        }:
+            grid = _Grid(file, name, numpy_types.parse(file, name, spelling)[0], zero_filled)
+            decode = partial(_version_3_chunk, grid, tuple(chunk), chain)
+            prefix, separator = (["c"], "/") if scheme == "default" else ([], ".")
+            match encoding:
+                case {"configuration": {"separator": separator}}:
+                    pass
+        case _:
+            raise file.damaged(f"the metadata of {name!r} is not a zarr array's")
+
+    def find(position: Shape) -> Value | None:
+        return store(f"{name}/{str(separator).join([*prefix, *map(str, position)]) or '0'}")
+
+    return _tiled(grid, tuple(shape), tuple(chunk), find, decode)
+
+
+def _tiled(
+    grid: _Grid, shape: Shape, chunk: Shape, find: Callable[[Shape], Value | None], decode: Decode
+) -> Array:
+    file, name = grid.file, grid.name
+    counts = _counts(grid, shape, chunk)
+    if 0 in shape:
+        return _zeros(grid, shape)
+    chunks = []
+    for position in product(*map(range, counts)):
+        box = tuple(
+            range(index * step, min((index + 1) * step, size))
+            for index, step, size in zip(position, chunk, shape, strict=True)
+        )
+        used = boxes.shape_of(box)
+        if value := find(position):
+            array = decode(value, used).crop(boxes.whole(used))
+        elif grid.zero_filled:
+            array = _zeros(grid, used)
+        else:
+            raise file.damaged(f"the chunk {list(position)} of {name!r} is missing")
+        chunks.append(Chunk(box, array))
+    whole = assemble(boxes.whole(shape), chunks)
+    assert whole is not None  # A regular grid always fits together.
+    return whole
+
+
+def _counts(grid: _Grid, shape: Shape, chunk: Shape) -> Shape:
+    headers.check_shape(grid.file, grid.name, grid.dtype, shape)
+    headers.check_shape(grid.file, grid.name, grid.dtype, chunk)
+    if len(chunk) != len(shape) or 0 in chunk:
+        raise grid.file.damaged(f"{grid.name!r} has chunks of an impossible shape")
+    counts = tuple(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+    headers.check_limit(grid.file, f"chunks in {grid.name!r}", prod(counts), headers.MOST_ENTRIES)
+    return counts
+
+
+def _zeros(grid: _Grid, shape: Shape) -> Array:
+    zero = HeldBytes(grid.file, bytes(grid.dtype.size))
+    return Strided(zero, grid.dtype, shape, (0,) * len(shape))
+
+
+def _version_2_chunk(
+    grid: _Grid,
+    shape: Shape,
+    metadata: Mapping[str, Any],
+    big_endian: bool,
+    value: Value,
+    used: Shape,
+) -> Array:
+    match metadata.get("compressor"), metadata.get("filters"), metadata.get("order"):
+        case None, None | [], "C" | "F" as order:
+            data: Blob = value
+        case {"id": "zstd" | "gzip" | "zlib" as codec}, None | [], "C" | "F" as order:
+            data = _decompressed(grid, shape, codec, value)
+        case _:
+            alone = {**metadata, "shape": shape, "dimension_separator": "."}
+            return zarr_fallback.decoded_whole(grid.name, grid.dtype, shape, alone, value)
+    return headers.dense(
+        grid.name, grid.dtype, shape, data, fortran_order=order == "F", big_endian=big_endian
+    )
+
+
+def _version_3_chunk(
+    grid: _Grid, shape: Shape, chain: Sequence[Any], value: Value, used: Shape
+) -> Array:
+    match chain:
+        case [{"name": "bytes"} as layout]:
+            data: Blob = value
+        case [{"name": "bytes"} as layout, {"name": "zstd" | "gzip" as codec}]:
+            data = _decompressed(grid, shape, codec, value)
+        case [
+            {
+                "name": "sharding_indexed",
+                "configuration": {
+                    "chunk_shape": list(inner),
+                    "codecs": [{"name": "bytes"}, *_] as inner_chain,
+                    "index_codecs": [
+                        {"name": "bytes", "configuration": {"endian": "little"}},
+                        {"name": "crc32c"},
+                    ],
+                } as sharding,
+            }
+        ] if sharding.get("index_location", "end") == "end":
+            find = _shard_index(grid, _counts(grid, shape, tuple(inner)), value)
+            decode = partial(_version_3_chunk, grid, tuple(inner), inner_chain)
+            return _tiled(grid, used, tuple(inner), find, decode)
+        case _:
+            alone = {
+                "zarr_format": 3,
+                "shape": shape,
+                "data_type": grid.dtype,
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+                "chunk_key_encoding": {"name": "v2"},
+                "codecs": chain,
+            }
+            return zarr_fallback.decoded_whole(grid.name, grid.dtype, shape, alone, value)
+    big_endian = layout.get("configuration") == {"endian": "big"}
+    return headers.dense(grid.name, grid.dtype, shape, data, big_endian=big_endian)
+
+
+def _shard_index(grid: _Grid, counts: Shape, shard: Value) -> Callable[[Shape], Value | None]:
+    """A shard ends with the offset and size of each inner chunk, and four bytes of checksum."""
+    size = prod(counts) * _INDEX_ENTRY.size
+    index = headers.load(shard.part(shard.size - 4 - size, size))
+    places = dict(zip(product(*map(range, counts)), _INDEX_ENTRY.iter_unpack(index), strict=True))
+    return lambda position: (
+        None if places[position][0] == _ABSENT else shard.part(*places[position])
+    )
+
+
+def _decompressed(grid: _Grid, shape: Shape, codec: str, value: Value) -> Blob:
+    size = prod(shape) * grid.dtype.size
+    if codec == "zstd":
+        return codecs.zstd(value, grid.name, size)
+    return codecs.deflated(value, grid.name, size, codecs.GZIP_OR_ZLIB)
+
+
+def plain_files(dtype: DType, shape: Shape) -> tuple[bytes, str]:
+    """The .zarray of an array that is one uncompressed chunk, and the name of that chunk."""
+    metadata = {
+        "zarr_format": 2,
+        "shape": shape,
+        "chunks": [max(size, 1) for size in shape],
+        "dtype": numpy_types.CODES.get(dtype, dtype.value),
+        "order": "C",
+        "compressor": None,
+        "filters": None,
+        "fill_value": None,
+    }
+    return json.dumps(metadata).encode(), ".".join("0" * len(shape)) or "0"
