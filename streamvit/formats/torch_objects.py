@@ -34,13 +34,13 @@ _STORAGES = {
     DType.COMPLEX64: "ComplexFloatStorage",
     DType.COMPLEX128: "ComplexDoubleStorage",
 }
-_DTYPES = {name: dtype for dtype, name in _STORAGES.items()} | {
-    "UntypedStorage": DType.UINT8,
-    "QInt8Storage": DType.INT8,
-    "QUInt8Storage": DType.UINT8,
-    "QInt32Storage": DType.INT32,
-    **BY_NAME,
-}
+_DTYPES = (
+    BY_NAME
+    | {f"{name}storage": dtype for name, dtype in BY_NAME.items()}  # TorchScript's, for the newer.
+    | {name.lower(): dtype for dtype, name in _STORAGES.items()}
+    | dict.fromkeys(["untypedstorage", "qint8storage", "quint8storage"], DType.UINT8)
+    | {"qint32storage": DType.INT32}
+)
 _NOT_DENSE = {
     "_rebuild_qtensor": "quantised",
     "_rebuild_sparse_tensor": "sparse",
@@ -60,9 +60,9 @@ class Storages:
 def dtype_of(file: File, name: str, reference: Any) -> DType:
     """For a storage class, such as torch.cuda.FloatStorage, or a dtype, such as torch.uint16."""
     spelling = reference.name.rpartition(".")[2] if isinstance(reference, Global) else None
-    if spelling is None or spelling not in _DTYPES:
+    if spelling is None or spelling.lower() not in _DTYPES:
         raise headers.unknown_dtype(file, name, spelling)
-    return _DTYPES[spelling]
+    return _DTYPES[spelling.lower()]
 
 
 def recognise(storages: Storages, node: Any) -> Describe | None:

@@ -27,8 +27,8 @@ def decoded_whole(
     except ValueError as error:
         raise value.file.damaged(f"the codecs of {name!r} are not valid ({brief(error)})") from None
     size = prod(shape) * dtype.size
-    # Both the encoded and the decoded bytes pass through copies.
-    memory = 3 * value.size + 3 * size + _TENSORSTORE_AT_WORK
+    # The codec's output, tensorstore's chunk and the array that it returns may all stand at once.
+    memory = value.size + 3 * size + _TENSORSTORE_AT_WORK
     data = Encoded(value, partial(_decode, metadata), memory, name, size)
     return headers.dense(name, dtype, shape, data)
 

@@ -72,8 +72,9 @@ def test_a_transpose_of_a_stream_goes_through_a_scratch_file(large):
     assert_holds(LOADERS["torch"][1]("out.pth")["x"], part.T)
 
 
-def test_a_codec_that_cannot_be_streamed_sets_a_floor():
-    values = np.random.default_rng(0).integers(1 << 31, size=1 << 25, dtype=np.int32)
+@pytest.mark.parametrize("variety", [2, 1 << 31])
+def test_a_codec_that_cannot_be_streamed_sets_a_floor(variety):
+    values = np.random.default_rng(0).integers(variety, size=1 << 25, dtype=np.int32)
     source = with_zarr(values, "zarr", chunks=[len(values)], compressor={"id": "blosc"})
     refused = processes.streamvit("run", source, "out.npz", "--max-memory", "100MiB")
     assert (refused.returncode, "the codec of 'w'" in refused.stderr) == (2, True)

@@ -26,4 +26,6 @@ def peak_mebibytes(*arguments):
     """The kernel's figure for a conversion that succeeds."""
     command = [sys.executable, "-c", _MEASURE, *COMMAND, "run", *map(str, arguments)]
     subprocess.run([*command, "--overwrite"], check=True, timeout=300)
-    return int(Path("peak").read_text()) / 1024
+    peak = int(Path("peak").read_text()) / 1024
+    print(f"Peak: {peak:.0f} MiB for", *arguments)
+    return peak
