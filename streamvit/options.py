@@ -7,9 +7,9 @@ from typing import Self
 
 from streamvit.dialects.catalogue import targets
 from streamvit.dtypes import DType
-from streamvit.errors import Error, choose
+from streamvit.errors import Error, choose, explaining
 from streamvit.formats.base import FileFormat, FolderFormat, FolderWriter, Format
-from streamvit.formats.registry import SUFFIXES, WRITABLE, format_by_suffix
+from streamvit.formats.registry import SUFFIXES, WRITABLE, folder_format, format_by_suffix
 from streamvit.formats.shards import sharding
 from streamvit.sizes import parse_size
 
@@ -75,6 +75,7 @@ class OutputOptions:
         if isinstance(chosen, FolderFormat):
             if max_shard_size is not None or chosen.writer is None:
                 raise Error(f"{chosen.name} has no shards. Leave --max-shard-size out.")
+            _check_folder(path, chosen, chosen.writer)
             return cls(path, chosen, chosen.writer, overwrite)
 
         # Path drops a trailing slash, so a folder that exists must count without one.
@@ -83,6 +84,7 @@ class OutputOptions:
             given = _DEFAULT_SHARD_SIZE if max_shard_size is None else max_shard_size
             chosen = chosen or SUFFIXES[".safetensors"]
             writer = sharding(chosen, parse_size("--max-shard-size", given))
+            _check_folder(path, chosen, writer)
             return cls(path, chosen, writer, overwrite)
 
         chosen = chosen or format_by_suffix(path)
@@ -110,6 +112,17 @@ class ResourceOptions:
     def parse(cls, max_memory: int | str | None, threads: int | None) -> Self:
         ceiling = None if max_memory is None else parse_size("--max-memory", max_memory)
         return cls(ceiling, _count("--threads", threads, most=_MOST_THREADS))
+
+
+def _check_folder(path: Path, format: Format, writer: FolderWriter) -> None:
+    """A checkpoint that is a whole folder can be replaced, but cannot share it."""
+    with explaining(f"write {path}"):
+        found = folder_format(path) if path.is_dir() else None
+        if found and not (found is format and writer.older(path)):
+            raise Error(
+                f"{path} holds a checkpoint ({found.name}) that the output would mix with, and "
+                "not replace. Choose another output."
+            )
 
 
 def parse_path(role: str, given: str | os.PathLike[str]) -> Path:

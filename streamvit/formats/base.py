@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamvit.dtypes import DType
+from streamvit.errors import Error
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.storage import File
 from streamvit.tensor import Tensor
@@ -20,6 +21,10 @@ class Entry:
     # Called only if the tensor is wanted, so that one which is left out cannot stop the run.
     # None for what is not a weight: a setting, a text, an object.
     describe: Callable[[], Array] | None
+
+
+class TextArrayError(Error):
+    """An entry turns out to be an array of strings, such as class names, and so no weight."""
 
 
 @dataclass(frozen=True)

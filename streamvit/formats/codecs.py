@@ -6,14 +6,16 @@ from typing import BinaryIO
 
 from zlib_ng import zlib_ng
 
+from streamvit.formats import headers
 from streamvit.lazy.encoded import Encoded
 from streamvit.lazy.storage import FileBytes, HeldBytes
-from streamvit.sizes import KIB, MIB
+from streamvit.sizes import GIB, KIB, MIB
 
 _PIECE = 128 * KIB
 _BUFFERS = 1 * MIB
 _MOST_DEFLATE_RATIO = 1032
 _MOST_ZSTD_RATIO = 128 * KIB // 4  # A block of one repeated byte.
+_MOST_ZSTD_WINDOW = 2 * GIB
 _LONGEST_ZSTD_HEADER = 18
 
 RAW_DEFLATE = -zlib_ng.MAX_WBITS
@@ -49,6 +51,7 @@ def zstd(data: FileBytes | HeldBytes, name: str, size: int) -> Encoded:
             window = zstandard.get_frame_parameters(stream.read(_LONGEST_ZSTD_HEADER)).window_size
     except zstandard.ZstdError:
         raise data.file.damaged(f"{name!r} is not zstd data") from None
+    headers.check_limit(data.file, f"bytes of zstd window in {name!r}", window, _MOST_ZSTD_WINDOW)
     return Encoded(data, partial(_unzstd, window), min(window, size) + _BUFFERS, name, size)
 
 

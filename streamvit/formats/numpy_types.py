@@ -1,7 +1,10 @@
 """NumPy's spellings of a dtype, such as "<f4", which .npy, pickle and zarr all use."""
 
+import re
+
 from streamvit.dtypes import BY_NAME, DType
 from streamvit.formats import headers
+from streamvit.formats.base import TextArrayError
 from streamvit.lazy.storage import File
 
 CODES = {dtype: dtype.to_numpy().str for dtype in DType if dtype.is_in_numpy}
@@ -12,6 +15,8 @@ _DTYPES = {code[1:]: dtype for dtype, code in CODES.items()} | BY_NAME | {"V2": 
 
 def parse(file: File, name: str, spelling: object) -> tuple[DType, bool]:
     """The dtype for a code or a name, and whether it is stored big-endian."""
+    if isinstance(spelling, str) and re.fullmatch(r"[<>|][US]\d+", spelling):
+        raise TextArrayError(f"{name!r} in {file} holds text, where numbers are expected.")
     if not (isinstance(spelling, str) and spelling.lstrip("<>|=") in _DTYPES):
         raise headers.unknown_dtype(file, name, spelling)
     return _DTYPES[spelling.lstrip("<>|=")], spelling.startswith(">")

@@ -55,11 +55,13 @@ def find_entries(
             key, inside = _label(label), visit(child, depth + 1)
             if module is None:
                 found += (((key, *keys), describe) for keys, describe in inside)
-            elif recognise(child) and key not in module.weights:
-                found.append(((key,), None))
-            elif inside is not _NO_TENSOR:
+            elif inside is _NO_TENSOR:
+                continue
+            elif key in module.weights if recognise(child) else _holds_weights(child, scripted):
                 # One key, as in state_dict(): a submodule called "model" is not a wrapper.
                 found += (((".".join([key, *keys]),), each) for keys, each in inside)
+            else:
+                found.append(((key,), None))
             headers.check_limit(file, "entries or more", len(found), most)
         return found
 
@@ -93,10 +95,18 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     return [(key, child) for key, child in children if child is not None]
 
 
+def _holds_weights(attribute: Any, scripted: Mapping[str, Collection[str]]) -> bool:
+    """Is it a submodule, or the packed weights of a quantised one?"""
+    match attribute:
+        case Instance(Global(name)) if name.startswith(("__torch__.", "torch.ScriptObject")):
+            return True
+    return _as_module(attribute, scripted) is not None
+
+
 def _as_module(node: Any, scripted: Mapping[str, Collection[str]]) -> _Module | None:
     match node:
-        case Instance(Global(name), state=dict(state)) if name in scripted:
-            return _Module(state.items(), scripted[name])
+        case Instance(Global(name), state=dict(state)) if name.startswith("__torch__."):
+            return _Module(state.items(), scripted.get(name, state))
         case Instance(
             state={
                 "_parameters": dict() | Instance() as parameters,
@@ -110,5 +120,7 @@ def _as_module(node: Any, scripted: Mapping[str, Collection[str]]) -> _Module | 
                     omitted = {name for name in transient if isinstance(name, str)}
                 case _:
                     omitted = set()
-            return _Module(members, {_label(key) for key, _ in members} - omitted)
+            tables = (parameters, buffers, modules)
+            others = [item for item in state.items() if not any(item[1] is each for each in tables)]
+            return _Module([*members, *others], {_label(key) for key, _ in members} - omitted)
     return None

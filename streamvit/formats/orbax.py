@@ -6,7 +6,7 @@ name is never split.
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,14 +14,23 @@ from typing import Any, NoReturn
 from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.formats import headers, stores, zarr
-from streamvit.formats.base import Contents, Data, Entry, Files, FolderFormat, FolderWriter, Segment
+from streamvit.formats.base import (
+    Contents,
+    Data,
+    Entry,
+    Files,
+    FolderFormat,
+    FolderWriter,
+    Keys,
+    Segment,
+)
 from streamvit.formats.trees import build_tree
 from streamvit.lazy.storage import File
 from streamvit.tensor import Tensor
 
 _METADATA = "_METADATA"
 _ALL_CHUNKS_STORED = "store_array_data_equal_to_fill_value"
-_STEP = re.compile(r"(?:[a-z]+_)?([0-9]+)")  # An unfinished step's folder has a further suffix.
+_STEP = re.compile(r"(?!.*-tmp)(?:.+_)?([0-9]+)")  # An unfinished step has "-tmp" in its name.
 _OWN_FILES = re.compile(
     r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|commit_success\.txt"
     r"|array_metadatas|manifest\.ocdbt|ocdbt\.process_\w+"
@@ -86,23 +95,27 @@ def _read_tree(folder: Path) -> Iterator[Entry]:
     if values is None and metadata.get("use_ocdbt"):
         raise file.damaged(f"the {stores.MANIFEST} that should be beside it is missing")
     store = stores.plain_store(folder, file) if values is None else values.get
-    leaves = metadata.get("tree_metadata")
-    if not isinstance(leaves, dict):
-        raise file.damaged("it has no tree_metadata")
-    for leaf in leaves.values():
-        match leaf:
-            case {"key_metadata": list(steps), "value_metadata": {"value_type": kind} as value}:
-                keys = tuple(_key(file, step) for step in steps)
-            case _:
-                raise file.damaged("one of its leaves is not valid")
+    for keys, value in _leaves(file, metadata):
         name = ".".join(keys)
-        if kind in _NOT_ARRAYS:
+        if value["value_type"] in _NOT_ARRAYS:
             yield Entry(keys, None)
         elif value.get("skip_deserialize"):
             yield Entry(keys, partial(_refuse_aggregated, folder, name))
         else:
             all_stored = bool(metadata.get(_ALL_CHUNKS_STORED))
             yield Entry(keys, partial(zarr.describe, store, name, file, all_stored))
+
+
+def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
+    leaves = metadata.get("tree_metadata")
+    if not isinstance(leaves, dict):
+        raise file.damaged("it has no tree_metadata")
+    for leaf in leaves.values():
+        match leaf:
+            case {"key_metadata": list(steps), "value_metadata": {"value_type": _} as value}:
+                yield tuple(_key(file, step) for step in steps), value
+            case _:
+                raise file.damaged("one of its leaves is not valid")
 
 
 def _key(file: File, step: Any) -> str:
@@ -158,12 +171,16 @@ def _can_name_a_folder(name: str) -> bool:
 
 
 def older(folder: Path) -> list[Path]:
-    def belongs(path: Path) -> bool:
-        is_array = any((path / name).exists() for name in zarr.METADATA_NAMES)
-        is_data = path.name == _OCDBT_DATA and (folder / stores.MANIFEST).exists()
-        return is_array or is_data or _OWN_FILES.fullmatch(path.name) is not None
-
-    found = filter(belongs, folder.iterdir()) if _is_tree(folder) else ()
+    if not _is_tree(folder):
+        return []
+    if (folder / stores.MANIFEST).exists():
+        data = {_OCDBT_DATA}
+    else:
+        file = File.at(folder / _METADATA)
+        data = {".".join(keys) for keys, _ in _leaves(file, headers.read_json(file))}
+    found = [
+        path for path in folder.iterdir() if path.name in data or _OWN_FILES.fullmatch(path.name)
+    ]
     return sorted(found, key=lambda path: (path.name != _METADATA, path))
 
 

@@ -43,6 +43,9 @@ _STRANGERS = {
     rb"\s*<[!?a-zA-Z]": f"is a web page, probably from a download that failed. {_AGAIN}",
     rb"\x00{16}": f"starts with zeros, as an unfinished download does. {_AGAIN}",
     rb"[\xd8-\xda]\x5e\x3a\x7f": "is an encrypted MindSpore file. Save it again without enc_key.",
+    rb"\(dp\d+\n|}q[\x00\x01]|ccollections\n|L\d{24}L\n": (
+        "is a pickle of protocol 0 or 1. Save it again with protocol 2 or later."
+    ),
     rb"GGUF": f"is a GGUF file. {_RESAVE}",
     rb"\x1f\x8b|.{257}ustar": "is a gzip or tar archive. Unpack it first.",
 }

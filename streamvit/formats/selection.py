@@ -1,30 +1,14 @@
 """Choose the weights among all that a training checkpoint holds."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from streamvit.errors import Error, listing
-from streamvit.formats import headers
-from streamvit.formats.base import Entry, Keys
+from streamvit.formats import headers, wrappers
+from streamvit.formats.base import Entry, Keys, TextArrayError
+from streamvit.lazy.arrays import Array
 from streamvit.tensor import Tensor
-
-# In the order of preference: the trained weights before their moving average. Flax's old
-# optimizers held the weights, as their "target".
-_WRAPPERS = [
-    tuple(path.split("/"))
-    for line in (
-        "state_dict model module model_state_dict model_state params net network weights",
-        "target train_state state optimizer/target opt/target",
-        "state_dict_ema model_ema ema_state_dict ema params_ema ema_params",
-    )
-    for path in line.split()
-]
-_TRAINING_STATE = re.compile(
-    r"(\w+_)?(optim|optimi[sz]ers?|opt_state|schedulers?|scaler|rngs?)(_\w+)?|opt"
-)
-_COUNTERS = ("step", "global_step", "epoch")
 
 
 @dataclass(frozen=True)
@@ -36,8 +20,12 @@ class Selection:
 
 def select(source: str, entries: Sequence[Entry], key: str | None, is_tree: bool) -> Selection:
     """`key` is a prefix of the names to take, or "." for all. Without one, a wrapper is sought."""
+    depth = max((len(entry.keys) for entry in entries), default=0)
+    headers.check_limit(source, "levels of nesting", depth, headers.MOST_DEPTH)
     separator = "/" if is_tree else "."
-    wrapper = _find_wrapper(entries, is_tree) if key is None else ()
+    training = wrappers.training_state(entries) if key is None else set()
+    weights = [entry for entry in entries if entry.describe and entry.keys not in training]
+    wrapper = wrappers.find_wrapper(weights, is_tree) if key is None else ()
     taken = separator.join(wrapper) if key is None else key.strip("./")
 
     tensors, left_out, not_weights, beside = [], {}, [], []
@@ -48,14 +36,14 @@ def select(source: str, entries: Sequence[Entry], key: str | None, is_tree: bool
             beside.append(_branch(entry.keys, wrapper, separator))
             if entry.describe:
                 left_out[full_name] = f"outside {taken!r}"
-        elif entry.describe is None:
-            not_weights.append(name)
-        elif key is None and _is_training_state(entry.keys[len(wrapper) :]):
+        elif entry.describe and entry.keys in training:
             left_out[full_name] = "training state"
-        else:
+        elif array := _array(entry):
             headers.check_name(source, name)
             name = name if entry.keys else "tensor"  # A file that is one bare tensor.
-            tensors.append(Tensor(name, entry.describe(), (name,)))
+            tensors.append(Tensor(name, array, (name,)))
+        else:
+            not_weights.append(name)
     if not tensors:
         raise _nothing_error(source, entries, taken)
     names = Counter(tensor.name for tensor in tensors)
@@ -79,6 +67,13 @@ def select(source: str, entries: Sequence[Entry], key: str | None, is_tree: bool
     return Selection(tensors, left_out, notes)
 
 
+def _array(entry: Entry) -> Array | None:
+    try:
+        return entry.describe() if entry.describe else None
+    except TextArrayError:
+        return None
+
+
 def _without_prefix(name: str, prefix: str) -> str | None:
     """Either separator will do in a prefix."""
     if not prefix:
@@ -91,35 +86,6 @@ def _branch(keys: Keys, wrapper: Keys, separator: str) -> str:
     """The keys as far as the one at which they leave the wrapper."""
     depth = next((n for n in range(len(wrapper)) if keys[: n + 1] != wrapper[: n + 1]), len(keys))
     return separator.join(keys[: depth + 1])
-
-
-def _is_training_state(keys: Keys) -> bool:
-    return len(keys) > 1 and _TRAINING_STATE.fullmatch(keys[0]) is not None
-
-
-def _find_wrapper(entries: Sequence[Entry], is_tree: bool) -> Keys:
-    paths = [entry.keys for entry in entries if entry.describe and entry.keys]
-    found: Keys = ()
-    while wrapper := _next_wrapper(paths, is_tree):
-        found += wrapper
-        paths = [path[len(wrapper) :] for path in paths if _is_under(path, wrapper)]
-    return found
-
-
-def _next_wrapper(paths: Sequence[Keys], is_tree: bool) -> Keys:
-    heads = {path[0] for path in paths}
-    # In a tree, "model" beside "lm_head", or "params" beside "batch_stats", is a part of the
-    # model. So is a branch of a state dict whose other entries have dotted names.
-    bookkeeping = {*_COUNTERS, *(wrapper[0] for wrapper in _WRAPPERS)}
-    strangers = {head for head in heads - bookkeeping if not _TRAINING_STATE.fullmatch(head)}
-    if strangers if is_tree else any("." in head for head in strangers):
-        return ()
-    candidates = (wrapper for wrapper in _WRAPPERS if wrapper[0] in heads)
-    return next((each for each in candidates if any(_is_under(path, each) for path in paths)), ())
-
-
-def _is_under(path: Keys, wrapper: Keys) -> bool:
-    return len(path) > len(wrapper) and path[: len(wrapper)] == wrapper
 
 
 def _nothing_error(source: str, entries: Sequence[Entry], taken: str) -> Error:

@@ -15,6 +15,7 @@ from typing import Any
 
 from streamvit.dtypes import DType
 from streamvit.formats import codecs, headers, numpy_types, zarr_fallback
+from streamvit.formats.crc32c import crc32c
 from streamvit.formats.stores import Store, Value
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array, Strided
@@ -184,7 +185,10 @@ def _version_3_chunk(
 def _shard_index(grid: _Grid, counts: Shape, shard: Value) -> Callable[[Shape], Value | None]:
     """A shard ends with the offset and size of each inner chunk, and four bytes of checksum."""
     size = prod(counts) * _INDEX_ENTRY.size
-    index = headers.load(shard.part(shard.size - 4 - size, size))
+    tail = headers.load(shard.part(shard.size - size - 4, size + 4))
+    index = tail[:size]
+    if crc32c(index) != int.from_bytes(tail[size:], "little"):
+        raise shard.file.damaged(f"the checksum of the shard index of {grid.name!r} does not match")
     places = dict(zip(product(*map(range, counts)), _INDEX_ENTRY.iter_unpack(index), strict=True))
     return lambda position: (
         None if places[position][0] == _ABSENT else shard.part(*places[position])

@@ -24,7 +24,7 @@ def decoded_whole(
     """`metadata` is that of an array which has this one chunk."""
     try:
         _open(metadata)
-    except ValueError as error:
+    except (ValueError, OverflowError, RuntimeError) as error:
         raise value.file.damaged(f"the codecs of {name!r} are not valid ({brief(error)})") from None
     size = prod(shape) * dtype.size
     # The codec's output, tensorstore's chunk and the array that it returns may all stand at once.

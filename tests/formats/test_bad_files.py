@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import random
 import re
 import struct
@@ -134,6 +135,7 @@ def test_bad_safetensors_headers(header, cause):
         (b"\n\n<!DOCTYPE html><html>", "web page"),
         (bytes(4096), "unfinished download"),
         (b"GGUF\x03\x00\x00\x00", "GGUF"),
+        (pickle.dumps({"x": 1}, 0), "protocol 0 or 1"),
         (b"Entry not found", "Entry not found"),
         (struct.pack("<Q", 1 << 31) + b"{", "past a limit"),
     ],

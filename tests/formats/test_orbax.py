@@ -34,6 +34,11 @@ def test_a_managers_latest_step_and_its_items():
     assert "in/10" in report.notes[0]
     assert list(read("in/9")) == list(read("in/9/params")) == ["older"]
 
+    Path("in/10").rename("in/my_run_10")
+    assert_same(read("in"), WEIGHTS)
+    for output, format in [("in", "orbax"), ("in/9", "orbax"), ("in/9/params", "npz")]:
+        assert "would mix" in refusal("out.npz", output, format=format, overwrite=True)
+
 
 def test_the_v1_api_with_lists_numbers_and_text():
     tree = {"layers": [jax.numpy.ones(2), {"w": np.ones(3)}], "scale": 2.5, "name": "vit"}
@@ -117,6 +122,33 @@ def test_a_missing_chunk_is_zeros_only_where_orbax_says_so():
     assert_same(read(source), {"w": np.array([1.0, 1, 0, 0])})
 
 
+def test_a_damaged_shard_index_or_codec():
+    source = with_zarr(np.ones((4, 6)), "zarr3", chunk_grid=grid(4, 6), codecs=sharding())
+    content = bytearray(Path("in/w/c/0/0").read_bytes())
+    content[-20] ^= 8
+    Path("in/w/c/0/0").write_bytes(content)
+    assert "checksum of the shard index" in refusal(source)
+
+    metadata = json.loads(Path("in/w/zarr.json").read_text())
+    for codec in [1 << 70, "\ud800", "unknown"]:
+        Path("in/w/zarr.json").write_text(json.dumps(metadata | {"codecs": [codec]}))
+        assert "codecs of 'w'" in refusal(source)
+
+
+def test_a_tree_past_the_limit_of_nesting():
+    source = saved("orbax plain", {"w": np.ones(1)})
+    metadata = json.loads(Path("in/_METADATA").read_text())
+    metadata["tree_metadata"]["('w',)"]["key_metadata"] = [{"key": "model"}] * 5000
+    Path("in/_METADATA").write_text(json.dumps(metadata))
+    assert "levels of nesting" in refusal(source)
+
+
+def test_a_zstd_window_past_the_limit():
+    source = with_zarr(np.ones(4), "zarr", chunks=[4], compressor={"id": "zstd"})
+    Path("in/w/0").write_bytes(b"\x28\xb5\x2f\xfd\xe0" + b"\xfe" * 8)
+    assert "zstd window" in refusal(source)
+
+
 def test_our_folder_restores_in_each_of_orbaxs_loaders():
     streamvit.convert(save(WEIGHTS), "out/7/default", format="orbax")
     path = Path("out/7/default").absolute()
@@ -135,11 +167,12 @@ def test_a_vit_from_orbax_to_mmseg():
 @pytest.mark.parametrize("saver", ["orbax", "orbax plain zarr3"])
 def test_an_older_checkpoint_is_replaced_and_nothing_else(saver):
     saved(saver, filled({"c": (9,), "older": (2,)}), "out")
-    Path("out/notes.txt").touch()
+    Path("out/mine").mkdir()
+    Path("out/mine/.zarray").touch()
     assert "--overwrite" in refusal(save(WEIGHTS), "out", format="orbax")
     assert "source's own folder" in refusal("out", "out", format="orbax", overwrite=True)
     streamvit.convert("in.safetensors", "out", format="orbax", overwrite=True)
-    assert sorted(os.listdir("out")) == ["_METADATA", "a.b.w", "c", "notes.txt"]
+    assert sorted(os.listdir("out")) == ["_METADATA", "a.b.w", "c", "mine"]
     assert_same(LOADERS["orbax"][1]("out"), WEIGHTS)
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from flax.traverse_util import unflatten_dict
 
 import streamvit
@@ -9,8 +10,11 @@ from tests.support.processes import streamvit as command
 
 
 def checkpoint(saver, paths):
-    """Each tensor holds its place in `paths`."""
-    flat = {path: np.array([number]) for number, path in enumerate(paths.split())}
+    """Each tensor holds its place in `paths`. A "!" makes it a scalar."""
+    flat = {
+        path.rstrip("!"): np.array(number if "!" in path else [number])
+        for number, path in enumerate(paths.split())
+    }
     return saved(saver, flat if saver == "flax" else unflatten_dict(flat, sep="/"))
 
 
@@ -30,7 +34,26 @@ def taken(source, **options):
         ("pickle 5", "model weights", {"model": 0, "weights": 1}),
         ("pickle 5", "encoder.w model/w", {"encoder.w": 0, "model.w": 1}),
         ("pickle 5", "teacher/w student/w optimizer/w", {"teacher.w": 0, "student.w": 1}),
-        ("flax", "step params/a/w opt_state/0/mu/a/w", {"a/w": 1}),
+        ("pickle 5", "app/model/w app/optim/state/w", {"w": 0}),
+        (
+            "pickle 5",
+            "g/model/w g/optimizerG/w d/model/w opt_d/w",
+            {"g.model.w": 0, "d.model.w": 2},
+        ),
+        ("pickle 5", "0/w 1/state/0/step", {"0.w": 0, "1.state.0.step": 1}),
+        (
+            "pickle 5",
+            "encoder/w feature_scaler/w rng_state",
+            {"encoder.w": 0, "feature_scaler.w": 1},
+        ),
+        ("pickle 5", "model/weights/w model/bias", {"weights.w": 0, "bias": 1}),
+        ("pickle 5", "net/w cls_token", {"net.w": 0, "cls_token": 1}),
+        ("pickle 5", "params/w batch_stats/m", {"params.w": 0, "batch_stats.m": 1}),
+        ("flax", "params/w model_state/m opt_state/w", {"params/w": 0, "model_state/m": 1}),
+        ("flax", "params/opt/w params/scaler/w key", {"opt/w": 0, "scaler/w": 1}),
+        ("flax", "state/params/w state/opt_state/w best_accuracy!", {"w": 0}),
+        ("flax", "linear/w dropout/rngs/key", {"linear/w": 0}),
+        ("flax", "step! params/a/w opt_state/0/mu/a/w", {"a/w": 1}),
         ("flax", "optimizer/state/w optimizer/target/params/w", {"w": 1}),
         ("flax", "model/w lm_head/w", {"model/w": 0, "lm_head/w": 1}),
         ("flax", "params/w batch_stats/m opt_state/w", {"params/w": 0, "batch_stats/m": 1}),
@@ -65,3 +88,20 @@ def test_a_flat_format_is_unwrapped_only_on_request():
 
 def test_nothing_but_optimizer_state():
     assert "--key ." in refusal(checkpoint("pickle 5", "optimizer/state/w"))
+
+
+def test_a_torch_optimizer_is_known_by_its_structure():
+    weights = {"w": torch.ones(2, requires_grad=True)}
+    optimizer = torch.optim.Adam(weights.values())
+    weights["w"].sum().backward()
+    optimizer.step()
+    torch.save([weights, optimizer.state_dict()], "in")
+    assert list(streamvit.open("in")) == ["0.w"]
+
+
+@pytest.mark.parametrize("saver", ["npz", "pickle 2"])
+def test_an_array_of_names_is_no_weight(saver):
+    source = saved(saver, {"w": np.ones(2), "classes": np.array(["cat", "dog"])})
+    report = streamvit.convert(source, "out.npz")
+    assert report.tensors_written == 1
+    assert "'classes'" in report.notes[0]

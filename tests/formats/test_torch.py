@@ -42,6 +42,7 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.BatchNorm1d(3), nn.ReLU())
+        self.memory = nn.LSTM(2, 2)
         self.scale = nn.Parameter(torch.tensor(2.0))
         self.register_buffer("mean", torch.randn(3))
         self.register_buffer("cache", torch.randn(3), persistent=False)
@@ -131,6 +132,14 @@ def test_a_tensor_that_cannot_be_decoded_is_never_omitted(torch_save, make, caus
     message = refusal(torch_save({"fine": torch.ones(1), "odd": make()}))
     assert "'odd'" in message
     assert cause in message
+
+
+def test_a_whole_module_reports_or_refuses_what_it_leaves():
+    torch.save(Network(), "in")
+    assert "'plain'" in streamvit.convert("in", "out.npz").notes[0]
+    network = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
+    torch.save(torch.ao.quantization.quantize_dynamic(network), "in")
+    assert "quantised" in refusal("in")
 
 
 def test_tensors_that_pickle_saved_without_torch_save():
