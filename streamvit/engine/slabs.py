@@ -71,7 +71,7 @@ def fill_files(
     total = sum(placement.tensor.nbytes for placement in placements)
     done = 0
     with Decoder(folder) as decoder, Workers(budget) as workers:
-        verification = workers.submit(partial(_verify, workers.stopping), list(checksums))
+        verification = workers.submit(partial(_verify, workers.stopping, list(checksums)))
 
         def advance(slab: Slab) -> None:
             nonlocal done
@@ -155,6 +155,6 @@ def _fill_slab(
     return share
 
 
-def _verify(stopping: Event, checksums: Sequence[Checksum], memory: Buffer) -> None:
+def _verify(stopping: Event, checksums: Sequence[Checksum]) -> None:
     for checksum in checksums:
         checksum.verify(give_up=stopping.is_set)

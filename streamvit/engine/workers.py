@@ -1,10 +1,11 @@
-"""A pool of threads, each with a fixed buffer that it lends to the jobs it runs."""
+"""A pool of threads, and a fixed buffer for each, to lend to the jobs that need one."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
@@ -63,16 +64,9 @@ class Workers:
         earlier_ended, self._last_turn_ended = self._last_turn_ended, threading.Event()
         return Turn(earlier_ended, self._last_turn_ended, self.stopping)
 
-    def submit(self, work: Callable[[Job, Buffer], Result], job: Job) -> Future[Result]:
-        def with_buffer() -> Result:
-            buffer = self._buffers.get()
-            try:
-                return work(job, buffer)
-            finally:
-                self._buffers.put(buffer)
-
+    def submit(self, job: Callable[[], Result]) -> Future[Result]:
         try:
-            return self._pool.submit(with_buffer)
+            return self._pool.submit(job)
         except RuntimeError as error:
             raise Error(f"The system refuses a thread ({error}). Use fewer --threads.") from error
 
@@ -80,9 +74,17 @@ class Workers:
         self, work: Callable[[Job, Buffer], Result], jobs: Iterable[Job]
     ) -> Iterator[tuple[Job, Future[Result]]]:
         """Each job with its future, while the threads work a few jobs ahead."""
+
+        def with_buffer(job: Job) -> Result:
+            buffer = self._buffers.get()
+            try:
+                return work(job, buffer)
+            finally:
+                self._buffers.put(buffer)
+
         started: deque[tuple[Job, Future[Result]]] = deque()
         for job in jobs:
-            started.append((job, self.submit(work, job)))
+            started.append((job, self.submit(partial(with_buffer, job))))
             if len(started) > self._ahead:
                 yield started.popleft()
         yield from started
