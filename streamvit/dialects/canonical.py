@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 from streamvit.dialects.patterns import expand
 
@@ -24,8 +25,13 @@ class Slot:
 
 
 @cache
+def _definitions() -> Mapping[str, Any]:
+    return tomllib.loads((files(__package__) / "models.toml").read_text("utf-8"))
+
+
+@cache
 def slots_of(model: str) -> Mapping[str, Slot]:
-    definition = tomllib.loads((files(__package__) / "models.toml").read_text("utf-8"))[model]
+    definition = _definitions()[model]
     spare = {name for pattern in definition.get("spare", []) for [name] in expand(pattern)}
     ties = definition.get("tied", {})
     slots = [

@@ -18,7 +18,6 @@ Document = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Dialect:
-    name: str
     is_target: bool
     tables: Mapping[str, Table]  # By model.
 
@@ -41,7 +40,7 @@ def targets() -> list[str]:
 def build_dialect(name: str, documents: Mapping[str, Document]) -> Dialect:
     document = documents[name]
     tables = {model: _table(name, model, documents) for model in document["models"]}
-    return Dialect(name, document.get("target", True), tables)
+    return Dialect(document.get("target", True), tables)
 
 
 def _table(dialect: str, model: str, documents: Mapping[str, Document]) -> Table:

@@ -8,7 +8,7 @@ from zlib_ng import zlib_ng
 
 from streamvit.formats import headers
 from streamvit.lazy.encoded import Encoded
-from streamvit.lazy.storage import FileBytes, HeldBytes
+from streamvit.lazy.storage import Seekable
 from streamvit.sizes import GIB, KIB, MIB
 
 _PIECE = 128 * KIB
@@ -22,9 +22,7 @@ RAW_DEFLATE = -zlib_ng.MAX_WBITS
 GZIP_OR_ZLIB = 32 + zlib_ng.MAX_WBITS
 
 
-def deflated(
-    data: FileBytes | HeldBytes, name: str, size: int, framing: int, crc: int | None = None
-) -> Encoded:
+def deflated(data: Seekable, name: str, size: int, framing: int, crc: int | None = None) -> Encoded:
     _check_ratio(data, name, size, _MOST_DEFLATE_RATIO)
     return Encoded(data, partial(_inflate, framing), _BUFFERS, name, size, crc)
 
@@ -42,13 +40,14 @@ def _inflate(framing: int, stream: BinaryIO) -> Iterator[bytes]:
         raise ValueError(error) from None
 
 
-def zstd(data: FileBytes | HeldBytes, name: str, size: int) -> Encoded:
+def zstd(data: Seekable, name: str, size: int) -> Encoded:
     import zstandard
 
     _check_ratio(data, name, size, _MOST_ZSTD_RATIO)
     try:
-        with data.stream() as stream:
-            window = zstandard.get_frame_parameters(stream.read(_LONGEST_ZSTD_HEADER)).window_size
+        window = zstandard.get_frame_parameters(
+            headers.head(data, _LONGEST_ZSTD_HEADER)
+        ).window_size
     except zstandard.ZstdError:
         raise data.file.damaged(f"{name!r} is not zstd data") from None
     headers.check_limit(data.file, f"bytes of zstd window in {name!r}", window, _MOST_ZSTD_WINDOW)
@@ -65,7 +64,7 @@ def _unzstd(window: int, stream: BinaryIO) -> Iterator[bytes]:
         raise ValueError(error) from None
 
 
-def latin1_text(data: FileBytes | HeldBytes, name: str, size: int) -> Encoded:
+def latin1_text(data: Seekable, name: str, size: int) -> Encoded:
     """Pickle's protocol 2 has no bytes: it stores each as a character, in UTF-8."""
     _check_ratio(data, name, size, 1)
     return Encoded(data, _characters_as_bytes, _BUFFERS, name, size)
@@ -78,6 +77,6 @@ def _characters_as_bytes(stream: BinaryIO) -> Iterator[bytes]:
         yield piece.decode().encode("latin-1")
 
 
-def _check_ratio(data: FileBytes | HeldBytes, name: str, size: int, most: int) -> None:
+def _check_ratio(data: Seekable, name: str, size: int, most: int) -> None:
     if size > data.size * most:
         raise data.file.damaged(f"{name!r} cannot hold {size:,} bytes in {data.size:,}")

@@ -1,6 +1,7 @@
 """The limits and checks that every reader applies to what a header claims."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,7 +14,7 @@ from streamvit.errors import Error
 from streamvit.lazy.adjusted import Adjusted
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.encoded import Blob, Encoded
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.storage import File, FileBytes, Seekable
 from streamvit.sizes import MIB
 
 MOST_HEADER_BYTES = 32 * MIB
@@ -29,6 +30,10 @@ def check_limit(source: File | str, what: str, count: int, limit: int) -> None:
             f"{source} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
             "most. If it is not damaged, save it again within that limit."
         )
+
+
+def check_depth(source: File | str, depth: int) -> None:
+    check_limit(source, "levels of nesting or more", depth, MOST_DEPTH)
 
 
 def head(data: Blob, count: int) -> bytes:
@@ -53,6 +58,13 @@ def take(file: File, stream: BinaryIO, count: int) -> bytes:
     if len(taken) < count:
         raise file.damaged("it is truncated, or a length in it is wrong")
     return taken
+
+
+def skip(data: Seekable, stream: BinaryIO, count: int) -> Seekable:
+    """The next `count` bytes of a stream over `data`, left unread."""
+    skipped = data.part(stream.tell(), count)
+    stream.seek(count, os.SEEK_CUR)
+    return skipped
 
 
 def path_inside(folder: Path, name: object, named_by: File) -> Path:

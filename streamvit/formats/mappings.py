@@ -12,7 +12,7 @@ SOURCE_NAME = "The mapping"
 
 
 def mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
-    headers.check_limit(SOURCE_NAME, "levels of nesting or more", len(keys), headers.MOST_DEPTH)
+    headers.check_depth(SOURCE_NAME, len(keys))
     if live.is_array(node):
         yield Entry(keys, partial(live.wrap, ".".join(keys), node))
     elif isinstance(node, Mapping | list | tuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from streamvit.formats import headers
-from streamvit.lazy.storage import FileBytes
+from streamvit.lazy.storage import Seekable
 
 TRUE = b"\xc3"
 
@@ -32,10 +32,10 @@ _MOST_VALUES = 4 * headers.MOST_ENTRIES
 @dataclass(frozen=True, slots=True)
 class Extension:
     kind: int
-    data: FileBytes
+    data: Seekable
 
 
-def load(data: FileBytes) -> Any:
+def load(data: Seekable) -> Any:
     """The one value that `data` holds. Binaries and long texts come as their place in the file."""
     with data.stream() as stream:
         value = _Parser(data, stream).value(depth=0)
@@ -45,7 +45,7 @@ def load(data: FileBytes) -> Any:
 
 
 class _Parser:
-    def __init__(self, data: FileBytes, stream: BinaryIO) -> None:
+    def __init__(self, data: Seekable, stream: BinaryIO) -> None:
         self._data = data
         self._file = data.file
         self._stream = stream
@@ -54,7 +54,7 @@ class _Parser:
     def value(self, depth: int) -> Any:
         self._count += 1
         headers.check_limit(self._file, "values or more", self._count, _MOST_VALUES)
-        headers.check_limit(self._file, "levels of nesting or more", depth, headers.MOST_DEPTH)
+        headers.check_depth(self._file, depth)
         code = self._number("B")
         if code < 0x80 or code >= 0xE0:
             return code if code < 0x80 else code - 0x100
@@ -76,11 +76,11 @@ class _Parser:
             case "list":
                 return [self.value(depth + 1) for _ in range(length)]
             case "extension":
-                return Extension(self._number("b"), self._skip(length))
+                return Extension(self._number("b"), headers.skip(self._data, self._stream, length))
             case "text" if length <= headers.MOST_NAME_BYTES:
                 raw = headers.take(self._file, self._stream, length)
                 return raw.decode(errors="surrogateescape")
-        return self._skip(length)
+        return headers.skip(self._data, self._stream, length)
 
     def _map(self, length: int, depth: int) -> dict[str, Any]:
         items = {}
@@ -90,11 +90,6 @@ class _Parser:
                 raise self._file.damaged("one of its keys is repeated, too long or not a name")
             items[str(key)] = self.value(depth)
         return items
-
-    def _skip(self, length: int) -> FileBytes:
-        skipped = self._data.part(self._stream.tell(), length)
-        self._stream.seek(self._stream.tell() + length)
-        return skipped
 
     def _number(self, kind: str) -> Any:
         raw = headers.take(self._file, self._stream, struct.calcsize(f">{kind}"))

@@ -29,7 +29,7 @@ def find_entries(
     file: File,
     root: Any,
     recognise: Callable[[Any], Describe | None],
-    scripted: Mapping[str, Collection[str]] = {},
+    scripted: Mapping[str, Collection[str]],
 ) -> list[Entry]:
     """`scripted` names the parameters and buffers of each TorchScript class."""
     # An object may be named many times over, or refer back to one that holds it.
@@ -42,7 +42,7 @@ def find_entries(
         if not isinstance(node, dict | list | tuple | Instance):
             return _NO_TENSOR
         if id(node) not in seen:
-            headers.check_limit(file, "levels of nesting or more", depth, headers.MOST_DEPTH)
+            headers.check_depth(file, depth)
             seen[id(node)] = _NO_TENSOR
             found = search(node, depth)
             seen[id(node)] = found if any(describe for _, describe in found) else _NO_TENSOR

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from streamvit.dtypes import DType
-from streamvit.formats import numpy_objects, numpy_types, pickler, torch_objects, unpickler
+from streamvit.formats import numpy_types, pickler, torch_objects, unpickler
 from streamvit.formats.base import Contents, Data, FileFormat, Segment
-from streamvit.formats.objects import Describe, find_entries
 from streamvit.lazy.storage import File, FileBytes
 from streamvit.tensor import Tensor
 
@@ -17,13 +15,8 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    def recognise_array(node: Any) -> Describe | None:
-        return numpy_objects.recognise(file, node) or torch_objects.recognise(no_storages, node)
-
-    no_storages = torch_objects.Storages(file, {})
-    return Contents(
-        find_entries(file, unpickler.load(FileBytes.whole(file)).value, recognise_array)
-    )
+    root = unpickler.load(FileBytes.whole(file)).value
+    return Contents(torch_objects.pickled_entries(torch_objects.Storages(file, {}), root, {}))
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:

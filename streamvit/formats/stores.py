@@ -8,23 +8,22 @@ from typing import Any
 from urllib.parse import unquote
 
 from streamvit.formats import headers
-from streamvit.lazy.storage import File, FileBytes, HeldBytes
+from streamvit.lazy.storage import File, FileBytes, HeldBytes, Seekable
 
 MANIFEST = "manifest.ocdbt"
 
-Value = FileBytes | HeldBytes
-Store = Callable[[str], Value | None]
+Store = Callable[[str], Seekable | None]
 
 
 def plain_store(folder: Path, listed_by: File) -> Store:
-    def get(key: str) -> Value | None:
+    def get(key: str) -> Seekable | None:
         path = headers.path_inside(folder, key, listed_by)
         return FileBytes.whole(File.at(path)) if os.path.lexists(path) else None
 
     return get
 
 
-def ocdbt_values(folder: Path) -> dict[str, Value]:
+def ocdbt_values(folder: Path) -> dict[str, Seekable]:
     """Where each value lies, as tensorstore finds it.
 
     Reading them is left to us: its own reads take threads and copies, and cannot give a size.
@@ -38,8 +37,8 @@ def ocdbt_values(folder: Path) -> dict[str, Value]:
         _, base, relative, offset, size = map(unquote, location.split(":"))
         return FileBytes.whole(open_data(base + relative)).part(int(offset), int(size))
 
-    def walk(location: str, depth: int) -> Iterator[tuple[bytes, Value]]:
-        headers.check_limit(manifest, "levels of nesting or more", depth, headers.MOST_DEPTH)
+    def walk(location: str, depth: int) -> Iterator[tuple[bytes, Seekable]]:
+        headers.check_depth(manifest, depth)
         locate(location)  # Before tensorstore follows it.
         for entry in dump(location)["entries"]:
             if "location" in entry:

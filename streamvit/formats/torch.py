@@ -6,14 +6,12 @@ other in one stream.
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.formats import headers, numpy_objects, pickler, torch_objects, unpickler, zip
+from streamvit.formats import headers, pickler, torch_objects, unpickler, zip
 from streamvit.formats.base import Contents, Entry, FileFormat, Segment
-from streamvit.formats.objects import Describe, find_entries
-from streamvit.formats.torch_objects import Storages
+from streamvit.formats.torch_objects import Storages, pickled_entries
 from streamvit.lazy.encoded import Blob, Encoded
 from streamvit.lazy.storage import File, FileBytes, HeldBytes
 from streamvit.tensor import Tensor
@@ -53,7 +51,7 @@ def read_archive(data: FileBytes) -> list[Entry]:
         description.verify()
     big_endian = "byteorder" in members and headers.load(members["byteorder"]) == b"big"
     storages = Storages(file, _under("data/", members), big_endian)
-    return _entries(storages, unpickler.load(description).value, _scripted_classes(members))
+    return pickled_entries(storages, unpickler.load(description).value, _scripted_classes(members))
 
 
 def _under(prefix: str, members: Mapping[str, Blob]) -> dict[str, Blob]:
@@ -98,15 +96,7 @@ def _read_legacy(data: FileBytes) -> list[Entry]:
         count = int.from_bytes(headers.load(data.part(position, 8)), "little")
         storages[key] = data.part(position + 8, count * element_sizes[key])
         position += 8 + storages[key].size
-    return _entries(Storages(file, storages), contents.value, {})
-
-
-def _entries(storages: Storages, root: Any, scripted: Mapping[str, Collection[str]]) -> list[Entry]:
-    def recognise_tensor(node: Any) -> Describe | None:
-        file = storages.file
-        return torch_objects.recognise(storages, node) or numpy_objects.recognise(file, node)
-
-    return find_entries(storages.file, root, recognise_tensor, scripted)
+    return pickled_entries(Storages(file, storages), contents.value, {})
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:

@@ -93,9 +93,8 @@ def _describe(
         if prod(sizes) == 0:  # A rank with no share of this tensor.
             continue
         array = _read_chunk(file, open_rank, name, places.get(corner))
-        if (array.dtype, array.shape) != (dtype, sizes) or not len(corner) == len(sizes) == len(
-            shape
-        ):
+        has_every_axis = len(corner) == len(sizes) == len(shape)
+        if (array.dtype, array.shape) != (dtype, sizes) or not has_every_axis:
             raise file.damaged(f"a chunk of {name!r} is not as its metadata says")
         box = tuple(range(start, start + size) for start, size in zip(corner, sizes, strict=True))
         chunks.append(Chunk(box, array))

@@ -1,6 +1,6 @@
 """torch's tensors as a pickle describes them: views of storages that lie outside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -8,8 +8,9 @@ from typing import Any
 
 from streamvit.dtypes import BY_NAME, DType
 from streamvit.errors import Error
-from streamvit.formats import headers, pickler
-from streamvit.formats.objects import Describe
+from streamvit.formats import headers, numpy_objects, pickler
+from streamvit.formats.base import Entry
+from streamvit.formats.objects import Describe, find_entries
 from streamvit.formats.unpickler import Global, Instance, Persistent
 from streamvit.lazy.adjusted import Adjusted
 from streamvit.lazy.arrays import Array, Strided
@@ -65,13 +66,20 @@ def dtype_of(file: File, name: str, reference: Any) -> DType:
     return _DTYPES[spelling.lower()]
 
 
-def recognise(storages: Storages, node: Any) -> Describe | None:
+def pickled_entries(
+    storages: Storages, root: Any, scripted: Mapping[str, Collection[str]]
+) -> list[Entry]:
+    """What a pickle holds. Any pickle may mix torch's tensors with NumPy's arrays."""
+    return find_entries(storages.file, root, partial(_recognise, storages), scripted)
+
+
+def _recognise(storages: Storages, node: Any) -> Describe | None:
     match node:
         case Instance(Global(maker)) if maker.startswith("torch.") and "._rebuild_" in maker:
             return partial(_describe, storages, node)
         case Persistent(["storage", *_]):
             return partial(_refuse, storages.file, "a bare storage")
-    return None
+    return numpy_objects.recognise(storages.file, node)
 
 
 def _describe(storages: Storages, node: Any, name: str) -> Array:

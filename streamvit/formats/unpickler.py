@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from streamvit.formats import headers
-from streamvit.lazy.storage import FileBytes, HeldBytes
+from streamvit.lazy.storage import Seekable
 
 _LONGEST_HELD = 4096  # Longer texts stay in the file, as all bytes do.
 _MOST_INSTRUCTIONS = 10_000_000
@@ -39,7 +39,7 @@ class Persistent:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Payload:
-    data: FileBytes | HeldBytes
+    data: Seekable
     is_utf8: bool
 
 
@@ -50,7 +50,7 @@ class Pickle:
     end: int
 
 
-def load(data: FileBytes | HeldBytes, start: int = 0) -> Pickle:
+def load(data: Seekable, start: int = 0) -> Pickle:
     with data.stream() as stream:
         stream.seek(start)
         machine = _Machine(data, stream)
@@ -93,7 +93,7 @@ _EMPTY: dict[bytes, Callable[[], Any]] = {
 
 
 class _Machine:
-    def __init__(self, data: FileBytes | HeldBytes, stream: BinaryIO) -> None:
+    def __init__(self, data: Seekable, stream: BinaryIO) -> None:
         self.persistent: list[Persistent] = []
         self._data = data
         self._stream = stream
@@ -114,9 +114,8 @@ class _Machine:
         """Follow an instruction that makes no new value, if this is one."""
         match code:
             case pickle.BINPUT | pickle.LONG_BINPUT:
-                self._memo[self._number(_BYTE if code == pickle.BINPUT else _WORD)] = self._stack[
-                    -1
-                ]
+                slot = self._number(_BYTE if code == pickle.BINPUT else _WORD)
+                self._memo[slot] = self._stack[-1]
             case pickle.MEMOIZE:
                 self._memo[len(self._memo)] = self._stack[-1]
             case pickle.MARK:
@@ -204,9 +203,7 @@ class _Machine:
         length = self._number(length_field)
         if encoding and length <= _LONGEST_HELD:
             return self._take(length).decode(encoding, "surrogatepass")
-        payload = self._data.part(self._stream.tell(), length)
-        self._stream.seek(self._stream.tell() + length)
-        return Payload(payload, is_utf8=encoding == "utf-8")
+        return Payload(headers.skip(self._data, self._stream, length), encoding == "utf-8")
 
     def _number(self, layout: struct.Struct) -> Any:
         return layout.unpack(self._take(layout.size))[0]

@@ -36,15 +36,13 @@ def training_state(entries: Sequence[Entry]) -> set[Keys]:
         for depth, key in enumerate(keys):
             if key in _ONLY_WEIGHTS_BELOW:
                 return False
-            if _RANDOM_STATE.fullmatch(key) or (
-                key == "state" and keys[:depth] in torch_optimizers
-            ):
+            if _RANDOM_STATE.fullmatch(key):
+                return True
+            if key == "state" and keys[:depth] in torch_optimizers:
                 return True
             # Flax's old optimizers held the weights, as their "target".
-            if _TRAINING_BRANCH.fullmatch(key) and keys[depth + 1 : depth + 2] not in [
-                (),
-                ("target",),
-            ]:
+            below = keys[depth + 1 :]
+            if _TRAINING_BRANCH.fullmatch(key) and below and below[0] != "target":
                 return True
         return False
 

@@ -16,13 +16,13 @@ from typing import Any
 from streamvit.dtypes import DType
 from streamvit.formats import codecs, headers, numpy_types, zarr_fallback
 from streamvit.formats.crc32c import crc32c
-from streamvit.formats.stores import Store, Value
+from streamvit.formats.stores import Store
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.chunks import Chunk, assemble
 from streamvit.lazy.encoded import Blob
-from streamvit.lazy.storage import File, HeldBytes
+from streamvit.lazy.storage import File, HeldBytes, Seekable
 
 METADATA_NAMES = (".zarray", "zarr.json")
 
@@ -41,7 +41,7 @@ class _Grid:
 
 
 # Given a chunk, and how much of it lies inside the array: one at an edge is stored at full size.
-Decode = Callable[[Value, Shape], Array]
+Decode = Callable[[Seekable, Shape], Array]
 
 
 def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) -> Array:
@@ -76,14 +76,18 @@ def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) 
         case _:
             raise file.damaged(f"the metadata of {name!r} is not a zarr array's")
 
-    def find(position: Shape) -> Value | None:
+    def find(position: Shape) -> Seekable | None:
         return store(f"{name}/{str(separator).join([*prefix, *map(str, position)]) or '0'}")
 
     return _tiled(grid, tuple(shape), tuple(chunk), find, decode)
 
 
 def _tiled(
-    grid: _Grid, shape: Shape, chunk: Shape, find: Callable[[Shape], Value | None], decode: Decode
+    grid: _Grid,
+    shape: Shape,
+    chunk: Shape,
+    find: Callable[[Shape], Seekable | None],
+    decode: Decode,
 ) -> Array:
     file, name = grid.file, grid.name
     counts = _counts(grid, shape, chunk)
@@ -128,7 +132,7 @@ def _version_2_chunk(
     shape: Shape,
     metadata: Mapping[str, Any],
     big_endian: bool,
-    value: Value,
+    value: Seekable,
     used: Shape,
 ) -> Array:
     match metadata.get("compressor"), metadata.get("filters"), metadata.get("order"):
@@ -145,7 +149,7 @@ def _version_2_chunk(
 
 
 def _version_3_chunk(
-    grid: _Grid, shape: Shape, chain: Sequence[Any], value: Value, used: Shape
+    grid: _Grid, shape: Shape, chain: Sequence[Any], value: Seekable, used: Shape
 ) -> Array:
     match chain:
         case [{"name": "bytes"} as layout]:
@@ -182,7 +186,7 @@ def _version_3_chunk(
     return headers.dense(grid.name, grid.dtype, shape, data, big_endian=big_endian)
 
 
-def _shard_index(grid: _Grid, counts: Shape, shard: Value) -> Callable[[Shape], Value | None]:
+def _shard_index(grid: _Grid, counts: Shape, shard: Seekable) -> Callable[[Shape], Seekable | None]:
     """A shard ends with the offset and size of each inner chunk, and four bytes of checksum."""
     size = prod(counts) * _INDEX_ENTRY.size
     tail = headers.load(shard.part(shard.size - size - 4, size + 4))
@@ -195,7 +199,7 @@ def _shard_index(grid: _Grid, counts: Shape, shard: Value) -> Callable[[Shape], 
     )
 
 
-def _decompressed(grid: _Grid, shape: Shape, codec: str, value: Value) -> Blob:
+def _decompressed(grid: _Grid, shape: Shape, codec: str, value: Seekable) -> Blob:
     size = prod(shape) * grid.dtype.size
     if codec == "zstd":
         return codecs.zstd(value, grid.name, size)

@@ -7,10 +7,11 @@ from typing import Any, BinaryIO
 
 from streamvit.dtypes import DType
 from streamvit.formats import headers
-from streamvit.formats.stores import Value, brief
+from streamvit.formats.stores import brief
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.encoded import Encoded
+from streamvit.lazy.storage import Seekable
 from streamvit.lazy.workspace import bytes_of
 from streamvit.sizes import KIB, MIB
 
@@ -19,7 +20,7 @@ _TENSORSTORE_AT_WORK = 16 * MIB
 
 
 def decoded_whole(
-    name: str, dtype: DType, shape: Shape, metadata: Mapping[str, Any], value: Value
+    name: str, dtype: DType, shape: Shape, metadata: Mapping[str, Any], value: Seekable
 ) -> Array:
     """`metadata` is that of an array which has this one chunk."""
     try:

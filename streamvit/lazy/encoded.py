@@ -7,7 +7,7 @@ from typing import BinaryIO, Self
 
 from zlib_ng import zlib_ng
 
-from streamvit.lazy.storage import File, FileBytes, HeldBytes
+from streamvit.lazy.storage import File, Seekable
 from streamvit.lazy.workspace import Read, Source, Workspace, bytes_of
 
 # Decodes a stream into small pieces. It raises ValueError for bytes that it cannot decode.
@@ -17,7 +17,7 @@ Decode = Callable[[BinaryIO], Iterator[bytes]]
 # Compared by identity, which is how the decoder knows a stream again.
 @dataclass(frozen=True, slots=True, eq=False)
 class Encoded:
-    encoded: FileBytes | HeldBytes
+    encoded: Seekable
     decode: Decode
     memory: int  # What decoding takes, whatever the size of the slabs.
     name: str
@@ -64,4 +64,4 @@ class Encoded:
             raise self.file.damaged(f"the checksum of {self.name!r} does not match")
 
 
-Blob = FileBytes | HeldBytes | Encoded
+Blob = Seekable | Encoded

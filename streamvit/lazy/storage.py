@@ -203,7 +203,10 @@ class HeldBytes:
         return io.BytesIO(self.content)
 
 
-def _check_part(data: FileBytes | HeldBytes, start: int, size: int) -> None:
+Seekable = FileBytes | HeldBytes
+
+
+def _check_part(data: Seekable, start: int, size: int) -> None:
     if not 0 <= start <= start + size <= data.size:
         raise data.file.damaged("one of its parts lies outside the bytes that should hold it")
 
