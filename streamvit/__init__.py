@@ -9,10 +9,29 @@ from typing import TYPE_CHECKING
 from streamvit.errors import Error
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "Error", "Report", "Tensor", "convert", "open", "stream"]
+__all__ = [
+    "Checkpoint",
+    "Error",
+    "LoadReport",
+    "Report",
+    "Tensor",
+    "convert",
+    "load_into",
+    "open",
+    "stream",
+]
 
 if TYPE_CHECKING:
-    from streamvit.api import Checkpoint, Report, Tensor, convert, open, stream
+    from streamvit.api import (
+        Checkpoint,
+        LoadReport,
+        Report,
+        Tensor,
+        convert,
+        load_into,
+        open,
+        stream,
+    )
 else:
     # Loaded on first use: the command line has settings to make before NumPy is imported.
     def __getattr__(name: str) -> object:

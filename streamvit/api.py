@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from streamvit import conversion
+from streamvit import conversion, loading
+from streamvit.describing import describe
 from streamvit.formats import mappings
-from streamvit.formats.selection import select
-from streamvit.formats.sources import open_source
-from streamvit.options import OutputOptions, ResourceOptions, TensorOptions, parse_path
-from streamvit.pipeline import build_pipeline
+from streamvit.formats.selection import Selection, select
+from streamvit.formats.sources import Source, open_source
+from streamvit.loading import LoadReport
+from streamvit.options import OutputOptions, ResourceOptions, TensorKeywords, TensorOptions
+from streamvit.pipeline import Pipeline, build_pipeline
 from streamvit.report import Report
 from streamvit.tensor import Tensor
+from streamvit.values import parse_path
 
-__all__ = ["Checkpoint", "Report", "Tensor", "convert", "open", "stream"]
+__all__ = ["Checkpoint", "LoadReport", "Report", "Tensor", "convert", "load_into", "open", "stream"]
+
+_Location = str | os.PathLike[str]
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -41,54 +46,74 @@ class Checkpoint(Mapping[str, Tensor]):
         """Local files are open only during a read, so there is nothing to release."""
 
 
-def open(
-    source: str | os.PathLike[str] | Mapping[str, Any], *, key: str | None = None
-) -> Checkpoint:
+def open(source: _Location | Mapping[str, Any], *, key: str | None = None) -> Checkpoint:
     """Open a file, a folder or an index of shards, or wrap a mapping of arrays or tensors.
 
     Only headers are read, and nothing is copied.
     """
-    if isinstance(source, Mapping):
-        entries = list(mappings.mapping_entries(source))
-        return Checkpoint(select(mappings.SOURCE_NAME, entries, key, is_tree=False).tensors)
-    return Checkpoint(open_source(parse_path("source", source), key).tensors)
+    return Checkpoint(_open(source, key).tensors)
 
 
 def stream(
-    source: str | os.PathLike[str],
-    *,
-    key: str | None = None,
-    target: str | None = None,
-    dtype: str | None = None,
-    heads: int | None = None,
-    unmapped: str = "error",
+    source: _Location | Mapping[str, Any], **keywords: Unpack[TensorKeywords]
 ) -> Iterator[Tensor]:
     """The converted tensors, lazy and one at a time, with no file between."""
-    options = TensorOptions.parse(key, target, dtype, heads, unmapped)
-    pipeline = build_pipeline(open_source(parse_path("source", source), key), options)
-    # Draining costs only handles, and brings every refusal before the first tensor.
-    return iter(list(pipeline.tensors))
+    options = TensorOptions.parse(**keywords)
+    return iter(_pipeline(_open(source, options.key), options).tensors)
+
+
+def load_into(
+    model: Any,
+    source: _Location | Mapping[str, Any],
+    *,
+    strict: bool = True,
+    **keywords: Unpack[TensorKeywords],
+) -> LoadReport:
+    """Stream a checkpoint into a torch module, whose names are those of `target`."""
+    parameters = loading.parameters_of(model)
+    options = TensorOptions.parse(**keywords)
+    opened = _open(source, options.key)
+    pipeline = _pipeline(opened, options)
+    notes = describe(pipeline.translation, None, options).notes
+    missing, unexpected = loading.load(parameters, pipeline, strict)
+    return LoadReport(
+        missing_keys=missing,
+        unexpected_keys=unexpected,
+        generated={each.name: each.generated for each in pipeline.tensors if each.generated},
+        changed={each.name: each.changed for each in pipeline.tensors if each.changed},
+        dropped={**opened.left_out, **pipeline.ledger.dropped},
+        notes=[*opened.notes, *pipeline.ledger.notes, *notes],
+    )
 
 
 def convert(
-    source: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    source: _Location,
+    output: _Location,
     *,
-    key: str | None = None,
-    target: str | None = None,
     format: str | None = None,
-    dtype: str | None = None,
-    heads: int | None = None,
-    unmapped: str = "error",
     max_shard_size: int | str | None = None,
+    pipeline: str | Iterable[int] | None = None,
     max_memory: int | str | None = None,
     threads: int | None = None,
     overwrite: bool = False,
+    **keywords: Unpack[TensorKeywords],
 ) -> Report:
     """Convert a checkpoint. The keywords are the options of `streamvit run`."""
     return conversion.run(
         source,
-        TensorOptions.parse(key, target, dtype, heads, unmapped),
-        OutputOptions.parse(output, format, max_shard_size, overwrite),
+        TensorOptions.parse(**keywords),
+        OutputOptions.parse(output, format, max_shard_size, pipeline, overwrite),
         ResourceOptions.parse(max_memory, threads),
     )
+
+
+def _open(source: _Location | Mapping[str, Any], key: str | None) -> Source | Selection:
+    if isinstance(source, Mapping):
+        entries = list(mappings.mapping_entries(source))
+        return select(mappings.SOURCE_NAME, entries, key, is_tree=False)
+    return open_source(parse_path("source", source), key)
+
+
+def _pipeline(source: Source | Selection, options: TensorOptions) -> Pipeline:
+    read_config = source.read_config if isinstance(source, Source) else dict
+    return build_pipeline(source.tensors, read_config, options)

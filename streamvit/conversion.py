@@ -2,22 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
 
+from streamvit import outputs
+from streamvit.describing import describe
 from streamvit.engine import system
 from streamvit.engine.budget import MemoryUse, choose_budget
 from streamvit.engine.output import staging
-from streamvit.engine.plan import PlannedFile, plan_file
+from streamvit.engine.plan import plan_file
 from streamvit.engine.slabs import OnProgress, fill_files
-from streamvit.errors import Error, listing
-from streamvit.formats.base import FileFormat, Files, FolderWriter
-from streamvit.formats.folders import other_weights
-from streamvit.formats.registry import FILE_FORMATS
+from streamvit.formats.base import FileFormat
 from streamvit.formats.sources import open_source
-from streamvit.options import OutputOptions, ResourceOptions, TensorOptions, parse_path
+from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
 from streamvit.pipeline import build_pipeline
 from streamvit.report import Report, account
-from streamvit.tensor import Tensor
+from streamvit.values import parse_path
 
 
 def run(
@@ -30,31 +28,38 @@ def run(
     started = time.monotonic()
     earlier = MemoryUse.now()
     source = open_source(parse_path("source", location), options.key)
-    pipeline = build_pipeline(source, options)
-    tensors = list(pipeline.tensors)
-    counts = account(source.tensors, tensors, pipeline.ledger)
-    plan = [plan_file(name, segments) for name, segments in _lay_out(tensors, output).items()]
+    pipeline = build_pipeline(
+        source.tensors, source.read_config, options, needs_model=bool(output.pipeline)
+    )
+    tensors, ledger, translation = pipeline.tensors, pipeline.ledger, pipeline.translation
+    counts = account(source.tensors, tensors, ledger)
+
+    is_sharded = output.max_shard_size is not None
+    description = describe(translation, source.read_config() if is_sharded else None, options)
+    laid_out = outputs.lay_out(pipeline, options, output, description.config, source.folder)
+    # The index is published last.
+    plan = [plan_file(*file) for file in {**laid_out.beside, **laid_out.weights}.items()]
     budget = choose_budget(resources.max_memory, resources.threads, plan, earlier)
 
-    older = output.writer.older if isinstance(output.writer, FolderWriter) else None
     with staging(
-        output.path, plan, older=older, overwrite=output.overwrite, protected=source.parts
+        output.path, plan, older=laid_out.older, overwrite=output.overwrite, protected=source.parts
     ) as folder:
         fill_files(plan, folder, budget, on_progress)
         for file in plan:
-            if file.placements and isinstance(output.format, FileFormat):
+            holds_weights = file.placements and file.name in laid_out.weights
+            if holds_weights and isinstance(output.format, FileFormat):
                 output.format.validate(folder / file.name)
 
-    model, ledger = pipeline.model, pipeline.ledger
+    read_as = translation.reading.table if translation else None
     return Report(
         source=str(source.path),
         source_format=source.format.name,
-        source_dialect=model.table.dialect if model else None,
-        model=model.table.model if model else None,
+        source_dialect=read_as.dialect if read_as else None,
+        model=read_as.kind.name if read_as else None,
         output=str(output.path),
         format=output.format.name,
-        target=options.target,
-        files=[str(output.path / file.name if older else output.path) for file in plan],
+        target=options.target.name if options.target else None,
+        files=[str(output.path / file.name if output.is_folder else output.path) for file in plan],
         tensors_read=len(source.tensors) + len(source.left_out),
         tensors_written=len(tensors),
         unchanged=counts["unchanged"],
@@ -63,32 +68,17 @@ def run(
         split=counts["split"],
         cast=counts["cast"],
         generated={tensor.name: tensor.generated for tensor in tensors if tensor.generated},
+        changed={tensor.name: tensor.changed for tensor in tensors if tensor.changed},
         dropped={**source.left_out, **ledger.dropped},
         kept_unmapped=ledger.kept,
         bytes_written=sum(file.size for file in plan),
         seconds=round(time.monotonic() - started, 3),
         peak_memory=system.peak_memory(),
-        notes=[*ledger.notes, *_advice(output, plan)],
+        notes=[
+            *source.notes,
+            *ledger.notes,
+            *description.notes,
+            *laid_out.notes,
+            *outputs.advise(output, {file.name: file.size for file in plan}),
+        ],
     )
-
-
-def _lay_out(tensors: Sequence[Tensor], output: OutputOptions) -> Files:
-    for tensor in tensors:
-        if tensor.dtype not in output.writer.dtypes:
-            able = [format.name for format in FILE_FORMATS if tensor.dtype in format.dtypes]
-            raise Error(
-                f"{tensor.name!r} is {tensor.dtype}, which the {output.format.name} format cannot "
-                f"hold. These can: {', '.join(able)}."
-            )
-    if isinstance(output.writer, FolderWriter):
-        return output.writer.lay_out(tensors)
-    return {output.path.name: output.writer.lay_out(tensors)}
-
-
-def _advice(output: OutputOptions, plan: Sequence[PlannedFile]) -> Iterator[str]:
-    if isinstance(output.format, FileFormat):
-        yield from output.format.advise(max(file.size for file in plan))
-    if isinstance(output.writer, FolderWriter) and (
-        others := other_weights(output.path, {file.name for file in plan})
-    ):
-        yield f"{output.path} also holds {listing(others)}, which a loader may prefer."

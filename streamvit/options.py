@@ -1,16 +1,22 @@
 """The options of a conversion, checked once for the command line and the API alike."""
 
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypedDict, Unpack
 
-from streamvit.dialects.catalogue import targets
+from streamvit import values
+from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets
+from streamvit.dialects.recipes import with_recipe
+from streamvit.dialects.settings import parse_settings
 from streamvit.dtypes import DType
 from streamvit.errors import Error, choose, explaining
 from streamvit.formats.base import FileFormat, FolderFormat, FolderWriter, Format
 from streamvit.formats.registry import SUFFIXES, WRITABLE, folder_format, format_by_suffix
-from streamvit.formats.shards import sharding
+from streamvit.frames import INFLATIONS
+from streamvit.lazy.interpolation import LONGEST_AXIS, METHODS
+from streamvit.partition import Division
 from streamvit.sizes import parse_size
 
 _DTYPES = {
@@ -23,44 +29,138 @@ _DTYPES = {
 }
 _DEFAULT_SHARD_SIZE = "5GB"
 _MOST_THREADS = 256
+# Each of these would do nothing without the other.
+_NEEDS = {
+    "set": "target",
+    "global_pool": "target",
+    "resize": "image_size",
+    "inflate": "frames",
+}
+
+
+class TensorKeywords(TypedDict, total=False):
+    """The keywords that say which tensors come out."""
+
+    key: str | None
+    target: str | None
+    source_dialect: str | None
+    dtype: str | None
+    recipe: str | os.PathLike[str] | None
+    rename: values.Pairs | None
+    only: values.Texts | None
+    drop: values.Texts | None
+    unmapped: str
+    heads: int | str | Mapping[str, int] | None
+    image_size: int | str | Iterable[int] | None
+    grid: int | str | Iterable[int] | None
+    resize: str | None
+    frames: int | None
+    inflate: str | None
+    global_pool: bool
+    set: values.Pairs | None
 
 
 @dataclass(frozen=True)
 class TensorOptions:
-    """Which tensors come out."""
-
     key: str | None
-    target: str | None
+    recipe: Catalogue | None
+    target: Dialect | None
+    source: Dialect | None
     dtype: DType | None
-    heads: int | None
+    rename: Sequence[tuple[str, str]]
+    only: Sequence[str]
+    drop: Sequence[str]
     unmapped: str
+    heads: Mapping[str, int]
+    image_size: tuple[int, int] | None
+    grid: tuple[int, int] | None
+    resize: str | None
+    frames: int | None
+    inflate: str
+    global_pool: bool
+    settings: Mapping[str, Any]
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.recipe or built_in()
+
+    @property
+    def output_dtype(self) -> DType | None:
+        return self.dtype or (self.target.dtype if self.target else None)
 
     @classmethod
-    def parse(
-        cls,
-        key: str | None,
-        target: str | None,
-        dtype: str | None,
-        heads: int | None,
-        unmapped: str,
-    ) -> Self:
+    def parse(cls, **keywords: Unpack[TensorKeywords]) -> Self:
+        if unknown := keywords.keys() - TensorKeywords.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        given: dict[str, Any] = {key: each for key, each in keywords.items() if each is not None}
+        for option, needed in _NEEDS.items():
+            if given.get(option) and needed not in given:
+                raise Error(f"{_flag(option)} needs {_flag(needed)}. Add that, or leave it out.")
+
+        def parsed(option: str, parse: Any, *arguments: Any) -> Any:
+            return parse(_flag(option), given[option], *arguments) if option in given else None
+
+        recipe = source = target = None
+        if "recipe" in given:
+            recipe = with_recipe(values.parse_path("recipe", given["recipe"]))
+        if "source_dialect" in given:
+            catalogue = recipe or built_in()
+            source = catalogue[choose("--source", given["source_dialect"], catalogue)]
+        settings: Mapping[str, Any] = {}
+        if "target" in given:
+            target, settings = _target(given["target"], given.get("set"), recipe or built_in())
+        inflations = [*INFLATIONS, "interp"]  # TimeSformer's word for nearest.
         return cls(
-            key,
-            None if target is None else choose("--target", target, targets()),
-            None if dtype is None else _DTYPES[choose("--dtype", dtype, _DTYPES)],
-            _count("--heads", heads, most=1 << 20),
-            choose("--unmapped", unmapped, ["error", "keep", "drop"]),
+            key=given.get("key"),
+            recipe=recipe,
+            target=target,
+            source=source,
+            dtype=_DTYPES.get(parsed("dtype", choose, _DTYPES)),
+            rename=values.parse_renamings(given.get("rename")),
+            only=values.parse_texts(given.get("only")),
+            drop=values.parse_texts(given.get("drop")),
+            unmapped=parsed("unmapped", choose, ["error", "keep", "drop"]) or "error",
+            heads=values.parse_heads(given.get("heads")),
+            image_size=parsed("image_size", values.parse_sides),
+            grid=parsed("grid", values.parse_sides),
+            resize=parsed("resize", choose, METHODS),
+            frames=parsed("frames", values.parse_count, LONGEST_AXIS),
+            inflate=(parsed("inflate", choose, inflations) or "bilinear").replace(
+                "interp", "nearest"
+            ),
+            global_pool=bool(given.get("global_pool")),
+            settings=settings,
         )
+
+
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def _target(
+    name: str, given: values.Pairs | None, catalogue: Catalogue
+) -> tuple[Dialect, Mapping[str, Any]]:
+    dialect = catalogue[choose("--target", name, targets(catalogue))]
+    settings = parse_settings(dialect, dict(values.parse_pairs("--set", given)))
+    if "prefix" in settings:
+        dialect = dialect.with_prefix(str(settings["prefix"]))
+    return dialect, settings
 
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Where they go, and in what form."""
+    """Where the tensors go, and in what form."""
 
     path: Path
     format: Format
-    writer: FileFormat | FolderWriter  # Of one file, or of a folder.
+    writer: FileFormat | FolderWriter
     overwrite: bool
+    max_shard_size: int | None = None  # Not None for a folder of shards.
+    pipeline: Division | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.max_shard_size is not None or isinstance(self.writer, FolderWriter)
 
     @classmethod
     def parse(
@@ -68,14 +168,19 @@ class OutputOptions:
         output: str | os.PathLike[str],
         format: str | None,
         max_shard_size: int | str | None,
+        pipeline: str | Iterable[int] | None,
         overwrite: bool,
     ) -> Self:
-        path = parse_path("output", output)
+        path = values.parse_path("output", output)
         chosen = None if format is None else WRITABLE[choose("--format", format, WRITABLE)]
+        division = None if pipeline is None else values.parse_division(pipeline)
+        if division and max_shard_size is not None:
+            raise Error("--pipeline makes one shard for each stage. Leave --max-shard-size out.")
+        sharding = "--pipeline" if division else max_shard_size is not None and "--max-shard-size"
         if isinstance(chosen, FolderFormat):
-            if max_shard_size is not None or chosen.writer is None:
-                raise Error(f"{chosen.name} has no shards. Leave --max-shard-size out.")
-            _check_folder(path, chosen, chosen.writer)
+            if sharding or chosen.writer is None:
+                raise Error(f"{chosen.name} has no shards. Leave {sharding} out.")
+            _check_folder(path, chosen)
             return cls(path, chosen, chosen.writer, overwrite)
 
         # Path drops a trailing slash, so a folder that exists must count without one.
@@ -83,9 +188,9 @@ class OutputOptions:
         if os.fspath(output).endswith(os.sep) or not path.suffix or exists_as_folder:
             given = _DEFAULT_SHARD_SIZE if max_shard_size is None else max_shard_size
             chosen = chosen or SUFFIXES[".safetensors"]
-            writer = sharding(chosen, parse_size("--max-shard-size", given))
-            _check_folder(path, chosen, writer)
-            return cls(path, chosen, writer, overwrite)
+            size = parse_size("--max-shard-size", given)
+            _check_folder(path, chosen)
+            return cls(path, chosen, chosen, overwrite, size, division)
 
         chosen = chosen or format_by_suffix(path)
         if chosen is None:
@@ -93,9 +198,9 @@ class OutputOptions:
                 f"The suffix of {path} names no format ({', '.join(SUFFIXES)}). Choose one with "
                 "--format, or end the name with a slash for a folder of shards."
             )
-        if max_shard_size is not None:
+        if sharding:
             raise Error(
-                f"--max-shard-size is for folders, and {path} is one file. For shards, write to "
+                f"{sharding} is for folders, and {path} is one file. For shards, write to "
                 f"{path.with_suffix('')}/ with --format {chosen.name}."
             )
         return cls(path, chosen, chosen, overwrite)
@@ -110,30 +215,18 @@ class ResourceOptions:
 
     @classmethod
     def parse(cls, max_memory: int | str | None, threads: int | None) -> Self:
-        ceiling = None if max_memory is None else parse_size("--max-memory", max_memory)
-        return cls(ceiling, _count("--threads", threads, most=_MOST_THREADS))
+        return cls(
+            None if max_memory is None else parse_size("--max-memory", max_memory),
+            None if threads is None else values.parse_count("--threads", threads, _MOST_THREADS),
+        )
 
 
-def _check_folder(path: Path, format: Format, writer: FolderWriter) -> None:
+def _check_folder(path: Path, format: Format) -> None:
     """A checkpoint that is a whole folder can be replaced, but cannot share it."""
     with explaining(f"write {path}"):
         found = folder_format(path) if path.is_dir() else None
-        if found and not (found is format and writer.older(path)):
+        if found and not (found is format and found.writer and found.writer.older(path)):
             raise Error(
                 f"{path} holds a checkpoint ({found.name}) that the output would mix with, and "
                 "not replace. Choose another output."
             )
-
-
-def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
-    text = os.fspath(given)
-    # An unset shell variable leaves "" or ".ckpt", and "-" asks for a pipe.
-    if text in ("", "-") or Path(text).name.lower() in SUFFIXES or "\0" in text:
-        raise Error(f"The {role} cannot be {text!r}. Name a file or a folder.")
-    return Path(text)
-
-
-def _count(option: str, given: int | None, most: int) -> int | None:
-    if given is None or (isinstance(given, int) and 1 <= given <= most):
-        return given
-    raise Error(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")

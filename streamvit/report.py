@@ -29,6 +29,7 @@ class Report:
     split: int
     cast: int
     generated: Mapping[str, str]
+    changed: Mapping[str, str]
     dropped: Mapping[str, str]
     kept_unmapped: Sequence[str]
     bytes_written: int

@@ -42,7 +42,10 @@ def _join(name: str, parts: Sequence[Tensor]) -> Tensor:
             f"{listing(origins)} cannot be fused into {name!r}: they are {found}. "
             "If only their dtypes differ, choose one with --dtype."
         )
-    return Tensor(name, Joined(tuple(part.array for part in parts), axis=0), origins)
+    generated = parts[0].generated if all(part.generated for part in parts) else ""
+    changed = next(filter(None, (part.changed for part in parts)), "")
+    array = Joined(tuple(part.array for part in parts), axis=0)
+    return Tensor(name, array, origins, generated, changed)
 
 
 def split(tensor: Tensor, names: Sequence[str]) -> Iterator[Tensor]:
@@ -80,8 +83,8 @@ def distinct(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         if tensor.name in origins:
             raise Error(
-                f"{origins[tensor.name]!r} and {tensor.origins[0]!r} would both become "
-                f"{tensor.name!r}. Remove one of them from the source."
+                f"{origins[tensor.name]!r} and {tensor.origin!r} would both become "
+                f"{tensor.name!r}. Leave one of them out with --drop."
             )
-        origins[tensor.name] = tensor.origins[0]
+        origins[tensor.name] = tensor.origin
         yield tensor

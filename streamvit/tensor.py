@@ -31,6 +31,12 @@ class Tensor:
     array: Array
     origins: tuple[str, ...]
     generated: str = ""  # Why it exists, if the source lacks it.
+    changed: str = ""  # How its values differ from the source's, a cast aside.
+
+    @property
+    def origin(self) -> str:
+        """The name by which a message calls it."""
+        return self.origins[0] if self.origins else self.name
 
     @property
     def shape(self) -> Shape:
@@ -43,6 +49,9 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
+
+    def altered(self, array: Array, how: str) -> "Tensor":
+        return replace(self, array=array, changed="; ".join(filter(None, [self.changed, how])))
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
@@ -103,16 +112,17 @@ def _select(index: Index, size: int) -> range:
     return range(position % size, position % size + 1)
 
 
-def overflow_error(tensor: Tensor, scratch_folder: Path | None = None) -> Error:
+def overflow_error(tensor: Tensor, scratch_folder: Path | None = None, remedy: str = "") -> Error:
     """The refusal of a cast that overflowed somewhere, with the worst value of the whole tensor."""
     with Decoder(scratch_folder) as decoder:
         largest = max(_overflows(tensor.array, Workspace(allocate(1 * MIB), decoder)), key=abs)
-    remedy = "Use --dtype bfloat16, which has the range of float32, or leave"
-    if tensor.dtype is not DType.FLOAT16:
-        remedy = "Leave"
+    remedy = remedy or {
+        DType.FLOAT16: "Use --dtype bfloat16, which has the range of float32, or --dtype float32.",
+        DType.BFLOAT16: "Use --dtype float32.",
+    }.get(tensor.dtype, "Leave --dtype out.")
     return Error(
         f"{tensor.name!r} holds {largest:g}, which would become infinite in {tensor.dtype}. "
-        f"{remedy} --dtype out."
+        + remedy
     )
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from streamvit import Error, __version__
+from streamvit.cli import flags
 from streamvit.cli.streams import flushing, log
 from streamvit.errors import explaining
 
@@ -45,41 +46,31 @@ def run(
         str,
         typer.Argument(help="A file, whose suffix picks the format, or a folder/ for shards."),
     ],
-    target: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The dialect to write. Left out, names are unchanged."),
-    ] = None,
-    format: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The format to write, whatever the suffix.")
-    ] = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option(metavar="TYPE", help="Cast floats to float32, float16 or bfloat16."),
-    ] = None,
-    key: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="Which weights of a training checkpoint; . for all."),
-    ] = None,
-    heads: Annotated[
-        int | None, typer.Option(metavar="N", help="Attention heads, where the target needs them.")
-    ] = None,
-    unmapped: Annotated[
-        str, typer.Option(metavar="error|keep|drop", help="For tensors that no rule knows.")
-    ] = "error",
-    max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For a folder. 5GB by default.")
-    ] = None,
-    max_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="A ceiling on peak memory, such as 80MiB.")
-    ] = None,
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", help="By default one a processor, up to 4.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an older output.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress or summary.")] = False,
+    target: flags.Target = None,
+    source_dialect: flags.SourceDialect = None,
+    format: flags.Format = None,
+    dtype: flags.Dtype = None,
+    key: flags.Key = None,
+    recipe: flags.Recipe = None,
+    rename: flags.Rename = None,
+    only: flags.Only = None,
+    drop: flags.Drop = None,
+    unmapped: flags.Unmapped = "error",
+    heads: flags.Heads = None,
+    image_size: flags.ImageSize = None,
+    grid: flags.Grid = None,
+    resize: flags.Resize = None,
+    frames: flags.Frames = None,
+    inflate: flags.Inflate = None,
+    global_pool: flags.GlobalPool = False,
+    settings: flags.Settings = None,
+    pipeline: flags.Pipeline = None,
+    max_shard_size: flags.MaxShardSize = None,
+    max_memory: flags.MaxMemory = None,
+    threads: flags.Threads = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Convert a checkpoint."""
     with _exit_statuses():
@@ -89,8 +80,26 @@ def run(
         from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
 
         options = (
-            TensorOptions.parse(key, target, dtype, heads, unmapped),
-            OutputOptions.parse(output, format, max_shard_size, overwrite),
+            TensorOptions.parse(
+                key=key,
+                target=target,
+                source_dialect=source_dialect,
+                dtype=dtype,
+                recipe=recipe,
+                rename=rename,
+                only=only,
+                drop=drop,
+                unmapped=unmapped,
+                heads=heads,
+                image_size=image_size,
+                grid=grid,
+                resize=resize,
+                frames=frames,
+                inflate=inflate,
+                global_pool=global_pool,
+                set=settings,
+            ),
+            OutputOptions.parse(output, format, max_shard_size, pipeline, overwrite),
             ResourceOptions.parse(max_memory, threads),
         )
         with showing_progress(quiet) as on_progress:
@@ -101,6 +110,21 @@ def run(
                 print(json.dumps(asdict(report), indent=2))
             elif not quiet:
                 print_summary(report)
+
+
+@app.command(epilog="Example: streamvit targets --json")
+def targets(recipe: flags.Recipe = None, as_json: flags.Json = False) -> None:
+    """List the dialects, their settings and the formats."""
+    with _exit_statuses():
+        from streamvit.cli.targets import list_targets, print_targets
+        from streamvit.options import TensorOptions
+
+        listed = list_targets(TensorOptions.parse(recipe=recipe).catalogue)
+        with explaining("print the list"), suppress(BrokenPipeError), flushing(sys.stdout):
+            if as_json:
+                print(json.dumps(listed, indent=2))
+            else:
+                print_targets(listed)
 
 
 @contextmanager

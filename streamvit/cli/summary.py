@@ -30,7 +30,8 @@ def print_summary(report: Report) -> None:
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     read_as = f", {report.model} in {report.source_dialect} names" if report.model else ""
-    written_as = f"{report.model} in {report.target} names" if report.model else "names unchanged"
+    own_names = "names edited" if report.renamed else "names unchanged"
+    written_as = f"{report.target} names" if report.target else own_names
     files = f", {len(report.files)} files" if len(report.files) > 1 else ""
     yield "Read", f"{report.source} ({report.source_format}{read_as})"
     yield "Wrote", f"{report.output} ({report.format}{files}, {written_as})"
@@ -49,6 +50,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     yield "Tensors", f"{report.tensors_read:,} in, {report.tensors_written:,} out: {fates}"
 
     yield from _by_reason("Generated", report.generated)
+    yield from _by_reason("Changed", report.changed)
     yield from _by_reason("Dropped", report.dropped)
     yield from _by_reason("Kept", dict.fromkeys(report.kept_unmapped, "no rule knows it"))
     size, peak = show_size(report.bytes_written), show_size(report.peak_memory)

@@ -1,27 +1,54 @@
 """The canonical models, as `models.toml` defines them."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
 
-from streamvit.dialects.patterns import expand
+from streamvit.dialects.patterns import Matcher, expand
 
-# What is known of a model, such as "vision.width" or "heads".
-Facts = Mapping[str, int | float | str]
+MODELS = ("vit", "clip", "llama", "llava")  # The others are only parts of these.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     """A canonical tensor, or one for each block."""
 
     name: str
     sizes: tuple[str, ...]  # The facts that its shape states.
-    spare: bool
     shares: str | None  # The tensor that it may be tied to.
     scope: str = ""  # The prefix of its part, which its facts have too.
+    spare: bool = False
+    early: bool = False
+    follows: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    name: str
+    slots: Mapping[str, Slot]
+    parts: Mapping[str, str]  # The kind under each prefix.
+    tower: str | None
+    stack: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def scopes(self) -> list[str]:
+        return list(dict.fromkeys(["", *(slot.scope for slot in self.slots.values())]))
+
+    @cached_property
+    def _by_name(self) -> Matcher[Slot]:
+        return Matcher(self.slots.items())
+
+    def locate(self, canonical_name: str) -> tuple[Slot, int | None]:
+        found = self._by_name.find(canonical_name)
+        assert found, canonical_name
+        return found
 
 
 @cache
@@ -30,20 +57,24 @@ def _definitions() -> Mapping[str, Any]:
 
 
 @cache
-def slots_of(model: str) -> Mapping[str, Slot]:
+def kind_of(model: str) -> Kind:
     definition = _definitions()[model]
-    spare = {name for pattern in definition.get("spare", []) for [name] in expand(pattern)}
-    ties = definition.get("tied", {})
     slots = [
-        Slot(name, tuple(shape.split()), name in spare, ties.get(name))
+        Slot(name, tuple(shape.split()), definition.get("tied", {}).get(name))
         for pattern, shape in definition.get("shapes", {}).items()
         for [name] in expand(pattern)
     ]
-    for prefix, part in definition.get("include", {}).items():
-        slots += [
-            _under(prefix, slot, definition.get("same", {})) for slot in slots_of(part).values()
-        ]
-    return {slot.name: slot for slot in slots}
+    parts = definition.get("include", {})
+    for prefix, part in parts.items():
+        same = definition.get("same", {})
+        slots += [_under(prefix, slot, same) for slot in kind_of(part).slots.values()]
+    return Kind(
+        model,
+        {slot.name: _marked(slot, definition) for slot in slots},
+        {prefix: part for prefix, part in parts.items() if prefix},
+        definition.get("tower"),
+        definition.get("stack", ""),
+    )
 
 
 def _under(prefix: str, slot: Slot, same: Mapping[str, str]) -> Slot:
@@ -53,4 +84,18 @@ def _under(prefix: str, slot: Slot, same: Mapping[str, str]) -> Slot:
         sizes=tuple(same.get(prefix + size, prefix + size) for size in slot.sizes),
         shares=slot.shares and prefix + slot.shares,
         scope=prefix + slot.scope,
+        follows=tuple(prefix + name for name in slot.follows),
+    )
+
+
+def _marked(slot: Slot, definition: Mapping[str, Any]) -> Slot:
+    def among(globs: Iterable[str]) -> bool:
+        return any(fnmatchcase(slot.name, glob) for glob in globs)
+
+    follows = [names for glob, names in definition.get("follows", {}).items() if among([glob])]
+    return replace(
+        slot,
+        spare=slot.spare or among(definition.get("spare", [])),
+        early=slot.early or among(definition.get("early", [])),
+        follows=tuple(follows[0]) if follows else slot.follows,
     )

@@ -7,8 +7,8 @@ reshape of a lazy one.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
-from typing import Self
 
 from streamvit.errors import Error
 from streamvit.tensor import Tensor
@@ -16,7 +16,7 @@ from streamvit.tensor import Tensor
 # The named factors of each axis. An axis of size 1 has none.
 Side = tuple[tuple[str, ...], ...]
 
-_SIDE = re.compile(r"(\s*(\([\w\s]*\)|\b\w+\b))*\s*")
+_SIDE = re.compile(r"(\s*(\([\w\s]*\)|\b\w+\b)){0,32}\s*")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Layout:
     after: Side
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    @cache
+    def parse(cls, text: str) -> "Layout":
         sides = text.split("->")
         if len(sides) != 2 or not all(_SIDE.fullmatch(side) for side in sides):
             raise Error(f"the layout {text!r} is not of the form 'a (b c) -> c a b'")
@@ -75,7 +76,7 @@ class Layout:
         expected = ", ".join(" * ".join(axis) or "1" for axis in self.before)
         settled = "".join(f" with {size} {name}" for name, size in given.items())
         return Error(
-            f"{tensor.origins[0]!r} has the shape {list(tensor.shape)}, where [{expected}]"
+            f"{tensor.origin!r} has the shape {list(tensor.shape)}, where [{expected}]"
             f"{settled} is expected. Check that it belongs to this model."
         )
 

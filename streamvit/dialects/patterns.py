@@ -7,37 +7,83 @@
 """
 
 import re
+from collections.abc import Iterable, Iterator, KeysView
+from fnmatch import fnmatchcase
+from itertools import islice, product
+from math import prod
+from typing import Generic, TypeVar
 
 from streamvit.errors import Error
 
+T = TypeVar("T")
+
 INDEX = "{i}"
 
-_WORDS = re.compile(r"\{([^{}]*,[^{}]*)\}")
-_ALIASES = re.compile(r"\(([^()|]*)\|[^()]*\)")
-_TOKENS = {INDEX: "(0|[1-9][0-9]{0,5})", "(": "(?:", "|": "|", ")": ")", "*": ".*"}
+_WORDS = re.compile(r"\{([^{},]*,[^{}]*)\}")
+_ALIASES = re.compile(r"\(([^()|]*\|[^()]*)\)")
+_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,5})(?![0-9])")
+_MOST_NUMBERS = 8  # In one name, that may be the block's.
+_MOST_VARIANTS = 64
 
 
 def expand(*patterns: str) -> list[tuple[str, ...]]:
     """The patterns once for each word of their lists."""
-    expanded = []
-    for pattern in patterns:
-        words = _WORDS.search(pattern)
-        if words is None:
-            expanded.append([pattern])
-        else:
-            before, after = pattern[: words.start()], pattern[words.end() :]
-            expanded.append([before + word.strip() + after for word in words[1].split(",")])
-    if len({len(variants) for variants in expanded}) > 1:
+    pieces = [_WORDS.split(pattern) for pattern in patterns]
+    if len({tuple(words.count(",") for words in each[1::2]) for each in pieces}) > 1:
         raise Error("its two sides must have lists of the same length")
-    return list(zip(*expanded, strict=True))
+    return list(zip(*(_variants(each, ",") for each in pieces), strict=True))
 
 
-def to_regex(pattern: str) -> str:
-    """A regular expression whose only group, if it has one, is the block's number."""
-    pieces = re.split(r"(\{i\}|[(|)*])", pattern)
-    return "".join(_TOKENS.get(piece) or re.escape(piece) for piece in pieces)
+def spellings(pattern: str) -> list[str]:
+    """The pattern with each choice of its aliases."""
+    return _variants(_ALIASES.split(pattern), "|")
+
+
+def _variants(pieces: list[str], separator: str) -> list[str]:
+    """Every second piece is a list of choices."""
+    choices = [
+        [word.strip() for word in piece.split(separator)] if place % 2 else [piece]
+        for place, piece in enumerate(pieces)
+    ]
+    if prod(map(len, choices)) > _MOST_VARIANTS:
+        raise Error(f"it stands for more than {_MOST_VARIANTS} names")
+    return ["".join(choice) for choice in product(*choices)]
 
 
 def spell(pattern: str, index: int | None) -> str:
     """The name to write."""
-    return _ALIASES.sub(r"\1", pattern).replace(INDEX, str(index))
+    first = _ALIASES.sub(lambda aliases: aliases[1].partition("|")[0].strip(), pattern)
+    return first.replace(INDEX, str(index))
+
+
+def readings(name: str) -> Iterator[tuple[str, int | None]]:
+    """The spellings that could stand for a name, each with the block number that it implies."""
+    if INDEX not in name:
+        yield name, None
+        for number in islice(_NUMBER.finditer(name), _MOST_NUMBERS):
+            yield name[: number.start()] + INDEX + name[number.end() :], int(number[0])
+
+
+class Matcher(Generic[T]):
+    """Finds the first of many patterns that a name fits. Those with a `*` come last."""
+
+    def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
+        self._exact: dict[str, T] = {}
+        self._globs: dict[str, T] = {}
+        for pattern, entry in entries:
+            for spelling in spellings(pattern):
+                (self._globs if "*" in spelling else self._exact).setdefault(spelling, entry)
+
+    @property
+    def exact_spellings(self) -> KeysView[str]:
+        return self._exact.keys()
+
+    def find(self, name: str) -> tuple[T, int | None] | None:
+        """The pattern's entry, and the block number in the name."""
+        for spelling, index in readings(name):
+            if spelling in self._exact:
+                return self._exact[spelling], index
+        for (spelling, index), (glob, entry) in product(readings(name), self._globs.items()):
+            if fnmatchcase(spelling, glob):
+                return entry, index
+        return None

@@ -1,108 +1,164 @@
-"""A table: the rules of one dialect for one model, and the look-ups that run it both ways."""
+"""A table: the rules of one dialect for one model."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, Literal, TypeVar
+from typing import Any
 
 from streamvit.dialects import patterns
-from streamvit.dialects.canonical import Facts, Slot
+from streamvit.dialects.canonical import Kind, Slot
 from streamvit.dialects.layout import Layout
+from streamvit.dialects.model import Facts, Model
+from streamvit.dialects.patterns import Matcher
 
-T = TypeVar("T")
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """Each term is a canonical tensor's name, a fact's, or "fact=value"."""
+
+    when: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
+
+    def holds(self, model: Model) -> bool:
+        return model.truths.issuperset(self.when) and model.truths.isdisjoint(self.unless)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Default:
+    """The value of a tensor that the source lacks."""
+
+    value: float
+    condition: Condition
+
+
+@dataclass(frozen=True, slots=True)
+class Padding:
+    """Zeros along a canonical axis, up to the next of these sizes."""
+
+    axis: int
+    sizes: tuple[int, ...]
+    condition: Condition
+
+
+@dataclass(frozen=True, slots=True)
 class Rule:
-    """A dialect's tensor: its slots joined along the first axis, then rearranged."""
+    """A dialect's tensor: its slots joined along the first axis, padded, then rearranged."""
 
     pattern: str
     slots: tuple[Slot, ...]
     layout: Layout | None
-    optional: bool
+    condition: Condition  # For it to be needed and written. It is always read.
+    group: str | None  # Of optional rules, which are all present or all absent.
+    default: Default | None
+    padding: Padding | None
 
     @property
     def scope(self) -> str:
         return self.slots[0].scope
 
+    @property
+    def is_stacked(self) -> bool:
+        """One tensor holds all blocks, along a first axis."""
+        return patterns.INDEX in self.slots[0].name and patterns.INDEX not in self.pattern
+
     def canonical_names(self, index: int | None) -> list[str]:
-        return [patterns.spell(slot.name, index) for slot in self.slots]
+        return [slot.name.replace(patterns.INDEX, str(index)) for slot in self.slots]
+
+    def indices(self, model: Model) -> range:
+        return range(model.depth(self.scope) if patterns.INDEX in self.slots[0].name else 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A tensor that is made for the target, and has no canonical form."""
+
+    pattern: str
+    operation: str
+    scope: str
+    condition: Condition
+
+
+@dataclass(frozen=True, slots=True)
 class Aside:
     """A name that is known, and has no canonical form."""
 
     pattern: str
-    action: Literal["drop", "unmapped", "refuse"]
+    action: str  # "drop", "keep", "unmapped" or "refuse".
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Note:
-    """Advice for the consumer. A condition is a canonical tensor's name, or "fact=value"."""
+    """Advice for the consumer, or the reason that it cannot take the model."""
 
     text: str
-    when: str | None = None
-    unless: str | None = None
-
-
-class Matcher(Generic[T]):
-    """Finds the first of many patterns that a name fits, in one pass."""
-
-    def __init__(self, entries: Sequence[tuple[str, T]]) -> None:
-        self._entries = entries
-        self._regex = re.compile(
-            "|".join(
-                f"(?P<_{number}>{patterns.to_regex(pattern)})"
-                for number, (pattern, _) in enumerate(entries)
-            ),
-            re.DOTALL,
-        )
-
-    def find(self, name: str) -> tuple[T, int | None] | None:
-        """The pattern's entry, and the block number in the name."""
-        match = self._regex.fullmatch(name)
-        if not (match and match.lastgroup and match.lastindex):
-            return None
-        pattern, entry = self._entries[int(match.lastgroup.removeprefix("_"))]
-        return entry, int(match[match.lastindex + 1]) if patterns.INDEX in pattern else None
+    scope: str
+    condition: Condition
+    refuses: bool
 
 
 @dataclass(frozen=True)
+class Positions:
+    """How a dialect treats position embeddings."""
+
+    rows: Sequence[str] = ("all",)  # The prefix tokens that may have rows: all, class or none.
+    resize: str = "bicubic"
+    square: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Table:
     dialect: str
-    model: str
+    kind: Kind
+    is_target: bool
+    borrows: bool  # It takes names from another dialect, which has the first claim to them.
     rules: Sequence[Rule]
+    constants: Sequence[Constant]
     asides: Sequence[Aside]
-    facts: Facts  # What holds for every model of this dialect.
-    config: Mapping[str, Sequence[str]]  # Where config.json may state each fact.
     notes: Sequence[Note]
+    positions: Positions
+    facts: Facts  # What holds unless the tensors, a config or the user say otherwise.
+    remedies: Mapping[str, str]  # What to set where a fact is another.
+    config: Mapping[tuple[str, ...], Any]  # config.json's template, by path.
+    spellings: Mapping[str, Mapping[str, Sequence[str]]]  # Of each fact's values.
+    fallbacks: Sequence[Rule] = ()  # A recipe's, which only read.
 
     def __str__(self) -> str:
-        return f"{self.model} in the {self.dialect} dialect"
+        return f"{self.kind} in the {self.dialect} dialect"
 
     @cached_property
-    def by_name(self) -> Matcher[Rule | Aside]:
-        entries: list[Rule | Aside] = [*self.rules, *self.asides]
-        return Matcher([(entry.pattern, entry) for entry in entries])
+    def by_name(self) -> Matcher[Rule | Constant | Aside]:
+        entries: list[Rule | Constant | Aside] = [*self.rules, *self.fallbacks]
+        entries += [*self.constants, *self.asides]
+        return Matcher((entry.pattern, entry) for entry in entries)
 
-    @cached_property
-    def by_canonical_name(self) -> Matcher[tuple[Rule, Slot]]:
-        return Matcher([(slot.name, (rule, slot)) for rule in self.rules for slot in rule.slots])
+    def writers(self, model: Model) -> dict[str, Rule]:
+        """The rule that writes each slot of this model: the first whose condition holds."""
+        return {
+            slot.name: rule
+            for rule in reversed(self.rules)
+            if rule.condition.holds(model)
+            for slot in rule.slots
+        }
 
-    def missing(self, canonical_names: Collection[str], facts: Facts) -> Iterator[str]:
-        """This dialect's names for the tensors that a model of this depth lacks.
+    def missing(self, model: Model) -> Iterator[str]:
+        """This dialect's names for the tensors that it needs and the model lacks."""
+        held = {self.kind.locate(name)[0].name for name in model.tensors}
+        rules = [rule for rule in self.rules if rule.condition.holds(model)]
+        groups = {rule.group for rule in rules if any(slot.name in held for slot in rule.slots)}
+        for rule in rules:
+            if rule.group in (None, *groups) and not rule.scope.startswith(model.absent):
+                for index in rule.indices(model):
+                    if not all(name in model.tensors for name in rule.canonical_names(index)):
+                        yield patterns.spell(rule.pattern, index)
 
-        An optional rule asks for all or nothing: every block, and every member of a fused group.
-        """
-        found = filter(None, map(self.by_canonical_name.find, canonical_names))
-        in_use = {rule.pattern for (rule, _), _ in found}
-        for rule in self.rules:
-            if rule.optional and rule.pattern not in in_use:
-                continue
-            repeats = facts.get(f"{rule.scope}depth", 1) if patterns.INDEX in rule.pattern else 1
-            for index in range(int(repeats)):
-                if not all(name in canonical_names for name in rule.canonical_names(index)):
-                    yield patterns.spell(rule.pattern, index)
+    def spelled(self, fact: str, value: Any) -> Any:
+        """A fact's value in this dialect's words."""
+        return self._spellings_of(fact).get(str(value), [value])[0]
+
+    def meant(self, fact: str, word: Any) -> Any:
+        meanings = self._spellings_of(fact).items()
+        return next((value for value, words in meanings if word in words), word)
+
+    def _spellings_of(self, fact: str) -> Mapping[str, Sequence[str]]:
+        return self.spellings.get(fact.rpartition(".")[2], {})

@@ -70,6 +70,8 @@ class FileFormat:
     lay_out: Callable[[Sequence[Tensor]], Sequence[Segment]]  # A file, from first byte to last.
     is_tree: bool = False  # Nesting is part of a tensor's name, and is written as "/".
     shard_stem: str = "model"
+    # The same under one key, if its files are wrapped where a consumer asks for that.
+    lay_out_under: Callable[[str, Sequence[Tensor]], Sequence[Segment]] | None = None
     # What its consumer must know, given the size of the largest file.
     advise: Callable[[int], Sequence[str]] = lambda size: ()
     # A last look at a finished file, before it is published.

@@ -1,8 +1,9 @@
 """Open a source: one file, an index of shards, or a folder."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,27 @@ class Source:
     parts: Sequence[Path]  # The files and folders that it is made of.
     config_path: Path | None
 
+    @property
+    def folder(self) -> Path | None:
+        """The model folder, if the source is one."""
+        return self.config_path.parent if self.config_path else None
+
     def read_config(self) -> Mapping[str, Any]:
-        return headers.read_json(File.at(self.config_path)) if self.config_path else {}
+        if self.config_path is None:
+            return {}
+        file = File.at(self.config_path)
+        config = headers.read_json(file)
+        level: list[Any] = [config]
+        for depth in count():
+            headers.check_depth(file, depth)
+            level = [child for node in level for child in _children(node)]
+            if not level:
+                break
+        return config
+
+
+def _children(node: Any) -> Iterable[Any]:
+    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
 
 
 def open_source(path: Path, key: str | None) -> Source:

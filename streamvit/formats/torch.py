@@ -99,10 +99,12 @@ def _read_legacy(data: FileBytes) -> list[Entry]:
     return pickled_entries(Storages(file, storages), contents.value, {})
 
 
-def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
+def lay_out(tensors: Sequence[Tensor], wrapper: str | None = None) -> list[Segment]:
     state = pickler.dictionary(
         (tensor.name, torch_objects.pickled(tensor, str(key))) for key, tensor in enumerate(tensors)
     )
+    if wrapper is not None:
+        state = pickler.dictionary([(wrapper, state)])
     # Protocol 2 is the one that loads with weights_only=True. There is no .format_version: with
     # one, torch may predict offsets from its own writer's layout.
     return zip.lay_out(
@@ -123,4 +125,5 @@ FORMAT = FileFormat(
     read,
     lay_out,
     shard_stem="pytorch_model",
+    lay_out_under=lambda wrapper, tensors: lay_out(tensors, wrapper),
 )

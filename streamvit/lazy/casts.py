@@ -10,7 +10,12 @@ from streamvit.lazy.workspace import Buffer
 # Elements at a time: few enough for the cache, and enough for threads to share the GIL.
 _PIECE = 1 << 16
 
-_INFINITY = {DType.FLOAT16: 0x7C00, DType.BFLOAT16: 0x7F80, DType.FLOAT32: 0x7F80_0000}
+_INFINITY = {
+    DType.FLOAT16: 0x7C00,
+    DType.BFLOAT16: 0x7F80,
+    DType.FLOAT32: 0x7F80 << 16,
+    DType.FLOAT64: 0x7FF0 << 48,
+}
 
 
 class CastOverflowError(Exception):

@@ -57,6 +57,7 @@ def test_json_has_these_fields():
         "split": 0,
         "cast": 0,
         "generated": {},
+        "changed": {},
         "dropped": dict.fromkeys(
             ["head/bias", "head/kernel", "pre_logits/bias", "pre_logits/kernel"],
             "mmseg has no place for it",

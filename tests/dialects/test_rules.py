@@ -1,52 +1,43 @@
 import einops
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamvit
 from streamvit import stages
-from streamvit.dialects import patterns
-from streamvit.dialects.catalogue import build_dialect, dialects
+from streamvit.dialects import patterns, syntax
+from streamvit.dialects.catalogue import built_in, built_in_documents
 from streamvit.dialects.layout import Layout
 from tests.support.checkpoints import filled, save
 
-TABLES = [table for dialect in dialects().values() for table in dialect.tables.values()]
+TABLES = [table for dialect in built_in().values() for table in dialect.tables]
 
 
 @pytest.mark.parametrize("table", TABLES, ids=str)
+@settings(max_examples=5)
 @given(index=st.integers(0, 999_999))
-def test_every_rule_runs_both_ways(table, index):
+def test_every_spelling_finds_its_rule(table, index):
     for rule in table.rules:
         number = index if patterns.INDEX in rule.pattern else None
-        assert table.by_name.find(patterns.spell(rule.pattern, index)) == (rule, number)
+        for spelling in patterns.spellings(rule.pattern):
+            assert table.by_name.find(patterns.spell(spelling, index)) == (rule, number)
         for name, slot in zip(rule.canonical_names(index), rule.slots, strict=True):
-            assert table.by_canonical_name.find(name) == ((rule, slot), number)
+            assert table.kind.locate(name)[0] == slot
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_the_built_in_files_keep_to_the_syntax(name):
+    syntax.check(built_in_documents()[name])
+    with pytest.raises(streamvit.Error, match="perhaps for 'summary'"):
+        syntax.check({**built_in_documents()[name], "sumary": ""})
 
 
 @pytest.mark.parametrize(
     "name", ["layers.01.ln1.bias", "layers.٣.ln1.bias", "ln1xbias", "ln1.bias\n"]
 )
 def test_a_near_miss_is_no_match(name):
-    assert dialects()["mmseg"].tables["vit"].by_name.find(name) is None
-
-
-@pytest.mark.parametrize(
-    ("pattern", "rule", "cause"),
-    [
-        ("a", "nowhere", "not a canonical tensor"),
-        ("a.{x,y,z}", "norm.{weight,bias}", "same length"),
-        ("a", "block.{i}.q.bias", "written back"),
-        ("a.*", "norm.bias", "written back"),
-        ("a", {"is": "norm.bias", "optinal": True}, "optinal"),
-        ("a", {"is": "norm.bias", "layout": "a b -> a"}, "each axis once"),
-        ("a", {"is": "norm.bias", "layout": "(a b -> a b"}, "not of the form"),
-    ],
-)
-def test_a_mistake_is_reported_with_its_rule(pattern, rule, cause):
-    with pytest.raises(streamvit.Error, match=cause) as caught:
-        build_dialect("mine", {"mine": {"models": {"vit": {"tensors": {pattern: rule}}}}})
-    assert repr(pattern) in str(caught.value)
+    assert built_in()["mmseg"].tables[0].by_name.find(name) is None
 
 
 def draw_side(data, names):

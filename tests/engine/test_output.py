@@ -18,8 +18,8 @@ OUTPUTS = {"out.ckpt": {}, "out/": {"max_shard_size": 1000}}
 
 
 def convert_calling(on_progress, source, output):
-    options = TensorOptions.parse(None, None, None, None, "error")
-    where = OutputOptions.parse(output, None, None, overwrite=True)
+    options = TensorOptions.parse()
+    where = OutputOptions.parse(output, None, None, None, overwrite=True)
     return conversion.run(source, options, where, ResourceOptions.parse(None, 1), on_progress)
 
 
