@@ -1,7 +1,8 @@
 PYTHON ?= python3
+MICROMAMBA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-vision lint bench clean
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
@@ -9,6 +10,9 @@ demo: .venv/.installed
 
 test: .venv/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-vision: .venv-vision/.installed
+	.venv-vision/bin/python -m pytest tests/vision $(ARGS)
 
 lint: .venv/.installed-test
 	$(BIN)/ruff check .
@@ -19,7 +23,7 @@ bench: .venv/.installed
 	$(BIN)/python -m bench $(ARGS)
 
 clean:
-	rm -rf .venv scratch
+	rm -rf .venv .venv-vision scratch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -31,3 +35,11 @@ $(BIN)/pip:
 .venv/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@ .venv/.installed
+
+.venv-vision/bin/pip:
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-vision --channel conda-forge \
+		python=3.11 pytorch-cpu=2.13 'torchvision=0.28=cpu*' pip
+
+.venv-vision/.installed: pyproject.toml | .venv-vision/bin/pip
+	.venv-vision/bin/pip install --quiet --editable '.[test-vision]'
+	touch $@

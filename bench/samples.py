@@ -116,6 +116,27 @@ def jax_vit_shapes(stack: Stack, image: int = 224, patch: int = 14, classes: int
     return dict(sorted(shapes.items()))
 
 
+def timm_vit_shapes(stack: Stack, image: int = 224, patch: int = 14, classes: int = 1000) -> Shapes:
+    width = stack.width
+    shapes: Shapes = {
+        "cls_token": (1, 1, width),
+        "pos_embed": (1, 1 + (image // patch) ** 2, width),
+    }
+    with_bias: Shapes = {"patch_embed.proj": (width, 3, patch, patch)}
+    for index in range(stack.depth):
+        with_bias |= {
+            f"blocks.{index}.norm1": (width,),
+            f"blocks.{index}.attn.qkv": (3 * width, width),
+            f"blocks.{index}.attn.proj": (width, width),
+            f"blocks.{index}.norm2": (width,),
+            f"blocks.{index}.mlp.fc1": (stack.mlp_width, width),
+            f"blocks.{index}.mlp.fc2": (width, stack.mlp_width),
+        }
+    for name, shape in (with_bias | {"norm": (width,), "head": (classes, width)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
 @cache
 def _pool(dtype: str) -> np.ndarray:
     return np.random.default_rng(0).normal(0, 0.02, 2 * _POOL).astype(dtype)
@@ -193,6 +214,7 @@ SAMPLES = {
     "llava-1gb": lambda path: write_llava(path, LLAVA_1GB, shard_size=400 * 10**6),
     "llava-7b": lambda path: write_llava(path, LLAVA_7B),
     "vit-h": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),
+    "vit-h-timm": lambda path: write_npz(path, timm_vit_shapes(VIT_H)),
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from streamvit import conversion, loading
@@ -72,10 +73,14 @@ def load_into(
     """Stream a checkpoint into a torch module, whose names are those of `target`."""
     parameters = loading.parameters_of(model)
     options = TensorOptions.parse(**keywords)
+    if options.target:
+        options = replace(
+            options, target=loading.in_the_models_spelling(options.target, parameters)
+        )
     opened = _open(source, options.key)
     pipeline = _pipeline(opened, options)
     notes = describe(pipeline.translation, None, options).notes
-    missing, unexpected = loading.load(parameters, pipeline, strict)
+    missing, unexpected = loading.load(parameters, pipeline.tensors, strict)
     return LoadReport(
         missing_keys=missing,
         unexpected_keys=unexpected,

@@ -1,7 +1,7 @@
 """Stream tensors into a live torch module."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from streamvit import stages
 from streamvit.dialects import patterns
-from streamvit.dialects.rules import Rule
+from streamvit.dialects.catalogue import Dialect
+from streamvit.dialects.rules import Table
 from streamvit.dtypes import BY_NAME, CASTABLE
 from streamvit.errors import Error, listing
 from streamvit.lazy import boxes
@@ -17,7 +18,6 @@ from streamvit.lazy.casts import CastOverflowError
 from streamvit.lazy.decoder import Decoder
 from streamvit.lazy.storage import FileBytes
 from streamvit.lazy.workspace import Workspace, allocate
-from streamvit.pipeline import Pipeline
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, overflow_error
 
@@ -53,11 +53,26 @@ def parameters_of(model: Any) -> dict[str, Any]:
     return state
 
 
+def in_the_models_spelling(dialect: Dialect, names: Collection[str]) -> Dialect:
+    """Prefer the aliases that the model has: transformers 5 has other names in memory."""
+
+    def narrowed(table: Table) -> Table:
+        fitting = [
+            replace(rule, pattern=spelling)
+            for rule in table.rules
+            for spelling in patterns.spellings(rule.pattern)
+            if patterns.spell(spelling, 0) in names
+        ]
+        return replace(table, rules=[*fitting, *table.rules])
+
+    return replace(dialect, tables=[narrowed(table) for table in dialect.tables])
+
+
 def load(
-    parameters: Mapping[str, Any], pipeline: Pipeline, strict: bool
+    parameters: Mapping[str, Any], source: Sequence[Tensor], strict: bool
 ) -> tuple[list[str], list[str]]:
     """Returns the missing and the unexpected names. Every check comes before the first copy."""
-    tensors = _in_the_models_spelling(pipeline, parameters)
+    tensors = {tensor.name: tensor for tensor in source}
     loaded = {id(parameters[name]) for name in tensors if name in parameters}
     # A tied parameter has several names, and one of them is enough.
     missing = [name for name, parameter in parameters.items() if id(parameter) not in loaded]
@@ -83,21 +98,6 @@ def load(
         except CastOverflowError:
             raise overflow_error(tensor, remedy="Build the model in a wider dtype.") from None
     return missing, unexpected
-
-
-def _in_the_models_spelling(pipeline: Pipeline, parameters: Mapping[str, Any]) -> dict[str, Tensor]:
-    """transformers 5 has other names in memory than on disk. They are aliases in its table."""
-    translation = pipeline.translation
-    spelled = {}
-    for name in parameters if translation and not translation.keeps_names else ():
-        match translation and translation.find(name):
-            case (Rule() as rule, index):
-                spelled[patterns.spell(rule.pattern, index)] = name
-    renamed = (
-        each if each.name in parameters else replace(each, name=spelled.get(each.name, each.name))
-        for each in pipeline.tensors
-    )
-    return {tensor.name: tensor for tensor in renamed}
 
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:

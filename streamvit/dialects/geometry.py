@@ -84,16 +84,10 @@ def _derived(facts: Mapping[str, Any], is_gated: bool) -> Iterator[tuple[str, An
         yield "key_heads", facts["key_width"] // facts["head_width"]
     width, mlp_width = facts.get("width"), facts.get("mlp_width")
     if isinstance(width, int) and isinstance(mlp_width, int):
-        yield "mlp_ratio", _mlp_ratio(width, mlp_width, is_gated)
-
-
-def _mlp_ratio(width: int, mlp_width: int, is_gated: bool) -> float:
-    # DINOv2's SwiGLU has two thirds of the nominal width, rounded up to a multiple of 8.
-    nominal = mlp_width * 3 // 2 if is_gated else mlp_width
-    whole = nominal // width
-    if mlp_width == ((whole * width * 2 // 3 + 7) // 8 * 8 if is_gated else whole * width):
-        return whole
-    return (nominal + 0.5) / width  # The product is rounded down, so it must not fall short.
+        ratio = (mlp_width * 3 // 2 if is_gated else mlp_width) // width
+        # DINOv2's SwiGLU has two thirds of the nominal width, rounded up to a multiple of 8.
+        if mlp_width == ((ratio * width * 2 // 3 + 7) // 8 * 8 if is_gated else ratio * width):
+            yield "mlp_ratio", ratio
 
 
 def square_or_pair(height: int, width: int) -> int | list[int]:

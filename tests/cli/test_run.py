@@ -17,7 +17,18 @@ import pytest
 
 from bench import samples
 from streamvit import __version__
-from tests.support.checkpoints import assert_same, jax_vit, llava, read, save, save_shards, without
+from tests.support.checkpoints import (
+    assert_same,
+    clip,
+    jax_vit,
+    llava,
+    read,
+    save,
+    save_shards,
+    timm_vit,
+    under,
+    without,
+)
 from tests.support.processes import COMMAND, streamvit
 
 HOSTILE = "[red]x[/bold]\x1b[2J\nforged é"
@@ -181,3 +192,39 @@ def test_a_conversion_imports_no_framework():
     )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert imported & {"numpy", "torch", "mindspore", "ml_dtypes"} == {"numpy"}
+
+
+def test_the_options_for_models_reach_the_conversion():
+    weights = under("teacher.", timm_vit(4)) | {"centre": np.ones(2)}
+    options = ["--target", "MMSEG", "--source", "timm", "--only", "teacher.*", "--drop", "*head.*"]
+    options += ["--rename", "teacher.=", "--heads", 3, "--grid", "2x8", "--image-size", "8x12"]
+    options += ["--resize", "bilinear", "--set", "prefix=backbone.", "--pipeline", "1,3", "--json"]
+    result = streamvit("run", save(weights), "out/", *options)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["changed"] == {
+        "backbone.pos_embed": "resized from 2x8 patches to 2x3, by bilinear"
+    }
+    assert sorted(report["dropped"]) == ["centre", "teacher.head.bias", "teacher.head.weight"]
+    assert "num_heads=3" in " ".join(report["notes"])
+    assert len(report["files"]) == 4
+
+
+def test_the_summary_names_what_changed():
+    options = ["--target", "timesformer", "--frames", 2, "--inflate", "zeros", "--image-size", 8]
+    result = streamvit("run", save(clip()), "out.pth", *options)
+    assert "Changed    visual.pos_embed (resized from 4x4 patches to 2x2" in result.stdout
+    assert "Generated  visual.temporal_embed" in result.stdout
+
+
+def test_targets_lists_the_registries():
+    Path("mine.toml").write_text('extends = "mmseg"')
+    listed = json.loads(streamvit("targets", "--json", "--recipe", "mine.toml").stdout)
+    dialects = {each["name"]: each for each in listed["dialects"]}
+    tables = Path(__file__).parents[2] / "streamvit/dialects/tables"
+    assert dialects.keys() == {"mine", *(path.stem for path in tables.iterdir())}
+    assert not dialects["llava-original"]["writable"]
+    assert dialects["aitemplate"]["settings"][0]["choices"] == ["cuda", "rocm"]
+    assert {"name": "mindspore", "suffixes": [".ckpt"], "writable": True} in listed["formats"]
+    shown = streamvit("targets").stdout
+    assert all(word in shown for word in ["big-vision", "--set backend=cuda|rocm", "orbax"])

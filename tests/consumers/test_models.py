@@ -7,20 +7,16 @@ import ml_dtypes
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import streamvit
 from tests.support import expected
 from tests.support.checkpoints import LAYOUTS, assert_same, in_layout, llava, save_shards
 from tests.support.frameworks import from_torch, load_in_mindspore
+from tests.support.models import download
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE_TOKEN = 3
-
-
-def download(name):
-    return Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
 
 
 def new_llava(text_config):
@@ -71,7 +67,8 @@ def assert_there_and_back(model, **save_options):
     streamvit.convert("saved", "out.ckpt", target="mindspore")
     assert_same(load_in_mindspore("out.ckpt"), expected.mindformers_llava(layout_a(model)))
 
-    streamvit.convert("out.ckpt", "back/", target="hf", max_shard_size="100MB")
+    report = streamvit.convert("out.ckpt", "back/", target="hf", max_shard_size="100MB")
+    assert "No config.json was written" in report.notes[0]
     inputs = {
         "input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 17, 25, 9]]),
         "pixel_values": torch.randn(1, 3, 8, 8).to(model.dtype),

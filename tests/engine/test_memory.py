@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+import sys
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from bench import samples
 from tests.support import expected
@@ -110,3 +113,41 @@ def test_a_zip_past_4_gib():
         np.testing.assert_array_equal(loaded["large"][::1001], source["large"][::1001])
     with zipfile.ZipFile("out.pth") as archive:
         assert archive.testzip() is None
+
+
+def test_vit_huge_to_aitemplate_and_to_four_stages():
+    samples.SAMPLES["vit-h-timm"](Path("vit.npz"))
+    source = np.load("vit.npz")
+    assert peak_mebibytes("vit.npz", "out.pkl", "--target", "aitemplate", "--set", "batch=8") <= 100
+    written = np.load("out.pkl", allow_pickle=True)
+    assert len(written) == len(source) + 1 + 32
+    for name in ("blocks.31.attn.qkv.weight", "pos_embed"):
+        np.testing.assert_array_equal(written[name.replace(".", "_")], source[name].astype("f2"))
+
+    assert peak_mebibytes("vit.npz", "out/", "--target", "mae", "--pipeline", "8,8,8,8") <= 100
+    last = load_file("out/model-00004-of-00004.safetensors")
+    assert len(last) == 8 * 12 + 4
+    assert_same(last, {name: source[name] for name in last})
+
+
+def test_a_large_resize_stays_within_the_bound():
+    samples.write_npz(Path("in.npz"), samples.timm_vit_shapes(samples.Stack(1, 1024, 64, 8), 1792))
+    assert peak_mebibytes("in.npz", "out.pth", "--target", "timm", "--image-size", 3584) <= 100
+    assert Path("out.pth").stat().st_size > 256 << 20
+
+
+LOAD = """
+import resource, sys, torch, streamvit
+from streamvit import load_into
+model = torch.nn.Linear(1 << 13, 1 << 14, bias=False, dtype=torch.float16)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+load_into(model, "in.npz")
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+
+
+def test_load_into_holds_no_second_copy():
+    samples.write_npz(Path("in.npz"), {"weight": (1 << 14, 1 << 13)})
+    # Through a shell, so that the child does not start from pytest's own peak.
+    command = ["sh", "-c", '"$@"; exit $?', "-", sys.executable, "-c", LOAD]
+    assert 0 < float(subprocess.check_output(command)) <= 40

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import streamvit
-from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes
+from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes
 
 TINY_LLAVA = Llava(Stack(2, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
 
@@ -47,6 +47,56 @@ def llava(dtype="float32"):
 
 def jax_vit(depth=2):
     return filled(jax_vit_shapes(Stack(depth, 12, 20, 3), image=8, patch=4, classes=5))
+
+
+def timm_vit(depth=2, **extra):
+    """A grid of 4x4, width 12, and 3 heads. `extra` has shapes, with __ for a dot."""
+    shapes = timm_vit_shapes(Stack(depth, 12, 24, 3), image=16, patch=4, classes=5)
+    return filled(shapes | {name.replace("__", "."): shape for name, shape in extra.items()})
+
+
+def mae_pretraining():
+    decoder = timm_vit_shapes(Stack(1, 8, 16, 2), image=16, patch=4)
+    shapes = {f"decoder_{name}": decoder[name] for name in without(decoder, "patch", "cls", "head")}
+    shapes |= {"mask_token": (1, 1, 8), "decoder_embed.weight": (8, 12), "decoder_embed.bias": (8,)}
+    shapes |= {"decoder_pred.weight": (48, 8), "decoder_pred.bias": (48,)}
+    return without(timm_vit(**shapes), "head.")
+
+
+def clip(depth=2):
+    """In OpenAI's names."""
+    shapes = {
+        "visual.conv1.weight": (12, 3, 4, 4),
+        "visual.class_embedding": (12,),
+        "visual.positional_embedding": (17, 12),
+        "visual.proj": (12, 7),
+        "token_embedding.weight": (30, 6),
+        "positional_embedding": (9, 6),
+        "text_projection": (6, 7),
+        "logit_scale": (),
+    }
+    with_bias = {"visual.ln_pre.": (12,), "visual.ln_post.": (12,), "ln_final.": (6,)}
+    for tower, width, count in [("visual.", 12, depth), ("", 6, 1)]:
+        for block in (f"{tower}transformer.resblocks.{index}." for index in range(count)):
+            with_bias |= {
+                f"{block}ln_1.": (width,),
+                f"{block}attn.in_proj_": (3 * width, width),
+                f"{block}attn.out_proj.": (width, width),
+                f"{block}ln_2.": (width,),
+                f"{block}mlp.c_fc.": (4 * width, width),
+                f"{block}mlp.c_proj.": (width, 4 * width),
+            }
+    for name, shape in with_bias.items():
+        shapes |= {f"{name}weight": shape, f"{name}bias": shape[:1]}
+    return filled(shapes)
+
+
+def under(prefix, weights):
+    return {prefix + name: value for name, value in weights.items()}
+
+
+def within(prefix, weights):
+    return {name[len(prefix) :]: each for name, each in weights.items() if name.startswith(prefix)}
 
 
 def in_layout(weights, layout, given_in="A"):
