@@ -65,6 +65,11 @@ def build_pipeline(
         model = _resize(reading.model, reading.table, options)
         translation = Translation(reading, reading.table, model, keeps_names=True)
         tensors = _with_new_positions(tensors, translation)
+    elif options.recipe or options.source or options.grid:
+        raise Error(
+            "--recipe, --source and --grid say how to read a model, and without --target the names "
+            "stay as they are. Add a --target, which may be the recipe's own name."
+        )
 
     names = translation.model.tensors if translation else {}
     has_frames = any(name.endswith("time.positions") for name in names)

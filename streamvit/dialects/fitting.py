@@ -45,8 +45,7 @@ def fit_target(
 
     def cost(fit: Fit) -> tuple[int, ...]:
         generated = sum(not tensor.origins for tensor in fit.model.tensors.values())
-        is_partial = fit.model.kind.name != "vit" and bool(fit.model.absent)
-        return len(fit.objections), len(fit.dropped), generated, is_partial
+        return len(fit.objections), len(fit.dropped), generated, len(fit.model.absent)
 
     best = min(fits, key=cost)
     if best.objections:

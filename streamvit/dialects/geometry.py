@@ -19,7 +19,10 @@ class Geometry:
         self._witnesses: dict[str, str] = {}
 
     def learn(self, fact: str, value: Any, witness: str) -> None:
-        if fact.rpartition(".")[2] in _COUNTS and not (type(value) is int and value > 0):
+        is_count = fact.rpartition(".")[2] in _COUNTS
+        if is_count and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if is_count and not (type(value) is int and value > 0):
             raise Error(
                 f"The model's {fact} is {value!r} according to {witness}, and must be a whole "
                 "number above zero. Check that it belongs to this model."

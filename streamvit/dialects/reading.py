@@ -96,8 +96,8 @@ def _read(
     by_name = {tensor.name: tensor for tensor in stages.distinct(canonical)}
     absent = tuple(
         prefix
-        for prefix in table.kind.parts
-        if hints.allow_absent_parts and not any(name.startswith(prefix) for name in by_name)
+        for prefix in (table.kind.parts if hints.allow_absent_parts and table.kind.tower else ())
+        if not any(name.startswith(prefix) for name in by_name)
     )
     model = Model(table.kind, by_name, geometry.conclude(by_name), absent)
     model = model.holding(*_ties(model, may_assume=not hints.allow_absent_parts))

@@ -92,6 +92,7 @@ def test_a_stranger_gets_the_closest_dialect_and_what_did_not_fit():
 @pytest.mark.parametrize(
     ("weights", "options", "cause"),
     [
+        (timm_vit(), {"source_dialect": "timm"}, "Add a --target"),
         (timm_vit(), {"target": "tim"}, "Did you mean timm"),
         (timm_vit(), {"target": "llava-original"}, "The choices are"),
         (timm_vit(), {"target": "hf", "source_dialect": "mmsge"}, "Did you mean mmseg"),
