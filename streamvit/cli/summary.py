@@ -31,7 +31,7 @@ def print_summary(report: Report) -> None:
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     read_as = f", {report.model} in {report.source_dialect} names" if report.model else ""
     own_names = "names edited" if report.renamed else "names unchanged"
-    written_as = f"{report.target} names" if report.target else own_names
+    written_as = f"in {report.target} names" if report.target else own_names
     files = f", {len(report.files)} files" if len(report.files) > 1 else ""
     yield "Read", f"{report.source} ({report.source_format}{read_as})"
     yield "Wrote", f"{report.output} ({report.format}{files}, {written_as})"
