@@ -84,8 +84,8 @@ def load_into(
     return LoadReport(
         missing_keys=missing,
         unexpected_keys=unexpected,
-        generated={each.name: each.generated for each in pipeline.tensors if each.generated},
-        changed={each.name: each.changed for each in pipeline.tensors if each.changed},
+        generated=pipeline.generated,
+        changed=pipeline.changed,
         dropped={**opened.left_out, **pipeline.ledger.dropped},
         notes=[*opened.notes, *pipeline.ledger.notes, *notes],
     )

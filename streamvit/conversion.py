@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import cache
 
 from streamvit import outputs
 from streamvit.describing import describe
@@ -28,14 +29,15 @@ def run(
     started = time.monotonic()
     earlier = MemoryUse.now()
     source = open_source(parse_path("source", location), options.key)
+    read_config = cache(source.read_config)
     pipeline = build_pipeline(
-        source.tensors, source.read_config, options, needs_model=bool(output.pipeline)
+        source.tensors, read_config, options, needs_model=bool(output.pipeline)
     )
     tensors, ledger, translation = pipeline.tensors, pipeline.ledger, pipeline.translation
     counts = account(source.tensors, tensors, ledger)
 
     is_sharded = output.max_shard_size is not None
-    description = describe(translation, source.read_config() if is_sharded else None, options)
+    description = describe(translation, read_config() if is_sharded else None, options)
     laid_out = outputs.lay_out(pipeline, options, output, description.config, source.folder)
     # The index is published last.
     plan = [plan_file(*file) for file in {**laid_out.beside, **laid_out.weights}.items()]
@@ -67,8 +69,8 @@ def run(
         fused=counts["fused"],
         split=counts["split"],
         cast=counts["cast"],
-        generated={tensor.name: tensor.generated for tensor in tensors if tensor.generated},
-        changed={tensor.name: tensor.changed for tensor in tensors if tensor.changed},
+        generated=pipeline.generated,
+        changed=pipeline.changed,
         dropped={**source.left_out, **ledger.dropped},
         kept_unmapped=ledger.kept,
         bytes_written=sum(file.size for file in plan),

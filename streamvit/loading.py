@@ -16,7 +16,7 @@ from streamvit.errors import Error, listing
 from streamvit.lazy import boxes
 from streamvit.lazy.casts import CastOverflowError
 from streamvit.lazy.decoder import Decoder
-from streamvit.lazy.storage import FileBytes
+from streamvit.lazy.storage import checksums_of
 from streamvit.lazy.workspace import Workspace, allocate
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, overflow_error
@@ -86,10 +86,8 @@ def load(
         )
 
     fitted = [_fitted(tensors[name], parameters[name]) for name in tensors if name in parameters]
-    sources = (source for tensor in fitted for source in tensor.array.sources())
-    for checksum in dict.fromkeys(each.checksum for each in sources if isinstance(each, FileBytes)):
-        if checksum:
-            checksum.verify()
+    for checksum in checksums_of(each for tensor in fitted for each in tensor.array.sources()):
+        checksum.verify()
     memory = allocate(2 * _SLAB)
     for tensor in fitted:
         try:

@@ -40,6 +40,14 @@ class Pipeline:
     ledger: Ledger
     translation: Translation | None  # None where nothing depends on what the model is.
 
+    @property
+    def generated(self) -> dict[str, str]:
+        return {tensor.name: tensor.generated for tensor in self.tensors if tensor.generated}
+
+    @property
+    def changed(self) -> dict[str, str]:
+        return {tensor.name: tensor.changed for tensor in self.tensors if tensor.changed}
+
 
 def build_pipeline(
     source: Sequence[Tensor],

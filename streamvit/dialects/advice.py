@@ -1,12 +1,9 @@
 """What a target's table has to say of a model."""
 
-import re
 from collections.abc import Iterator
 
-from streamvit.dialects.model import Model, within
+from streamvit.dialects.model import QUOTED_FACT, Model, within
 from streamvit.dialects.rules import Table
-
-_FACT = re.compile(r"\{([\w.]+)\}")
 
 
 def refusals(model: Model, table: Table) -> Iterator[str]:
@@ -44,6 +41,6 @@ def _notes(model: Model, table: Table, *, refuses: bool) -> Iterator[str]:
 def _fill(text: str, scope: str, model: Model, table: Table) -> str | None:
     """None unless every fact that the text quotes is known."""
     facts = within(scope, model.facts)
-    if not all(fact in facts for fact in _FACT.findall(text)):
+    if not all(fact in facts for fact in QUOTED_FACT.findall(text)):
         return None
-    return _FACT.sub(lambda fact: str(table.spelled(fact[1], facts[fact[1]])), text)
+    return QUOTED_FACT.sub(lambda fact: str(table.spelled(fact[1], facts[fact[1]])), text)

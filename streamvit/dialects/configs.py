@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from streamvit.dialects.model import Model
+from streamvit.dialects.model import QUOTED_FACT, Model
 from streamvit.dialects.positions import ASK_FOR_GRID
 from streamvit.dialects.rules import Table
 from streamvit.dtypes import DType
@@ -15,7 +15,6 @@ from streamvit.dtypes import DType
 Config = Mapping[str, Any]
 Path = tuple[str, ...]
 
-_FACT = re.compile(r"\{([\w.]+)\}")
 _PRESENCE = re.compile(r"\{has ([\w.]+)\}")
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 
@@ -74,7 +73,7 @@ def in_dtype(config: Config, dtype: DType | None) -> Config:
 
 def _facts(table: Table) -> Iterator[tuple[Path, str]]:
     for path, leaf in table.config.items():
-        if fact := _FACT.fullmatch(str(leaf)):
+        if fact := QUOTED_FACT.fullmatch(str(leaf)):
             yield path, fact[1]
 
 
@@ -85,7 +84,7 @@ def _rendered(model: Model, table: Table) -> dict[Path, Any]:
     for path, leaf in table.config.items():
         if presence := _PRESENCE.fullmatch(str(leaf)):
             fields[path] = presence[1] in model.tensors
-        elif not (fact := _FACT.fullmatch(str(leaf))):
+        elif not (fact := QUOTED_FACT.fullmatch(str(leaf))):
             fields[path] = leaf
         elif fact[1] in facts:
             fields[path] = table.spelled(fact[1], facts[fact[1]])

@@ -1,5 +1,6 @@
 """A model in canonical form: its tensors, and what is known of it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,9 @@ from streamvit.tensor import Tensor
 
 # Such as "vision.width" or "heads". The values are JSON's.
 Facts = Mapping[str, Any]
+
+# As notes, remedies and config templates name one: "{width}".
+QUOTED_FACT = re.compile(r"\{([\w.]+)\}")
 
 
 @dataclass(frozen=True)

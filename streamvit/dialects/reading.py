@@ -114,8 +114,10 @@ def _scope_of(part: str, table: Table) -> str:
     kind = table.kind
     if not part:
         return kind.stack if kind.tower is None else kind.tower
-    if f"{part}." in kind.parts or (part == "vision" and kind.tower == ""):
-        return f"{part}." if f"{part}." in kind.parts else ""
+    if f"{part}." in kind.parts:
+        return f"{part}."
+    if part == "vision" and kind.tower == "":
+        return ""
     parts = ", ".join(prefix.removesuffix(".") for prefix in kind.parts) or "none"
     raise Error(f"--heads names the part {part!r}, and a {kind} has these: {parts}.")
 

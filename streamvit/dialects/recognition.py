@@ -35,18 +35,18 @@ class Recognition:
 
 def recognise(names: Sequence[str], tables: Sequence[Table]) -> Recognition:
     """The tables that know the most names; of equals, those that miss the least."""
-    best = Recognition((), ""), (-1, 0.0)
+    recognition, names_known, share_of_rules = Recognition((), ""), -1, 0.0
     for prefix in _prefixes([_WRAPPERS.sub("", name) for name in names]):
         unwrapped = map(Recognition((), prefix).unwrap, names)
         counts = Counter(spelling for name in unwrapped for spelling, _ in patterns.readings(name))
         fits = [_fit(table, counts) for table in tables]
-        if max(fits)[0] > best[1][0]:
-            tied = [table for table, fit in zip(tables, fits, strict=True) if fit == max(fits)]
-            best = Recognition(sorted(tied, key=lambda table: table.borrows), prefix), max(fits)
-        if best[1][0] == len(names):
+        best = max(fits)
+        if best[0] > names_known:
+            names_known, share_of_rules = best
+            tied = [table for table, fit in zip(tables, fits, strict=True) if fit == best]
+            recognition = Recognition(sorted(tied, key=lambda table: table.borrows), prefix)
+        if names_known == len(names):
             break
-
-    recognition, (names_known, share_of_rules) = best
     # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
     if names_known > len(names) / 2 or share_of_rules > 1 / 2:
         return recognition

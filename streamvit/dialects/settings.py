@@ -8,6 +8,7 @@ from typing import Any
 from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.syntax import Document
 from streamvit.errors import Error, choose
+from streamvit.values import parse_count
 
 _LARGEST_COUNT = 1 << 16
 
@@ -32,11 +33,7 @@ def _value(name: str, declaration: Document, text: str) -> str | int | float:
             return text
         raise Error(f"--set {name} takes letters, digits and . _ / -, not {text!r}.")
     if kind == "count":
-        if re.fullmatch(r"[0-9]{1,9}", text) and 1 <= int(text) <= _LARGEST_COUNT:
-            return int(text)
-        raise Error(
-            f"--set {name} takes a whole number from 1 to {_LARGEST_COUNT:,}, not {text!r}."
-        )
+        return parse_count(f"--set {name}", text, _LARGEST_COUNT)
     try:
         if isfinite(number := float(text)) and number > 0:
             return number

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from streamvit.formats.base import Data, Late, Segment, size_of
 from streamvit.lazy.encoded import Encoded
-from streamvit.lazy.storage import Checksum, Extents, FileBytes
+from streamvit.lazy.storage import Extents
 from streamvit.tensor import Tensor
 
 
@@ -16,11 +16,6 @@ class Placement:
 
     def encodings(self) -> Iterator[Encoded]:
         return (each for each in self.tensor.array.sources() if isinstance(each, Encoded))
-
-    def checksums(self) -> Iterator[Checksum]:
-        for source in self.tensor.array.sources():
-            if isinstance(source, FileBytes) and source.checksum:
-                yield source.checksum
 
 
 @dataclass(frozen=True)

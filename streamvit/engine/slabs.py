@@ -19,7 +19,7 @@ from streamvit.engine.writer import Writer
 from streamvit.lazy import boxes
 from streamvit.lazy.casts import CastOverflowError
 from streamvit.lazy.decoder import Decoder
-from streamvit.lazy.storage import Checksum
+from streamvit.lazy.storage import Checksum, checksums_of
 from streamvit.lazy.workspace import Buffer, Workspace, bytes_of
 from streamvit.tensor import Tensor, overflow_error
 
@@ -67,11 +67,13 @@ def fill_files(
 ) -> None:
     """Write and sync every file. Meanwhile one thread checks the source's own checksums."""
     placements = [placement for file in plan for placement in file.placements]
-    checksums = dict.fromkeys(each for placement in placements for each in placement.checksums())
+    checksums = checksums_of(
+        each for placed in placements for each in placed.tensor.array.sources()
+    )
     total = sum(placement.tensor.nbytes for placement in placements)
     done = 0
     with Decoder(folder) as decoder, Workers(budget) as workers:
-        verification = workers.submit(partial(_verify, workers.stopping, list(checksums)))
+        verification = workers.submit(partial(_verify, workers.stopping, checksums))
 
         def advance(slab: Slab) -> None:
             nonlocal done

@@ -206,6 +206,12 @@ class HeldBytes:
 Seekable = FileBytes | HeldBytes
 
 
+def checksums_of(sources: Iterable[Source]) -> list[Checksum]:
+    """Each once, although many tensors may be views of the bytes that it covers."""
+    found = (source.checksum for source in sources if isinstance(source, FileBytes))
+    return list(dict.fromkeys(filter(None, found)))
+
+
 def _check_part(data: Seekable, start: int, size: int) -> None:
     if not 0 <= start <= start + size <= data.size:
         raise data.file.damaged("one of its parts lies outside the bytes that should hold it")

@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     clip,
     filled,
     mae_pretraining,
+    read,
     refusal,
     save,
     save_shards,
@@ -188,11 +189,11 @@ def test_one_file_has_no_config_so_the_summary_says_what_to_set():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_config_that_does_not_fit(fields, cause):
-    weights = {each.name: each.numpy() for each in streamvit.stream(timm_vit(), target="hf")}
+    weights = read(timm_vit(), target="hf")
     assert cause in refusal(save_shards(weights, config=fields), target="timm")
 
 
 def test_whole_numbers_with_a_point():
-    weights = {each.name: each.numpy() for each in streamvit.stream(timm_vit(), target="hf")}
+    weights = read(timm_vit(), target="hf")
     source = save_shards(weights, config={"hidden_size": 12.0, "num_attention_heads": 3.0})
     assert "num_heads=3," in " ".join(streamvit.convert(source, "out.pth", target="mmseg").notes)
