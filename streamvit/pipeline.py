@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from streamvit import frames, renaming, stages
+from streamvit import frames, quantisation, renaming, stages
 from streamvit.dialects import positions
 from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.configs import Config
@@ -59,15 +59,23 @@ def build_pipeline(
     ledger = Ledger()
     tensors = renaming.choose_tensors(source, options.only, options.drop, ledger)
     tensors = renaming.rename(tensors, options.rename)
+    layers = (
+        quantisation.find_layers(tensors, read_config) if options.target or options.dtype else []
+    )
+    if options.dtype:
+        ledger.notes.extend(quantisation.check_cast(layers, options.dtype))
     # Widening comes before any arithmetic, and rounding after it.
     tensors = list(stages.cast(tensors, options.dtype if options.dtype is DType.FLOAT32 else None))
     tensors = list(frames.fit_frames(tensors, options.frames, options.inflate))
 
     translation = None
     if options.target:
-        reading = _read(tensors, read_config(), options)
-        translation = _translate(reading, options.target, options, ledger)
-        tensors = list(stages.distinct(_write(translation, options, ledger)))
+        config = read_config()
+        with quantisation.explaining_misfit(layers):
+            reading = _read(tensors, config, options)
+            translation = _translate(reading, options.target, options, ledger)
+            tensors = list(stages.distinct(_write(translation, options, ledger)))
+        quantisation.check_written(layers, tensors)
     elif needs_model or options.image_size:
         reading = _read(tensors, read_config(), options)
         model = _resize(reading.model, reading.table, options)
