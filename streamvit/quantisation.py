@@ -74,9 +74,7 @@ def _method(parts: _Parts, read_config: Callable[[], Mapping[str, Any]]) -> str 
     if not method and packed and any(map(_SCALE.fullmatch, parts.keys() - {packed})):
         method = "scaled float8" if parts[packed].dtype.is_float8 else "scaled integers"
     stated = _stated_method(read_config()) if method or packed else None
-    if method and stated and not method.lower().startswith(stated.lower()):
-        return f"{method}; config.json says {stated}"
-    return method or stated
+    return f"{method}; config.json says {stated}" if method and stated else method or stated
 
 
 def _is_packed(name: str, tensor: Tensor) -> bool:

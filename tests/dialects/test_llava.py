@@ -32,66 +32,16 @@ def test_mindformers_names_are_read_too():
     assert (report.source_dialect, report.split, report.fused) == ("mindspore", 18, 0)
 
 
-@pytest.mark.parametrize(
-    ("config", "reason"),
-    [
-        (None, "taken to be tied"),
-        ({"tie_word_embeddings": True}, "it is tied"),
-        ({"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}}, "is tied"),
-    ],
-)
-def test_a_tied_head_is_written_out(config, reason):
-    weights = without(llava(), "lm_head")
-    report = streamvit.convert(save_shards(weights, config=config), "out.npz", target="mindspore")
-    assert_same(dict(np.load("out.npz")), expected.mindformers_llava(weights))
-    assert list(report.generated) == ["language_model.lm_head.weight"]
-    assert reason in report.generated["language_model.lm_head.weight"]
-
-
-def test_a_tie_works_from_the_head_too():
-    source = save_shards(without(llava(), "embed_tokens"), config={"tie_word_embeddings": True})
-    embedding = read(source, target="hf")["language_model.model.embed_tokens.weight"]
-    np.testing.assert_array_equal(embedding, llava()["language_model.lm_head.weight"])
-
-
 def test_an_untied_head_is_not_invented():
     source = save_shards(without(llava(), "lm_head"), config={"tie_word_embeddings": False})
     assert "lacks 'language_model.lm_head.weight'" in refusal(source, target="mindspore")
 
 
-def test_old_buffers_are_dropped_and_reported():
-    buffers = {
-        f"{TOWER}embeddings.position_ids": np.arange(5)[None],
-        "language_model.model.layers.0.self_attn.rotary_emb.inv_freq": ONES,
-    }
-    report = streamvit.convert(save(llava() | buffers), "out.npz", target="hf")
-    assert sorted(report.dropped) == sorted(buffers)
-    assert_same(dict(np.load("out.npz")), llava())
-
-
-def test_unmapped_tensors():
-    stray = {"language_model.model.layers.0.self_attn.q_proj.wieght": ONES}
-    source = save(llava() | stray)
-    message = refusal(source, target="hf")
-    assert "wieght" in message
-    assert "layers.{i}.self_attn.q_proj.weight" in message
-    assert "--unmapped" in message
-
-    kept = streamvit.convert(source, "kept.npz", target="hf", unmapped="keep")
-    assert_same(dict(np.load("kept.npz")), llava() | stray)
-    dropped = streamvit.convert(source, "dropped.npz", target="hf", unmapped="drop")
-    assert_same(dict(np.load("dropped.npz")), llava())
-    assert list(kept.kept_unmapped) == list(dropped.dropped) == list(stray)
-
-
 @pytest.mark.parametrize(
     ("weights", "cause"),
     [
-        (without(llava(), f"{TOWER}encoder.layers.1.self_attn.k_proj.w"), "1.self_attn.k_proj.w"),
-        (without(llava(), "encoder.layers.1."), "encoder.layers.1.layer_norm1.weight"),
         (llava() | {f"{TOWER}encoder.layers.999999.mlp.fc2.bias": ONES}, "layers.3."),
         (in_layout(without(llava(), TOWER), "original"), "lacks 'model.vision_tower."),
-        (llava() | {f"{TOWER}embeddings.patch_embedding.bias": ONES}, "SigLIP"),
         (without(llava(), "embed_tokens"), "lacks 'language_model.model.embed_tokens"),
         (
             llava() | filled({f"{PROJECTOR}.weight": (7, 16), f"{PROJECTOR}.bias": (7,)}),

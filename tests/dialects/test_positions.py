@@ -101,7 +101,6 @@ def test_an_open_grid_converts_while_nothing_depends_on_it():
 @pytest.mark.parametrize(
     ("rows", "options", "cause"),
     [
-        (13, {"image_size": 16}, "--grid"),
         (13, {"target": "big-vision", "heads": 3}, "--grid"),
         (13, {"target": "torchvision"}, "square"),
         (13, {"image_size": 16, "grid": "5x5"}, "Check --grid"),

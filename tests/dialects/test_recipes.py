@@ -76,12 +76,6 @@ def test_names_that_two_dialects_read_differently():
     np.testing.assert_array_equal(swapped[name.format("query")], plain[name.format("key")])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_as_windows_saves_it(encoding):
-    Path("Mine É.TOML").write_bytes('extends = "TIMM"\r\n# é\r\n'.encode(encoding))
-    assert_same(read(timm_vit(), target="mine é", recipe="Mine É.TOML"), timm_vit())
-
-
 @pytest.mark.parametrize("section", ["tensors", "models.vit.tensors"])
 @pytest.mark.parametrize(
     ("pattern", "rule", "cause"),

@@ -28,27 +28,6 @@ def test_each_dialect_is_recognised_from_its_names(dialect):
     assert report.unchanged == report.tensors_read
 
 
-@pytest.mark.parametrize(
-    "prefix", ["module.", "_orig_mod.", "module._orig_mod.", "model.backbone."]
-)
-def test_wrappers_are_taken_off_and_reported(prefix):
-    weights = {
-        name.replace(".attn.", "._fsdp_wrapped_module.attn."): value
-        for name, value in under(prefix, timm_vit()).items()
-    }
-    report = streamvit.convert(save(weights), "out.npz", target="timm")
-    assert_same(dict(np.load("out.npz")), timm_vit())
-    assert "'_fsdp_wrapped_module.' off" in report.notes[0]
-    assert prefix.split(".")[0] in report.notes[0]
-
-
-def test_a_wrapper_hides_no_collision():
-    weights = timm_vit() | under("_orig_mod.", filled({"cls_token": (1, 1, 12)}))
-    assert "would both become" in refusal(save(weights), target="hf")
-    weights = under("module.", timm_vit()) | filled({"cls_token": (1, 1, 12)})
-    assert "The model is under 'module.'" in refusal(save(weights), target="hf")
-
-
 @pytest.mark.parametrize("prefix", ["", "params/img/", "opt/target/"])
 def test_big_visions_stacked_blocks(prefix):
     apart = read(timm_vit(3), target="big-vision", heads=3)
@@ -101,8 +80,6 @@ def test_a_stranger_gets_the_closest_dialect_and_what_did_not_fit():
         (timm_vit(), {"target": "jax", "heads": "many"}, "whole number"),
         (timm_vit(), {"target": "timm", "set": "batch=1"}, "has no settings"),
         (timm_vit(), {"target": "mmseg", "set": "prefix=(a|b)"}, "takes letters"),
-        (timm_vit(dist_token=(1, 1, 12)), {"target": "hf"}, "distilled"),
-        (timm_vit(reg_token=(1, 2, 12)), {"target": "mmseg"}, "no place for 'reg_token'"),
         (without(timm_vit(), "head.bias"), {"target": "hf"}, "lacks 'head.bias'"),
         (clip(), {"target": "torchvision"}, "no place for 'visual.ln_pre."),
         (llava(), {"target": "timm"}, "take the vision part with --only"),

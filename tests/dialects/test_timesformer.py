@@ -85,17 +85,6 @@ def test_frames_generates_the_temporal_weights(dtype):
     assert report.generated.keys() == new.keys()
 
 
-@pytest.mark.parametrize("frames", [None, 4])
-def test_an_output_fed_back_in_does_not_change(frames):
-    written = read(clip(), target="timesformer", frames=4)
-    written |= filled({"visual.temporal_embed": (1, 4, 12), "visual.prompt_embed": (1, 4, 12)})
-    written |= filled({f"visual.blocks.{block}.alpha_timeattn": () for block in (0, 1)})
-    report = streamvit.convert(save(written), "out.npz", target="timesformer", frames=frames)
-    assert_same(dict(np.load("out.npz")), written)
-    assert report.unchanged == len(written)
-    assert "no place for 'visual." in refusal("out.npz", target="open-clip")
-
-
 @given(
     before=st.integers(1, 40),
     frames=st.integers(1, 90),

@@ -52,8 +52,3 @@ def test_what_a_target_needs_or_cannot_hold():
     assert "jax needs 'embedding/bias'" in refusal(source, target="jax", heads=3)
     source = save(weights | dict.fromkeys(["ln_pre.weight", "ln_pre.bias"], weights["ln1.bias"]))
     assert "no place for 'ln_pre." in refusal(source, target="jax", heads=3, unmapped="drop")
-
-
-def test_a_resnet_stem_is_refused():
-    source = save(jax_vit() | {"block1/unit1/conv1/kernel": np.ones(3)})
-    assert "ResNet stem" in refusal(source, target="mmseg", unmapped="drop")

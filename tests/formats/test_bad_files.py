@@ -21,18 +21,6 @@ ROUNDS = int(os.environ.get("CORRUPTION_ROUNDS", 500))
 FOLDERS = ("orbax", "distributed")
 
 
-@pytest.mark.parametrize("saver", [name for name in SAVERS if not name.startswith(FOLDERS)])
-def test_a_file_one_byte_short(saver):
-    path = saved(saver, WEIGHTS)
-    size = path.stat().st_size
-    os.truncate(path, size - 1)
-    message = refusal(path)
-    assert str(path.absolute()) in message
-    assert "truncated" in message
-    if saver in ("safetensors", "mindspore", "torch legacy", "flax"):  # The others do not say.
-        assert f"{size} bytes, and has {size - 1}" in message
-
-
 def corruptions(content, generator, count):
     for _ in range(count // 5):
         yield content[: generator.randrange(len(content))]

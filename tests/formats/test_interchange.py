@@ -59,13 +59,6 @@ def test_rare_dtypes(format):
     assert_same(read(f"out{suffix}"), weights)
 
 
-@pytest.mark.parametrize("output", ["out.ckpt", "out.npz"])
-def test_a_dtype_that_the_format_cannot_hold(output):
-    message = refusal(save(of_dtypes("float8_e5m2")), output)
-    assert "'in_float8_e5m2'" in message
-    assert "safetensors, torch" in message
-
-
 @pytest.mark.parametrize("format", [name for name in LOADERS if name != "orbax"])
 def test_any_format_makes_a_folder_of_shards(format):
     weights = filled({"a": (100,), "b": (100,), "c": (400,), "d": (10,), "e": (10,)})
@@ -98,22 +91,6 @@ def test_mindspore_loads_our_safetensors():
     streamvit.convert(save(weights), "out.safetensors")
     loaded = mindspore.load_checkpoint("out.safetensors", format="safetensors")
     assert_same({name: value.asnumpy() for name, value in loaded.items()}, weights)
-
-
-@pytest.mark.parametrize("saver", [name for name in SAVERS if name.startswith(("npz", "pickle"))])
-def test_any_order_and_byte_order_of_a_numpy_array(saver):
-    values = np.arange(24_000.0).reshape(20, 30, 40)
-    weights = {
-        "fortran": np.asfortranarray(values),
-        "permuted": values.transpose(1, 2, 0),
-        "stepped": values[::2, 1:, ::3],
-        "big": values.astype(">f4").T,
-        "big complex": (values[0] * (1 + 2j)).astype(">c8"),
-        "scalar": np.float32(3),
-    }
-    streamvit.convert(saved(saver, weights), "out.safetensors")
-    native = {k: np.asarray(v, v.dtype.newbyteorder("=")) for k, v in weights.items()}
-    assert_same(LOADERS["safetensors"][1]("out.safetensors"), native)
 
 
 @pytest.mark.parametrize("format", ["flax", "orbax"])

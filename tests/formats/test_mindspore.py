@@ -64,11 +64,3 @@ def test_other_spellings_of_a_shape(axes, shape):
     expected = {"x": np.full(shape, 7, np.int8)}
     assert_same(load_in_mindspore("in.ckpt"), expected)
     assert_same(read("in.ckpt"), expected)
-
-
-def test_an_empty_vector_is_refused():
-    assert "as a scalar" in refusal(save({"x": np.zeros(0)}), "out.ckpt")
-
-
-def test_an_encrypted_file_is_named():
-    assert "encrypted" in refusal(save_checkpoint(WEIGHTS, enc_key=b"0123456789abcdef"))

@@ -15,14 +15,6 @@ def edit_index(**placed):
     INDEX.write_text(json.dumps({"weight_map": index["weight_map"] | placed}))
 
 
-def test_the_index_decides_which_files_count():
-    folder = save_shards(WEIGHTS)
-    save({"stray": WEIGHTS["a"]}, "in/consolidated.safetensors")
-    (folder / "pytorch_model.bin.index.json").write_text("{}")
-    assert_same(read(folder), WEIGHTS)
-    assert_same(read(INDEX), WEIGHTS)
-
-
 def test_clutter_and_links_beside_a_single_file():
     Path("modèle 1").mkdir()
     Path("modèle 1/Model.SafeTensors").symlink_to(save(WEIGHTS, "blobs/0a1b").absolute())
@@ -37,23 +29,6 @@ def test_numbered_shards_need_no_index_but_must_all_be_there():
     assert_same(read(folder), WEIGHTS)
     (folder / "model-00003-of-00003.safetensors").unlink()
     assert "model-00003-of-00003" in refusal(folder)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_index_saved_on_windows(encoding):
-    folder = save_shards(WEIGHTS)
-    text = json.dumps(json.loads(INDEX.read_text()), indent=2)
-    INDEX.write_text(text, encoding, newline="\r\n")
-    assert_same(read(folder), WEIGHTS)
-
-
-def test_every_absent_shard_is_named():
-    folder = save_shards(WEIGHTS)
-    names = [f"model-0000{number}-of-00003.safetensors" for number in (1, 3)]
-    for name in names:
-        (folder / name).unlink()
-    message = refusal(folder)
-    assert all(name in message for name in names)
 
 
 @pytest.mark.parametrize("shard", ["../out.safetensors", "/etc/hostname", "..\\x", "a\0b", 7])

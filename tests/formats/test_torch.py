@@ -1,14 +1,11 @@
-import argparse
 import os
 import pickle
 import subprocess
 import sys
 import zipfile
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import omegaconf
 import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
@@ -17,25 +14,7 @@ from torch import nn
 import streamvit
 from tests.support import expected
 from tests.support.checkpoints import assert_same, in_layout, llava, read, refusal
-from tests.support.frameworks import from_torch, load_in_mindspore, to_torch
-
-
-@pytest.fixture(params=["zip", "legacy", "protocol 5"])
-def torch_save(request):
-    def save(value):
-        options = {"_use_new_zipfile_serialization": request.param == "zip"}
-        torch.save(value, "in.pt", pickle_protocol=5 if "5" in request.param else 2, **options)
-        return "in.pt"
-
-    return save
-
-
-def arrays(state):
-    return {name: from_torch(tensor) for name, tensor in state.items()}
-
-
-class Tagged(torch.Tensor):
-    pass
+from tests.support.frameworks import TORCH_FORMS, arrays, load_in_mindspore, to_torch, torch_saved
 
 
 class Network(nn.Module):
@@ -52,62 +31,12 @@ class Network(nn.Module):
         return self.model(x) * self.scale + self.mean + self.plain
 
 
-def test_views_give_their_logical_values(torch_save):
-    base = torch.arange(120.0).reshape(2, 3, 4, 5)
-    noted = nn.Parameter(base[0].clone())
-    noted.note = "state"
-    numbers = torch.tensor([1 + 2j, 3 - 4j])
-    state = {
-        "whole": base,
-        "tied": base,
-        "second half": base[1],
-        "transposed": base[0, 0].T,
-        "stepped": base[:, ::2, 1:, 1::3],
-        "channels last": base.contiguous(memory_format=torch.channels_last),
-        "expanded": base[0, 0, 0].expand(3, 5),
-        "overlapping": base.flatten().unfold(0, 4, 1),
-        "parameter": nn.Parameter(base * 2),
-        "parameter with state": noted,
-        "subclass": base.as_subclass(Tagged),
-        "conjugate": numbers.conj(),
-        "negative": numbers.clone().conj().imag,
-        "negative integers": torch._neg_view(torch.arange(3)),
-    }
-    streamvit.convert(torch_save(state), "out.npz")
-    assert_same(dict(np.load("out.npz")), arrays(state))
-
-
-def test_a_training_checkpoint_runs_no_code(torch_save):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, ("ran",)
-
-    network = Network()
-    optimizer = torch.optim.Adam(network.parameters())
-    network(torch.randn(4, 2)).sum().backward()
-    optimizer.step()
-    checkpoint = {
-        "optimizer": optimizer.state_dict(),
-        "model": network.state_dict(),
-        "args": argparse.Namespace(lr=1, path=Path("a"), seen={1, (2, 3)}, huge=1 << 4000),
-        "config": omegaconf.OmegaConf.create({"a": {"b": [1, 2, {"c": None}]}}),
-        "history": defaultdict(list, {(0, 1): [np.float64(0.5), b"raw" * 5000, "long" * 5000]}),
-        "sparse": torch.eye(2).to_sparse(),
-        "trap": Trap(),
-    }
-    report = streamvit.convert(torch_save(checkpoint), "out.npz")
-    assert_same(dict(np.load("out.npz")), arrays(network.state_dict()))
-    assert not Path("ran").exists()
-    assert report.dropped["optimizer.state.0.exp_avg"] == "outside 'model'"
-    assert report.tensors_read == report.tensors_written + len(report.dropped)
-    assert "under 'model', and not 'optimizer', 'args'" in report.notes[0]
-
-
-def test_a_whole_pickled_module_gives_its_state_dict(torch_save):
+@pytest.mark.parametrize("form", TORCH_FORMS)
+def test_a_whole_pickled_module_gives_its_state_dict(form):
     network = nn.ModuleDict({"model": nn.Linear(2, 2), "norm": nn.BatchNorm1d(2)})
     network.register_buffer("cache", torch.ones(1), persistent=False)
-    assert_same(read(torch_save(network)), arrays(network.state_dict()))
-    assert_same(read(torch_save({"ema": network, "epoch": 1})), arrays(network.state_dict()))
+    assert_same(read(torch_saved(form, network)), arrays(network.state_dict()))
+    assert_same(read(torch_saved(form, {"ema": network, "epoch": 1})), arrays(network.state_dict()))
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -115,23 +44,6 @@ def test_torchscript_gives_the_names_of_state_dict(traced):
     network = Network().eval()
     (torch.jit.trace(network, torch.ones(1, 2)) if traced else torch.jit.script(network)).save("in")
     assert_same(read("in"), arrays(torch.jit.load("in").state_dict()))
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
-        (lambda: torch.empty(2, device="meta"), "meta device"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "quantised"),
-        (lambda: torch.ones(2).untyped_storage(), "bare storage"),
-        (lambda: np.array([{}]), "'|O"),
-        (lambda: np.ma.array([1.0]), "plain NumPy array"),
-    ],
-)
-def test_a_tensor_that_cannot_be_decoded_is_never_omitted(torch_save, make, cause):
-    message = refusal(torch_save({"fine": torch.ones(1), "odd": make()}))
-    assert "'odd'" in message
-    assert cause in message
 
 
 def test_a_whole_module_reports_or_refuses_what_it_leaves():

@@ -39,7 +39,7 @@ def test_ties_subnormals_infinities_and_nans(source, dtype):
     assert_casts_as_torch_does(values, dtype)
 
 
-def test_an_overflow_names_the_tensor_and_its_largest_value():
+def test_an_overflow_names_the_largest_value_of_all_its_slabs():
     values = np.ones(9_000_000, np.float32)
     values[[1, 2, 5_000_000, -1]] = [70_000, np.inf, -123_456, 80_000]
     message = refusal(save({"fine": values[:1], "large": values}), dtype="fp16")

@@ -1,5 +1,6 @@
 """Every format, saved and loaded by its own library."""
 
+import json
 import pickle
 import shutil
 from functools import partial
@@ -20,7 +21,17 @@ from tests.support.frameworks import from_torch, load_in_mindspore, load_in_torc
 
 
 def _tensors(weights):
-    return {name: to_torch(value) for name, value in weights.items()}
+    """Tensors stay as they are, nesting is kept, and one array under two names is one tensor."""
+    made = {}
+
+    def converted(value):
+        if isinstance(value, dict):
+            return {name: converted(each) for name, each in value.items()}
+        if id(value) not in made:
+            made[id(value)] = value if isinstance(value, torch.Tensor) else to_torch(value)
+        return made[id(value)]
+
+    return converted(weights)
 
 
 def _save_mindspore(weights, path):
@@ -33,7 +44,7 @@ def _save_mindspore(weights, path):
 
     entries = [{"name": name, "data": tensor(value)} for name, value in weights.items()]
     mindspore.save_checkpoint(entries, f"{path}.ckpt")
-    path.with_suffix(".ckpt").rename(path)
+    Path(f"{path}.ckpt").rename(path)
 
 
 def _save_npz(savez, weights, path):
@@ -84,12 +95,36 @@ SAVERS = {
     "orbax plain": partial(_save_orbax, use_ocdbt=False),
     "orbax plain zarr3": partial(_save_orbax, use_ocdbt=False, use_zarr3=True),
 }
+FILE_SAVERS = [name for name in SAVERS if not name.startswith(("orbax", "distributed"))]
+ONE_OF_EACH = [
+    "safetensors",
+    "mindspore",
+    "npz",
+    "torch",
+    "distributed",
+    "flax",
+    "pickle 5",
+    "orbax",
+]
 CANNOT_SAVE_EMPTY = [name for name in SAVERS if name.startswith(("mindspore", "orbax"))]
 
 
 def saved(saver, weights, path="in"):
     SAVERS[saver](weights, Path(path))
     return Path(path)
+
+
+def saved_as_model(saver, weights, config=None):
+    """A model folder, whose one file has its format's suffix."""
+    if saver in FILE_SAVERS:
+        Path("in").mkdir()
+        suffix, _ = LOADERS[saver.split()[0].removesuffix("script")]
+        saved(saver, weights, f"in/model{suffix}")
+    else:
+        saved(saver, weights)
+    if config is not None:
+        Path("in/config.json").write_text(json.dumps(config))
+    return Path("in")
 
 
 def with_zarr(values, driver, **metadata):

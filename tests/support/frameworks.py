@@ -1,8 +1,12 @@
 """Load outputs in the real frameworks, and hand their bits over as NumPy arrays."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import torch
+
+TORCH_FORMS = ["zip", "legacy", "protocol 5"]
 
 
 def numpy_dtype(name):
@@ -22,6 +26,16 @@ def to_torch(array):
         return torch.empty(array.shape, dtype=dtype)
     raw = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
     return torch.from_numpy(raw).view(dtype).reshape(array.shape)
+
+
+def arrays(state):
+    return {name: from_torch(tensor) for name, tensor in state.items()}
+
+
+def torch_saved(form, value):
+    options = {"_use_new_zipfile_serialization": form == "zip"}
+    torch.save(value, "in.pt", pickle_protocol=5 if "5" in form else 2, **options)
+    return Path("in.pt")
 
 
 def load_in_torch(path, **options):
