@@ -2,7 +2,7 @@ PYTHON ?= python3
 MICROMAMBA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-vision lint bench clean
+.PHONY: demo test test-vision lint bench bench-scaling fuzz clean
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
@@ -22,6 +22,12 @@ lint: .venv/.installed-test
 bench: .venv/.installed
 	$(BIN)/python -m bench $(ARGS)
 
+bench-scaling: .venv/.installed-test
+	$(BIN)/python -m bench.scaling $(ARGS)
+
+fuzz: .venv/.installed-fuzz
+	$(BIN)/python -m fuzz $(ARGS)
+
 clean:
 	rm -rf .venv .venv-vision scratch
 
@@ -35,6 +41,10 @@ $(BIN)/pip:
 .venv/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@ .venv/.installed
+
+.venv/.installed-fuzz: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[fuzz]'
+	touch $@ .venv/.installed-test .venv/.installed
 
 .venv-vision/bin/pip:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-vision --channel conda-forge \
