@@ -5,6 +5,8 @@ from functools import partial
 from math import prod
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from streamvit.dtypes import DType
 from streamvit.formats import headers
 from streamvit.formats.stores import brief
@@ -13,7 +15,7 @@ from streamvit.lazy.boxes import Shape
 from streamvit.lazy.encoded import Encoded
 from streamvit.lazy.storage import Seekable
 from streamvit.lazy.workspace import bytes_of
-from streamvit.sizes import KIB, MIB
+from streamvit.sizes import KIB, MIB, show_size
 
 _PIECE = 128 * KIB
 _TENSORSTORE_AT_WORK = 16 * MIB
@@ -30,7 +32,7 @@ def decoded_whole(
     size = prod(shape) * dtype.size
     # The codec's output, tensorstore's chunk and the array that it returns may all stand at once.
     memory = value.size + 3 * size + _TENSORSTORE_AT_WORK
-    data = Encoded(value, partial(_decode, metadata), memory, name, size)
+    data = Encoded(value, partial(_decode, metadata, size), memory, name, size)
     return headers.dense(name, dtype, shape, data)
 
 
@@ -42,7 +44,11 @@ def _open(metadata: Mapping[str, Any]) -> Any:
     return tensorstore.open(spec, create=True).result()
 
 
-def _decode(metadata: Mapping[str, Any], stream: BinaryIO) -> Iterator[bytes]:
+def _decode(metadata: Mapping[str, Any], size: int, stream: BinaryIO) -> Iterator[bytes]:
+    try:
+        np.empty(size, np.uint8)  # Where tensorstore cannot have this, it ends the process.
+    except MemoryError:
+        raise ValueError(f"there is no memory for its chunk of {show_size(size)}") from None
     try:
         array = _open(metadata)
         array.kvstore[".".join("0" * array.rank) or "0"] = stream.read()
