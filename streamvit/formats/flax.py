@@ -29,7 +29,11 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    return Contents(list(_entries(file, (), msgpack.load(FileBytes.whole(file)))))
+    tree = msgpack.load(FileBytes.whole(file))
+    entries = list(headers.bounded(file, _entries(file, (), tree)))
+    tensors = sum(entry.describe is not None for entry in entries)
+    headers.check_limit(file, "tensors", tensors, headers.MOST_ENTRIES)
+    return Contents(entries)
 
 
 def _entries(file: File, keys: Keys, node: Any) -> Iterator[Entry]:

@@ -3,37 +3,73 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from streamvit.dtypes import DType
 from streamvit.errors import Error
+from streamvit.formats.base import Entry
 from streamvit.lazy.adjusted import Adjusted
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.encoded import Blob, Encoded
 from streamvit.lazy.storage import File, FileBytes, Seekable
 from streamvit.sizes import MIB
 
-MOST_HEADER_BYTES = 32 * MIB
+MOST_HEADER_BYTES = 100_000_000  # As in the safetensors library.
 MOST_ENTRIES = 500_000
 MOST_NAME_BYTES = 1024
 MOST_AXES = 32
 MOST_DEPTH = 100
+# Over all the files of a checkpoint.
+MOST_ENTRIES_IN_ALL = 2_000_000
+MOST_CHUNKS_IN_ALL = 4_000_000
+MOST_LETTERS_IN_ALL = 128 * MIB
 
 
 def check_limit(source: File | str, what: str, count: int, limit: int) -> None:
     if count > limit:
-        raise Error(
-            f"{source} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
-            "most. If it is not damaged, save it again within that limit."
-        )
+        raise _past_limit(source, what, count, limit)
+
+
+def _past_limit(source: File | str, what: str, count: int, limit: int) -> Error:
+    return Error(
+        f"{source} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
+        "most. If it is not damaged, save it again within that limit."
+    )
 
 
 def check_depth(source: File | str, depth: int) -> None:
     check_limit(source, "levels of nesting or more", depth, MOST_DEPTH)
+
+
+@dataclass(slots=True)
+class Tally:
+    """A limit on a sum, for work that a file can ask for again and again in a few bytes."""
+
+    source: File | str
+    what: str
+    limit: int
+    count: int = 0
+
+    def add(self, count: int) -> None:
+        self.count += count
+        if self.count > self.limit:
+            raise _past_limit(self.source, f"{self.what} or more", self.count, self.limit)
+
+
+def bounded(source: File | str, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A branch's key is stored once, and is a part of every name below it."""
+    count = Tally(source, "entries", MOST_ENTRIES_IN_ALL)
+    letters = Tally(source, "characters in its names", MOST_LETTERS_IN_ALL)
+    for entry in entries:
+        check_depth(source, len(entry.keys))
+        count.add(1)
+        letters.add(sum(map(len, entry.keys)) + len(entry.keys))
+        yield entry
 
 
 def head(data: Blob, count: int) -> bytes:
@@ -98,7 +134,21 @@ def parse_json(file: File, raw: bytes) -> dict[str, Any]:
         raise file.damaged(f"its JSON is not valid ({error})") from None
     if not isinstance(parsed, dict):
         raise file.damaged("its JSON is not an object")
+    _check_nesting(file, parsed)
     return parsed
+
+
+def _check_nesting(file: File, root: Any) -> None:
+    level, depth = [root], 0
+    while level:
+        depth += 1
+        check_depth(file, depth)
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, (dict, list))
+        ]
 
 
 def check_name(source: File | str, name: str) -> None:

@@ -26,7 +26,6 @@ _SHORT = {
     **{0xA0 + length: ("text", length) for length in range(32)},
     **{0xD4 + power: ("extension", 1 << power) for power in range(5)},
 }
-_MOST_VALUES = 4 * headers.MOST_ENTRIES
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +48,10 @@ class _Parser:
         self._data = data
         self._file = data.file
         self._stream = stream
-        self._count = 0
+        self._values = headers.Tally(data.file, "values", headers.MOST_ENTRIES_IN_ALL)
 
     def value(self, depth: int) -> Any:
-        self._count += 1
-        headers.check_limit(self._file, "values or more", self._count, _MOST_VALUES)
+        self._values.add(1)
         headers.check_depth(self._file, depth)
         code = self._number("B")
         if code < 0x80 or code >= 0xE0:

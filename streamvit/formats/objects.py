@@ -1,20 +1,33 @@
-"""Find the tensors in a graph of unpickled objects, however deep in unknown classes they lie."""
+"""Find the tensors in a graph of unpickled objects, however deep in unknown classes they lie.
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+An object may be named many times over, or refer back to one that holds it. So each is searched
+once, for the branches that lead to tensors, and only then are those spelled out as entries.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from streamvit.formats import headers
 from streamvit.formats.base import Entry, Keys
-from streamvit.formats.unpickler import Global, Instance
+from streamvit.formats.unpickler import MOST_INSTRUCTIONS, Global, Instance, Payload
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.storage import File
 
 Describe = Callable[[str], Array]  # Given the tensor's name, for messages.
-_Found = list[tuple[Keys, Describe | None]]
 
-_NO_TENSOR: _Found = [((), None)]
+
+@dataclass(frozen=True, slots=True)
+class _Branch:
+    """An object with a tensor somewhere in it."""
+
+    children: list[tuple[str, "_Found"]]
+    entries: int
+    is_module: bool
+
+
+_Found = _Branch | Describe | None
 
 
 @dataclass(frozen=True)
@@ -32,95 +45,124 @@ def find_entries(
     scripted: Mapping[str, Collection[str]],
 ) -> list[Entry]:
     """`scripted` names the parameters and buffers of each TorchScript class."""
-    # An object may be named many times over, or refer back to one that holds it.
-    seen: dict[int, _Found] = {}
-    most = min(headers.MOST_ENTRIES, file.size)
+    found = _Search(file, recognise, scripted).visit(root, 0)
+    return list(headers.bounded(file, _entries(file, found, (), 0, in_module=False)))
 
-    def visit(node: Any, depth: int) -> _Found:
-        if describe := recognise(node):
-            return [((), describe)]
+
+def _entries(file: File, found: _Found, keys: Keys, depth: int, in_module: bool) -> Iterator[Entry]:
+    if not isinstance(found, _Branch):
+        yield Entry(keys, found and partial(found, ".".join(keys)))
+        return
+    headers.check_depth(file, depth)
+    for key, child in found.children:
+        # One key, as in state_dict(): a submodule called "model" is not a wrapper.
+        inner = (*keys[:-1], f"{keys[-1]}.{key}") if in_module else (*keys, key)
+        yield from _entries(file, child, inner, depth + 1, in_module or found.is_module)
+
+
+class _Search:
+    def __init__(
+        self,
+        file: File,
+        recognise: Callable[[Any], Describe | None],
+        scripted: Mapping[str, Collection[str]],
+    ) -> None:
+        self._file = file
+        self._recognise = recognise
+        self._scripted = scripted
+        self._seen: dict[int, _Branch | None] = {}
+        # Many objects may share one large state, and each is searched on its own.
+        self._members = headers.Tally(file, "members of objects", MOST_INSTRUCTIONS)
+
+    def visit(self, node: Any, depth: int) -> _Found:
+        if describe := self._recognise(node):
+            return describe
         if not isinstance(node, dict | list | tuple | Instance):
-            return _NO_TENSOR
-        if id(node) not in seen:
-            headers.check_depth(file, depth)
-            seen[id(node)] = _NO_TENSOR
-            found = search(node, depth)
-            seen[id(node)] = found if any(describe for _, describe in found) else _NO_TENSOR
-        return seen[id(node)]
+            return None
+        if id(node) not in self._seen:
+            headers.check_depth(self._file, depth)
+            self._seen[id(node)] = None
+            self._seen[id(node)] = self._search(node, depth)
+        return self._seen[id(node)]
 
-    def search(node: Any, depth: int) -> _Found:
-        module = _as_module(node, scripted)
-        found: _Found = []
-        for label, child in module.members if module else _children(node):
-            key, inside = _label(label), visit(child, depth + 1)
-            if module is None:
-                found += (((key, *keys), describe) for keys, describe in inside)
-            elif inside is _NO_TENSOR:
+    def _search(self, node: Any, depth: int) -> _Branch | None:
+        module = self._as_module(node)
+        children = []
+        entries = 0
+        for label, child in module.members if module else self._children(node):
+            key, inside = _label(label), self.visit(child, depth + 1)
+            if inside and isinstance(label, Payload):  # A text too long to have been read.
+                limit = headers.MOST_NAME_BYTES
+                headers.check_limit(self._file, "bytes in a name", label.data.size, limit)
+            if module and inside is None:
                 continue
-            elif key in module.weights if recognise(child) else _holds_weights(child, scripted):
-                # One key, as in state_dict(): a submodule called "model" is not a wrapper.
-                found += (((".".join([key, *keys]),), each) for keys, each in inside)
-            else:
-                found.append(((key,), None))
-            headers.check_limit(file, "entries or more", len(found), most)
-        return found
+            if module and not (key in module.weights if callable(inside) else _is_part(child)):
+                inside = None
+            children.append((key, inside))
+            entries += inside.entries if isinstance(inside, _Branch) else 1
+        if not any(inside for _, inside in children):
+            return None
+        most = min(headers.MOST_ENTRIES, self._file.size)
+        headers.check_limit(self._file, "entries or more", entries, most)
+        return _Branch(children, entries, is_module=module is not None)
 
-    return [
-        Entry(keys, describe and partial(describe, ".".join(keys)))
-        for keys, describe in visit(root, 0)
-    ]
+    def _children(self, node: Any) -> Iterable[tuple[Any, Any]]:
+        match node:
+            case dict() | list() | tuple():
+                self._members.add(len(node))
+                return node.items() if isinstance(node, dict) else enumerate(node)
+            # Python 2 gives an OrderedDict its items as a list of pairs.
+            case Instance(Global("collections.OrderedDict"), [list(pairs)]) if all(
+                isinstance(pair, list | tuple) and len(pair) == 2
+                for _, pair in self._children(pairs)
+            ):
+                return map(tuple, pairs)
+            # Its attribute `_metadata` only lists the modules' versions.
+            case Instance(Global("collections.OrderedDict"), []):
+                return self._children(node.items)
+        state = node.state if isinstance(node.state, dict) else {"state": node.state}
+        arguments = node.arguments if isinstance(node.arguments, tuple) else [node.arguments]
+        children = [*self._children(arguments), *self._children(state | node.items)]
+        return [(key, child) for key, child in children if child is not None]
+
+    def _as_module(self, node: Any) -> _Module | None:
+        match node:
+            case Instance(Global(name), state=dict(state)) if name.startswith("__torch__."):
+                return _Module(self._children(state), self._scripted.get(name, state))
+        if not (tables := _tables(node)):
+            return None
+        members = [member for table in tables for member in self._children(table)]
+        match node.state.get("_non_persistent_buffers_set"):
+            case list(transient) | Instance(arguments=[list(transient)]):
+                omitted = {name for _, name in self._children(transient) if isinstance(name, str)}
+            case _:
+                omitted = set()
+        attributes = self._children(node.state)
+        others = [item for item in attributes if not any(item[1] is each for each in tables)]
+        return _Module([*members, *others], {_label(key) for key, _ in members} - omitted)
 
 
 def _label(key: Any) -> str:
     return str(key) if isinstance(key, str | int | float) else "object"
 
 
-def _children(node: Any) -> Iterable[tuple[Any, Any]]:
-    match node:
-        case dict():
-            return node.items()
-        case list() | tuple():
-            return enumerate(node)
-        # Python 2 gives an OrderedDict its items as a list of pairs.
-        case Instance(Global("collections.OrderedDict"), [list(pairs)]) if all(
-            isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
-        ):
-            return map(tuple, pairs)
-        # Its attribute `_metadata` only lists the modules' versions.
-        case Instance(Global("collections.OrderedDict"), []):
-            return node.items.items()
-    state = node.state if isinstance(node.state, dict) else {"state": node.state}
-    arguments = node.arguments if isinstance(node.arguments, tuple) else [node.arguments]
-    children = [*enumerate(arguments), *(state | node.items).items()]
-    return [(key, child) for key, child in children if child is not None]
-
-
-def _holds_weights(attribute: Any, scripted: Mapping[str, Collection[str]]) -> bool:
+def _is_part(attribute: Any) -> bool:
     """Is it a submodule, or the packed weights of a quantised one?"""
     match attribute:
         case Instance(Global(name)) if name.startswith(("__torch__.", "torch.ScriptObject")):
             return True
-    return _as_module(attribute, scripted) is not None
+    return bool(_tables(attribute))
 
 
-def _as_module(node: Any, scripted: Mapping[str, Collection[str]]) -> _Module | None:
+def _tables(node: Any) -> tuple[Any, ...]:
+    """Where a module that is not scripted keeps its members."""
     match node:
-        case Instance(Global(name), state=dict(state)) if name.startswith("__torch__."):
-            return _Module(state.items(), scripted.get(name, state))
         case Instance(
             state={
                 "_parameters": dict() | Instance() as parameters,
                 "_buffers": dict() | Instance() as buffers,
                 "_modules": dict() | Instance() as modules,
-            } as state
+            }
         ):
-            members = [*_children(parameters), *_children(buffers), *_children(modules)]
-            match state.get("_non_persistent_buffers_set"):
-                case list(transient) | Instance(arguments=[list(transient)]):
-                    omitted = {name for name in transient if isinstance(name, str)}
-                case _:
-                    omitted = set()
-            tables = (parameters, buffers, modules)
-            others = [item for item in state.items() if not any(item[1] is each for each in tables)]
-            return _Module([*members, *others], {_label(key) for key, _ in members} - omitted)
-    return None
+            return parameters, buffers, modules
+    return ()

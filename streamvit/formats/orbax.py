@@ -73,21 +73,25 @@ def read(folder: Path) -> Contents:
         folder = steps[max(steps)]
         notes.append(f"Took the latest step, {folder}. For another, name its folder.")
     items = _items(folder)
-    entries = [
+    chunks = zarr.Chunks(str(folder))
+    entries = (
         Entry((item.name, *entry.keys), entry.describe) if len(items) > 1 else entry
         for item in items
-        for entry in _read_tree(item)
-    ]
-    return Contents(entries, notes, items[0] if len(items) == 1 else folder)
+        for entry in _read_tree(item, chunks)
+    )
+    found_in = items[0] if len(items) == 1 else folder
+    return Contents(list(headers.bounded(str(folder), entries)), notes, found_in)
 
 
-def _read_tree(folder: Path) -> Iterator[Entry]:
+def _read_tree(folder: Path, chunks: zarr.Chunks) -> Iterator[Entry]:
     values = stores.ocdbt_values(folder) if (folder / stores.MANIFEST).exists() else None
     if values is not None and not (folder / _METADATA).exists():  # Older releases wrote none.
         manifest = File.at(folder / stores.MANIFEST)
         for name, _, last in (key.rpartition("/") for key in values):
             if last in zarr.METADATA_NAMES:
-                yield Entry((name,), partial(zarr.describe, values.get, name, manifest, False))
+                headers.check_name(manifest, name)
+                describe = partial(zarr.describe, values.get, name, manifest, False, chunks)
+                yield Entry((name,), describe)
         return
 
     file = File.at(folder / _METADATA)
@@ -103,7 +107,7 @@ def _read_tree(folder: Path) -> Iterator[Entry]:
             yield Entry(keys, partial(_refuse_aggregated, folder, name))
         else:
             all_stored = bool(metadata.get(_ALL_CHUNKS_STORED))
-            yield Entry(keys, partial(zarr.describe, store, name, file, all_stored))
+            yield Entry(keys, partial(zarr.describe, store, name, file, all_stored, chunks))
 
 
 def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
@@ -121,6 +125,7 @@ def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Map
 def _key(file: File, step: Any) -> str:
     match step:
         case {"key": str(key) | int(key)}:
+            headers.check_name(file, str(key))
             return str(key)
     raise file.damaged("one of its keys is not valid")
 

@@ -1,9 +1,9 @@
 """Open a source: one file, an index of shards, or a folder."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +33,7 @@ class Source:
         return self.config_path.parent if self.config_path else None
 
     def read_config(self) -> Mapping[str, Any]:
-        if self.config_path is None:
-            return {}
-        file = File.at(self.config_path)
-        config = headers.read_json(file)
-        level: list[Any] = [config]
-        for depth in count():
-            headers.check_depth(file, depth)
-            level = [child for node in level for child in _children(node)]
-            if not level:
-                break
-        return config
-
-
-def _children(node: Any) -> Iterable[Any]:
-    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        return headers.read_json(File.at(self.config_path)) if self.config_path else {}
 
 
 def open_source(path: Path, key: str | None) -> Source:
@@ -69,9 +55,11 @@ def open_source(path: Path, key: str | None) -> Source:
 def _read_files(path: Path) -> tuple[Format, Contents, list[Path]]:
     named = folders.choose_files(path) if path.is_dir() else [path]
     paths, listed = folders.read_index(named[0]) if _is_index(named[0]) else (named, ())
-    shards = [read_file(File.at(each)) for each in paths]
-    format = shards[0][0]
-    entries = [entry for _, shard in shards for entry in shard.entries]
+    # One at a time, so that a limit on them all is met before they are all in memory.
+    shards = (read_file(File.at(each)) for each in dict.fromkeys(paths))
+    format, first = next(shards)
+    others = (entry for _, shard in shards for entry in shard.entries)
+    entries = list(headers.bounded(str(path), chain(first.entries, others)))
 
     held = {("/" if format.is_tree else ".").join(entry.keys) for entry in entries}
     if absent := [name for name in listed if name not in held]:

@@ -33,6 +33,8 @@ def ocdbt_values(folder: Path) -> dict[str, Seekable]:
     manifest = File.at(folder / MANIFEST)
     open_data = cache(lambda name: File.at(headers.path_inside(folder, name, manifest)))
 
+    keys = headers.Tally(manifest, "keys", headers.MOST_CHUNKS_IN_ALL + headers.MOST_ENTRIES_IN_ALL)
+
     def locate(location: str) -> FileBytes:
         _, base, relative, offset, size = map(unquote, location.split(":"))
         return FileBytes.whole(open_data(base + relative)).part(int(offset), int(size))
@@ -40,7 +42,9 @@ def ocdbt_values(folder: Path) -> dict[str, Seekable]:
     def walk(location: str, depth: int) -> Iterator[tuple[bytes, Seekable]]:
         headers.check_depth(manifest, depth)
         locate(location)  # Before tensorstore follows it.
-        for entry in dump(location)["entries"]:
+        entries = dump(location)["entries"]
+        keys.add(len(entries))
+        for entry in entries:
             if "location" in entry:
                 prefix = entry["subtree_common_prefix"]
                 yield from (

@@ -3,9 +3,11 @@
 Each chunk is a whole torch archive of one tensor, at some offset of such a file.
 """
 
+import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -42,33 +44,59 @@ def read(folder: Path) -> Contents:
         match index:
             case Instance(state={"fqn": str(name), "offset": Instance() as offset}):
                 places[name][_size(file, offset)] = place
+    _check_apart(file, (place for chunks in places.values() for place in chunks.values()))
 
     open_rank = cache(lambda name: File.at(headers.path_inside(folder, name, file)))
-    entries = []
-    for name, description in tensors.items():
-        is_tensor = isinstance(description, Instance) and isinstance(description.state, dict)
-        describe = partial(_describe, file, open_rank, name, description, places[name])
-        entries.append(Entry(_keys(name, nesting), describe if is_tensor else None))
-    return Contents(entries, folder=folder)
+    count = headers.Tally(file, "chunks", headers.MOST_CHUNKS_IN_ALL)
+
+    def entries() -> Iterator[Entry]:
+        for name, description in tensors.items():
+            is_tensor = isinstance(description, Instance) and isinstance(description.state, dict)
+            describe = partial(_describe, file, open_rank, count, name, description, places[name])
+            yield Entry(_keys(file, name, nesting), describe if is_tensor else None)
+
+    return Contents(list(headers.bounded(file, entries())), folder=folder)
 
 
-def _keys(name: str, nesting: Any) -> Keys:
+def _span(place: Any) -> tuple[str, int, int] | None:
+    match place:
+        case Instance(
+            state={"relative_path": str(path), "offset": int(offset), "length": int(size)}
+        ):
+            return posixpath.normpath(path), offset, size
+    return None
+
+
+def _check_apart(file: File, places: Iterable[Any]) -> None:
+    """Or one large archive could be parsed any number of times."""
+    spans = sorted(filter(None, map(_span, places)))
+    for (path, offset, size), (next_path, next_offset, _) in pairwise(spans):
+        if path == next_path and offset + size > next_offset:
+            raise file.damaged(f"its chunks overlap in {path!r}")
+
+
+def _keys(file: File, name: str, nesting: Any) -> Keys:
     keys = nesting.get(name) if isinstance(nesting, dict) else None
-    if keys and isinstance(keys, tuple) and all(isinstance(key, str | int) for key in keys):
-        return tuple(map(str, keys))
+    if keys and isinstance(keys, tuple):
+        headers.check_depth(file, len(keys))
+        if all(isinstance(key, str | int) for key in keys):
+            return tuple(map(str, keys))
     return (name,)
 
 
 def _size(file: File, size: Any) -> Shape:
     match size:
-        case Instance(arguments=[tuple(sizes)]) if all(map(headers.is_count, sizes)):
-            return sizes
+        case Instance(arguments=[tuple(sizes)]):
+            headers.check_limit(file, "axes in a tensor", len(sizes), headers.MOST_AXES)
+            if all(map(headers.is_count, sizes)):
+                return sizes
     raise file.damaged("it has a size that is not valid")
 
 
 def _describe(
     file: File,
     open_rank: Callable[[str], File],
+    count: headers.Tally,
     name: str,
     description: Instance,
     places: Mapping[Shape, Any],
@@ -86,13 +114,15 @@ def _describe(
     if prod(shape) == 0:
         return Strided.in_c_order(HeldBytes(file, b""), dtype, shape)
 
+    count.add(len(listed))
+    unread = dict(places)
     chunks = []
     for each in listed:
         state = each.state if isinstance(each, Instance) and isinstance(each.state, dict) else {}
         corner, sizes = _size(file, state.get("offsets")), _size(file, state.get("sizes"))
         if prod(sizes) == 0:  # A rank with no share of this tensor.
             continue
-        array = _read_chunk(file, open_rank, name, places.get(corner))
+        array = _read_chunk(file, open_rank, name, unread.pop(corner, None))
         has_every_axis = len(corner) == len(sizes) == len(shape)
         if (array.dtype, array.shape) != (dtype, sizes) or not has_every_axis:
             raise file.damaged(f"a chunk of {name!r} is not as its metadata says")
@@ -111,12 +141,11 @@ def _read_chunk(file: File, open_rank: Callable[[str], File], name: str, place: 
                 f"{name!r} in {file.path.parent} went through an extension, such as compression, "
                 "which streamvit does not read. Save it again without _extensions."
             )
-        case Instance(
-            state={"relative_path": str(path), "offset": int(offset), "length": int(size)}
-        ):
-            match torch.read_archive(FileBytes.whole(open_rank(path)).part(offset, size)):
-                case [Entry((), describe)] if describe:
-                    return describe()
+    if span := _span(place):
+        path, offset, size = span
+        match torch.read_archive(FileBytes.whole(open_rank(path)).part(offset, size)):
+            case [Entry((), describe)] if describe:
+                return describe()
     raise file.damaged(f"a chunk of {name!r} is missing")
 
 

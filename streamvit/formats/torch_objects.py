@@ -42,6 +42,7 @@ _DTYPES = (
     | dict.fromkeys(["untypedstorage", "qint8storage", "quint8storage"], DType.UINT8)
     | {"qint32storage": DType.INT32}
 )
+_MOST_ARGUMENTS = 32
 _NOT_DENSE = {
     "_rebuild_qtensor": "quantised",
     "_rebuild_sparse_tensor": "sparse",
@@ -88,6 +89,8 @@ def _describe(storages: Storages, node: Any, name: str) -> Array:
         if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
             break
         maker = node.maker.name.rpartition(".")[2]
+        if isinstance(node.arguments, tuple | list) and len(node.arguments) > _MOST_ARGUMENTS:
+            break
         match maker, node.arguments:
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", [inner, *_]:
                 node = inner

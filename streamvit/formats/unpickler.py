@@ -14,7 +14,8 @@ from streamvit.formats import headers
 from streamvit.lazy.storage import Seekable
 
 _LONGEST_HELD = 4096  # Longer texts stay in the file, as all bytes do.
-_MOST_INSTRUCTIONS = 10_000_000
+_LONGEST_GLOBAL = 256
+MOST_INSTRUCTIONS = 20_000_000  # A distributed checkpoint takes about 100 for each tensor.
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,10 +103,9 @@ class _Machine:
         self._memo: dict[int, Any] = {}
 
     def run(self) -> Any:
-        count = 0
+        instructions = headers.Tally(self._data.file, "instructions", MOST_INSTRUCTIONS)
         while (code := self._take(1)) != pickle.STOP:
-            count += 1
-            headers.check_limit(self._data.file, "instructions or more", count, _MOST_INSTRUCTIONS)
+            instructions.add(1)
             if not self._change(code):
                 self._stack.append(self._make(code))
         return self._stack.pop()
@@ -166,7 +166,7 @@ class _Machine:
             case pickle.GLOBAL:
                 return Global(f"{self._line()}.{self._line()}")
             case pickle.STACK_GLOBAL:
-                return Global(".".join(self._pop(2)))
+                return Global(".".join(self._pop(2))[:_LONGEST_GLOBAL])
             case pickle.BINPERSID:
                 self.persistent.append(Persistent(self._stack.pop()))
                 return self.persistent[-1]
@@ -184,7 +184,7 @@ class _Machine:
         target = self._stack[-1]
         items = target.items if isinstance(target, Instance) else _expect(target, dict)
         for key, value in zip(flat[::2], flat[1::2], strict=True):
-            items[Instance(tuple, key) if isinstance(key, tuple) else key] = value
+            items[_as_key(key)] = value
 
     def _append(self, values: list[Any]) -> None:
         target = self._stack[-1]
@@ -213,6 +213,13 @@ class _Machine:
 
     def _take(self, count: int) -> bytes:
         return headers.take(self._data.file, self._stream, count)
+
+
+def _as_key(value: Any) -> Any:
+    """A tuple may be too deep to hash, and any number of large integers may have one hash."""
+    if isinstance(value, tuple):
+        return Instance(tuple, value)
+    return str(value) if isinstance(value, int) and value.bit_length() > 60 else value
 
 
 def _expect(value: Any, kind: type[Any]) -> Any:

@@ -30,6 +30,14 @@ _INDEX_ENTRY = struct.Struct("<2Q")
 _ABSENT = (1 << 64) - 1
 
 
+class Chunks:
+    """Counts those of a whole checkpoint. One that is absent costs the files no bytes at all."""
+
+    def __init__(self, source: str) -> None:
+        self.all = headers.Tally(source, "chunks", headers.MOST_CHUNKS_IN_ALL)
+        self.absent = headers.Tally(source, "chunks that are not stored", headers.MOST_ENTRIES)
+
+
 @dataclass(frozen=True)
 class _Grid:
     """What every chunk of an array has in common."""
@@ -38,13 +46,16 @@ class _Grid:
     name: str
     dtype: DType
     zero_filled: bool  # May a chunk of zeros be absent?
+    chunks: Chunks
 
 
 # Given a chunk, and how much of it lies inside the array: one at an edge is stored at full size.
 Decode = Callable[[Seekable, Shape], Array]
 
 
-def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) -> Array:
+def describe(
+    store: Store, name: str, listed_by: File, all_chunks_stored: bool, chunks: Chunks
+) -> Array:
     value = next(filter(None, (store(f"{name}/{each}") for each in METADATA_NAMES)), None)
     if value is None:
         raise listed_by.damaged(f"the array {name!r} that it lists is missing")
@@ -56,7 +67,7 @@ def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) 
     match metadata:
         case {"zarr_format": 2, "shape": list(shape), "chunks": list(chunk), "dtype": spelling}:
             dtype, big_endian = numpy_types.parse(file, name, spelling)
-            grid = _Grid(file, name, dtype, zero_filled)
+            grid = _Grid(file, name, dtype, zero_filled, chunks)
             decode = partial(_version_2_chunk, grid, tuple(chunk), metadata, big_endian)
             prefix, separator = [], metadata.get("dimension_separator", ".")
         case {
@@ -67,7 +78,9 @@ def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) 
             "chunk_key_encoding": {"name": "default" | "v2" as scheme} as encoding,
             "codecs": list(chain),
         }:
-            grid = _Grid(file, name, numpy_types.parse(file, name, spelling)[0], zero_filled)
+            grid = _Grid(
+                file, name, numpy_types.parse(file, name, spelling)[0], zero_filled, chunks
+            )
             decode = partial(_version_3_chunk, grid, tuple(chunk), chain)
             prefix, separator = (["c"], "/") if scheme == "default" else ([], ".")
             match encoding:
@@ -75,9 +88,11 @@ def describe(store: Store, name: str, listed_by: File, all_chunks_stored: bool) 
                     pass
         case _:
             raise file.damaged(f"the metadata of {name!r} is not a zarr array's")
+    if separator not in (".", "/"):
+        raise file.damaged(f"the chunks of {name!r} have a separator that is not valid")
 
     def find(position: Shape) -> Seekable | None:
-        return store(f"{name}/{str(separator).join([*prefix, *map(str, position)]) or '0'}")
+        return store(f"{name}/{separator.join([*prefix, *map(str, position)]) or '0'}")
 
     return _tiled(grid, tuple(shape), tuple(chunk), find, decode)
 
@@ -93,6 +108,7 @@ def _tiled(
     counts = _counts(grid, shape, chunk)
     if 0 in shape:
         return _zeros(grid, shape)
+    grid.chunks.all.add(prod(counts))
     chunks = []
     for position in product(*map(range, counts)):
         box = tuple(
@@ -103,6 +119,7 @@ def _tiled(
         if value := find(position):
             array = decode(value, used).crop(boxes.whole(used))
         elif grid.zero_filled:
+            grid.chunks.absent.add(1)
             array = _zeros(grid, used)
         else:
             raise file.damaged(f"the chunk {list(position)} of {name!r} is missing")
@@ -194,6 +211,9 @@ def _shard_index(grid: _Grid, counts: Shape, shard: Seekable) -> Callable[[Shape
     if crc32c(index) != int.from_bytes(tail[size:], "little"):
         raise shard.file.damaged(f"the checksum of the shard index of {grid.name!r} does not match")
     places = dict(zip(product(*map(range, counts)), _INDEX_ENTRY.iter_unpack(index), strict=True))
+    # Or shards within shards could name the same bytes any number of times.
+    if sum(length for offset, length in places.values() if offset != _ABSENT) > shard.size - size:
+        raise shard.file.damaged(f"the shard index of {grid.name!r} lists more than it holds")
     return lambda position: (
         None if places[position][0] == _ABSENT else shard.part(*places[position])
     )

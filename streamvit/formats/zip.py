@@ -1,5 +1,6 @@
 """Zip archives, which torch files and .npz files both are."""
 
+import io
 import struct
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,11 @@ from streamvit.formats import codecs, headers
 from streamvit.formats.base import Data, Late, Segment
 from streamvit.lazy.encoded import Encoded
 from streamvit.lazy.storage import Checksum, File, FileBytes
+from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 
 _LOCAL_MARK = b"PK\x03\x04"
+_CENTRAL_MARK = b"PK\x01\x02"
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _END_64 = struct.Struct("<4sQ2H2I4Q")
@@ -29,6 +32,7 @@ _UTF8_NAMES = 1 << 11
 _EARLIEST_DATE = 1 << 5 | 1  # 1980-01-01, so that equal inputs give equal files.
 _SEE_ZIP64 = 0xFFFF_FFFF
 _ALIGNMENT = 64
+MOST_DIRECTORY_BYTES = 128 * MIB
 
 
 def first_name(head: bytes) -> bytes:
@@ -57,13 +61,30 @@ def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
     return found
 
 
+class _Limited(io.IOBase):
+    """zipfile reads a directory in one piece, and parses all of it whatever its stated count."""
+
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self._file = file
+        self._stream = stream
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        headers.check_limit(self._file, "bytes of directory", size, MOST_DIRECTORY_BYTES)
+        content = self._stream.read(size)
+        members = content.count(_CENTRAL_MARK)
+        headers.check_limit(self._file, "members", members, headers.MOST_ENTRIES)
+        return content
+
+
 def _directory(file: File, stream: BinaryIO) -> list[zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(stream) as archive:
+        with zipfile.ZipFile(_Limited(file, stream)) as archive:
             directory = archive.infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError) as error:
         raise file.damaged(f"it is a truncated or broken zip archive ({error})") from None
-    headers.check_limit(file, "members", len(directory), headers.MOST_ENTRIES)
     return sorted(directory, key=lambda member: member.header_offset)
 
 
@@ -150,7 +171,7 @@ def _local_header(member: Member, offset: int, crcs: Mapping[str, int]) -> bytes
 def _central_header(member: Member, offset: int, crcs: Mapping[str, int]) -> bytes:
     extra = struct.pack("<2H3Q", 1, 24, member.size, member.size, offset)
     fields = (_VERSION, *_description(member, crcs), len(extra), 0, 0, 0, 0, _SEE_ZIP64)
-    return _CENTRAL.pack(b"PK\x01\x02", *fields) + member.name.encode() + extra
+    return _CENTRAL.pack(_CENTRAL_MARK, *fields) + member.name.encode() + extra
 
 
 def _end_records(count: int, start: int, size: int) -> bytes:
