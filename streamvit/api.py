@@ -11,7 +11,7 @@ from streamvit.formats import mappings
 from streamvit.formats.selection import Selection, select
 from streamvit.formats.sources import Source, open_source
 from streamvit.loading import LoadReport
-from streamvit.options import OutputOptions, ResourceOptions, TensorKeywords, TensorOptions
+from streamvit.options import Job, TensorKeywords, TensorOptions
 from streamvit.pipeline import Pipeline, build_pipeline
 from streamvit.report import Report
 from streamvit.tensor import Tensor
@@ -101,15 +101,25 @@ def convert(
     max_memory: int | str | None = None,
     threads: int | None = None,
     overwrite: bool = False,
+    like: _Location | None = None,
+    dry_run: bool = False,
     **keywords: Unpack[TensorKeywords],
 ) -> Report:
     """Convert a checkpoint. The keywords are the options of `streamvit run`."""
-    return conversion.run(
+    job = Job.parse(
         source,
-        TensorOptions.parse(**keywords),
-        OutputOptions.parse(output, format, max_shard_size, pipeline, overwrite),
-        ResourceOptions.parse(max_memory, threads),
+        output,
+        format=format,
+        max_shard_size=max_shard_size,
+        pipeline=pipeline,
+        overwrite=overwrite,
+        max_memory=max_memory,
+        threads=threads,
+        like=like,
+        dry_run=dry_run,
+        **keywords,
     )
+    return conversion.run(job)
 
 
 def _open(source: _Location | Mapping[str, Any], key: str | None) -> Source | Selection:

@@ -1,69 +1,123 @@
 """One conversion from end to end: handles first, bytes last."""
 
-import os
 import time
+from dataclasses import dataclass, replace
 from functools import cache
 
-from streamvit import outputs
+from streamvit import likeness, outputs
 from streamvit.describing import describe
-from streamvit.engine import system
-from streamvit.engine.budget import MemoryUse, choose_budget
-from streamvit.engine.output import staging
-from streamvit.engine.plan import plan_file
-from streamvit.engine.slabs import OnProgress, fill_files
+from streamvit.engine import progress, system
+from streamvit.engine.budget import Budget, MemoryUse, choose_budget
+from streamvit.engine.filling import fill_files
+from streamvit.engine.output import Destination, check_destination, staging
+from streamvit.engine.plan import Plan, plan_file, tensors_of
+from streamvit.engine.progress import OnProgress
 from streamvit.formats.base import FileFormat
-from streamvit.formats.sources import open_source
-from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
-from streamvit.pipeline import build_pipeline
-from streamvit.report import Report, account
-from streamvit.values import parse_path
+from streamvit.formats.sources import Source, open_source
+from streamvit.options import Job
+from streamvit.pipeline import Pipeline, build_pipeline
+from streamvit.report import Report, account, trace
 
 
-def run(
-    location: str | os.PathLike[str],
-    options: TensorOptions,
-    output: OutputOptions,
-    resources: ResourceOptions,
-    on_progress: OnProgress = lambda progress: None,
-) -> Report:
-    started = time.monotonic()
-    earlier = MemoryUse.now()
-    source = open_source(parse_path("source", location), options.key)
+@dataclass(frozen=True)
+class Conversion:
+    """All that the headers decide."""
+
+    job: Job
+    source: Source
+    pipeline: Pipeline
+    output: outputs.Output
+    plan: Plan
+    notes: list[str]
+
+    @property
+    def destination(self) -> Destination:
+        options = self.job.output
+        return Destination(options.path, self.output.older, options.overwrite, self.source.parts)
+
+    def path_of(self, name: str) -> str:
+        options = self.job.output
+        return str(options.path / name if options.is_folder else options.path)
+
+
+def prepare(job: Job) -> Conversion:
+    options, output = job.tensors, job.output
+    source = open_source(job.source, options.key)
     read_config = cache(source.read_config)
     pipeline = build_pipeline(
         source.tensors, read_config, options, needs_model=bool(output.pipeline)
     )
-    tensors, ledger, translation = pipeline.tensors, pipeline.ledger, pipeline.translation
-    counts = account(source.tensors, tensors, ledger)
-
     is_sharded = output.max_shard_size is not None
-    description = describe(translation, read_config() if is_sharded else None, options)
+    description = describe(pipeline.translation, read_config() if is_sharded else None, options)
     laid_out = outputs.lay_out(pipeline, options, output, description.config, source.folder)
     # The index is published last.
     plan = [plan_file(*file) for file in {**laid_out.beside, **laid_out.weights}.items()]
-    budget = choose_budget(resources.max_memory, resources.threads, plan, earlier)
+    notes = [*source.notes, *pipeline.ledger.notes, *description.notes, *laid_out.notes]
+    return Conversion(job, source, pipeline, laid_out, plan, notes)
 
-    with staging(
-        output.path, plan, older=laid_out.older, overwrite=output.overwrite, protected=source.parts
-    ) as folder:
-        fill_files(plan, folder, budget, on_progress)
-        for file in plan:
-            holds_weights = file.placements and file.name in laid_out.weights
-            if holds_weights and isinstance(output.format, FileFormat):
-                output.format.validate(folder / file.name)
 
-    read_as = translation.reading.table if translation else None
+def run(job: Job, on_progress: OnProgress = progress.ignore) -> Report:
+    started, earlier = time.monotonic(), MemoryUse.now()
+    conversion = prepare(job)
+    report = _report(conversion)
+    budget = budget_for(conversion, earlier)
+    if job.dry_run:
+        report = _rehearse(conversion, budget, report)
+    else:
+        if report.like:
+            likeness.insist(report.like, job.like)
+        resumed = _write(conversion, budget, on_progress)
+        report = replace(report, bytes_resumed=resumed, peak_memory=system.peak_memory())
+    advice = outputs.advise(job.output, {file.name: file.size for file in conversion.plan})
+    seconds = round(time.monotonic() - started, 3)
+    return replace(report, seconds=seconds, notes=[*report.notes, *advice])
+
+
+def budget_for(conversion: Conversion, earlier: MemoryUse) -> Budget:
+    resources, tensors = conversion.job.resources, list(tensors_of(conversion.plan))
+    return choose_budget(resources.max_memory, resources.threads, earlier, tensors)
+
+
+def _write(conversion: Conversion, budget: Budget, on_progress: OnProgress) -> int:
+    format = conversion.job.output.format
+    with staging(conversion.destination, conversion.plan) as journal:
+        resumed = fill_files(journal, budget, on_progress)
+        for file in conversion.plan:
+            holds_weights = file.placements and file.name in conversion.output.weights
+            if holds_weights and isinstance(format, FileFormat):
+                format.validate(journal.stage.new / file.name)
+    return resumed
+
+
+def _rehearse(conversion: Conversion, budget: Budget, report: Report) -> Report:
+    check_destination(conversion.destination, conversion.plan)
+    files = {
+        placement.tensor.name: conversion.path_of(file.name)
+        for file in conversion.plan
+        if file.name in conversion.output.weights
+        for placement in file.placements
+    }
+    traced = trace(conversion.source.tensors, conversion.pipeline.tensors, report.dropped, files)
+    return replace(report, plan=traced, peak_memory=budget.peak)
+
+
+def _report(conversion: Conversion) -> Report:
+    """But for what only the work itself can tell."""
+    job, source, pipeline = conversion.job, conversion.source, conversion.pipeline
+    counts = account(source.tensors, pipeline.tensors, pipeline.ledger)
+    read_as = pipeline.translation.reading.table if pipeline.translation else None
+    like = job.like and open_source(job.like, None).tensors
     return Report(
         source=str(source.path),
         source_format=source.format.name,
         source_dialect=read_as.dialect if read_as else None,
         model=read_as.kind.name if read_as else None,
-        output=str(output.path),
-        format=output.format.name,
-        target=options.target.name if options.target else None,
-        files=[str(output.path / file.name if output.is_folder else output.path) for file in plan],
+        output=str(job.output.path),
+        format=job.output.format.name,
+        target=job.tensors.target.name if job.tensors.target else None,
+        files=[conversion.path_of(file.name) for file in conversion.plan],
         tensors_read=len(source.tensors) + len(source.left_out),
-        tensors_written=len(tensors),
+        tensors_written=len(pipeline.tensors),
         unchanged=counts["unchanged"],
         renamed=counts["renamed"],
         fused=counts["fused"],
@@ -71,16 +125,11 @@ def run(
         cast=counts["cast"],
         generated=pipeline.generated,
         changed=pipeline.changed,
-        dropped={**source.left_out, **ledger.dropped},
-        kept_unmapped=ledger.kept,
-        bytes_written=sum(file.size for file in plan),
-        seconds=round(time.monotonic() - started, 3),
-        peak_memory=system.peak_memory(),
-        notes=[
-            *source.notes,
-            *ledger.notes,
-            *description.notes,
-            *laid_out.notes,
-            *outputs.advise(output, {file.name: file.size for file in plan}),
-        ],
+        dropped={**source.left_out, **pipeline.ledger.dropped},
+        kept_unmapped=pipeline.ledger.kept,
+        bytes_written=sum(file.size for file in conversion.plan),
+        seconds=0,
+        peak_memory=0,
+        notes=conversion.notes,
+        like=likeness.hold_against(pipeline.tensors, like) if like else None,
     )

@@ -18,6 +18,14 @@ class Error(Exception):
     """A refusal or a failure. The message says what is wrong, where, and what to do."""
 
 
+class TransientError(Error):
+    """The fault is the system's and not the input's, so the same job may succeed later."""
+
+
+class DamagedError(Error):
+    """A file contradicts itself."""
+
+
 @contextmanager
 def explaining(action: str) -> Iterator[None]:
     """Turn the system's errors into ours. `action` completes "Cannot ..."."""
@@ -25,7 +33,8 @@ def explaining(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the path and its disk, and try again.")
-        raise Error(f"Cannot {action}: {error.strerror or error}. {remedy}") from error
+        message = f"Cannot {action}: {error.strerror or error}. {remedy}"
+        raise TransientError(" ".join([message, *getattr(error, "__notes__", ())])) from error
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:

@@ -221,6 +221,41 @@ class ResourceOptions:
         )
 
 
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    tensors: TensorOptions
+    output: OutputOptions
+    resources: ResourceOptions
+    like: Path | None
+    dry_run: bool
+
+    @classmethod
+    def parse(
+        cls,
+        source: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        max_shard_size: int | str | None = None,
+        pipeline: str | Iterable[int] | None = None,
+        overwrite: bool = False,
+        max_memory: int | str | None = None,
+        threads: int | None = None,
+        like: str | os.PathLike[str] | None = None,
+        dry_run: bool = False,
+        **keywords: Unpack[TensorKeywords],
+    ) -> Self:
+        return cls(
+            values.parse_path("source", source),
+            TensorOptions.parse(**keywords),
+            OutputOptions.parse(output, format, max_shard_size, pipeline, overwrite),
+            ResourceOptions.parse(max_memory, threads),
+            None if like is None else values.parse_path("checkpoint of --like", like),
+            dry_run,
+        )
+
+
 def _check_folder(path: Path, format: Format) -> None:
     """A checkpoint that is a whole folder can be replaced, but cannot share it."""
     with explaining(f"write {path}"):

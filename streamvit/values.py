@@ -1,5 +1,6 @@
 """The values of options, from the text of a command line or from Python's own types."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -28,6 +29,12 @@ def parse_count(option: str, given: object, most: int) -> int:
     if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(given)) and 1 <= int(str(given)) <= most:
         return int(str(given))
     raise Error(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")
+
+
+def parse_tolerance(option: str, given: float) -> float:
+    if 0 <= given < math.inf:
+        return given
+    raise Error(f"{option} takes a number of zero or more, such as 1e-5, not {given!r}.")
 
 
 def parse_texts(given: Texts | None) -> tuple[str, ...]:

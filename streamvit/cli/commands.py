@@ -2,10 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 
@@ -13,6 +12,8 @@ from streamvit import Error, __version__
 from streamvit.cli import flags
 from streamvit.cli.streams import flushing, log
 from streamvit.errors import explaining
+
+Result = TypeVar("Result")
 
 app = typer.Typer(
     add_completion=False,
@@ -39,92 +40,102 @@ def streamvit(
     """Convert vision and vision-language checkpoints between frameworks, in about 100 MiB."""
 
 
+Source = Annotated[str, typer.Argument(help="A file, a model folder or an index of shards.")]
+Output = Annotated[
+    str, typer.Argument(help="A file, whose suffix picks the format, or a folder/ for shards.")
+]
+
+
 @app.command(epilog="Example: streamvit run llava-hf/ out.ckpt --target mindspore")
-def run(
-    source: Annotated[str, typer.Argument(help="A file, a model folder or an index of shards.")],
-    output: Annotated[
-        str,
-        typer.Argument(help="A file, whose suffix picks the format, or a folder/ for shards."),
-    ],
-    target: flags.Target = None,
-    source_dialect: flags.SourceDialect = None,
-    format: flags.Format = None,
-    dtype: flags.Dtype = None,
-    key: flags.Key = None,
-    recipe: flags.Recipe = None,
-    rename: flags.Rename = None,
-    only: flags.Only = None,
-    drop: flags.Drop = None,
-    unmapped: flags.Unmapped = "error",
-    heads: flags.Heads = None,
-    image_size: flags.ImageSize = None,
-    grid: flags.Grid = None,
-    resize: flags.Resize = None,
-    frames: flags.Frames = None,
-    inflate: flags.Inflate = None,
-    global_pool: flags.GlobalPool = False,
-    settings: flags.Settings = None,
-    pipeline: flags.Pipeline = None,
-    max_shard_size: flags.MaxShardSize = None,
-    max_memory: flags.MaxMemory = None,
-    threads: flags.Threads = None,
-    overwrite: flags.Overwrite = False,
-    as_json: flags.Json = False,
-    quiet: flags.Quiet = False,
-) -> None:
-    """Convert a checkpoint."""
+@flags.taking(flags.CONVERSION, flags.WRITING, flags.RESOURCES, flags.JSON, flags.QUIET)
+def run(source: Source, output: Output, *, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Convert a checkpoint, or go on with a conversion that broke off."""
     with _exit_statuses():
         from streamvit import conversion
         from streamvit.cli.progress import showing_progress
         from streamvit.cli.summary import print_summary
-        from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
+        from streamvit.options import Job
 
-        options = (
-            TensorOptions.parse(
-                key=key,
-                target=target,
-                source_dialect=source_dialect,
-                dtype=dtype,
-                recipe=recipe,
-                rename=rename,
-                only=only,
-                drop=drop,
-                unmapped=unmapped,
-                heads=heads,
-                image_size=image_size,
-                grid=grid,
-                resize=resize,
-                frames=frames,
-                inflate=inflate,
-                global_pool=global_pool,
-                set=settings,
-            ),
-            OutputOptions.parse(output, format, max_shard_size, pipeline, overwrite),
-            ResourceOptions.parse(max_memory, threads),
-        )
+        job = Job.parse(source, output, **options)
         with showing_progress(quiet) as on_progress:
-            report = conversion.run(source, *options, on_progress)
-        action = f"print the summary of {output}, which is complete"
-        with explaining(action), suppress(BrokenPipeError), flushing(sys.stdout):
-            if as_json:
-                print(json.dumps(asdict(report), indent=2))
-            elif not quiet:
-                print_summary(report)
+            report = conversion.run(job, on_progress)
+        subject = "the plan" if job.dry_run else f"the summary of {output}, which is complete"
+        _show(report, print_summary, as_json, quiet, subject)
+    if report.like and not report.like.holds:
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: streamvit inspect llava-hf/")
+@flags.taking(flags.KEY, flags.RECIPE, flags.JSON)
+def inspect(source: Source, *, as_json: bool, **options: Any) -> None:
+    """Show a checkpoint's format, model and tensors, from its headers."""
+    with _exit_statuses():
+        from streamvit import inspection
+        from streamvit.cli.inspection import print_inspection
+        from streamvit.options import TensorOptions
+        from streamvit.values import parse_path
+
+        parsed = TensorOptions.parse(**options)
+        found = inspection.inspect(parse_path("source", source), parsed.key, parsed.catalogue)
+        _show(found, print_inspection, as_json)
+
+
+@app.command(epilog="Example: streamvit verify llava-hf/ out.ckpt --target mindspore")
+@flags.taking(flags.CONVERSION, flags.RESOURCES, flags.JSON, flags.QUIET)
+def verify(source: Source, output: Output, *, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Check that OUTPUT holds, bit for bit, what `run` gives with these options."""
+    with _exit_statuses():
+        from streamvit import verification
+        from streamvit.cli.comparison import print_comparison
+        from streamvit.cli.progress import showing_progress
+        from streamvit.options import Job
+
+        job = Job.parse(source, output, **options)
+        with showing_progress(quiet) as on_progress:
+            comparison = verification.verify(job, on_progress)
+        _show(comparison, print_comparison, as_json, quiet)
+    raise typer.Exit(0 if comparison.same else 1)
+
+
+@app.command(epilog="Example: streamvit diff vit-hf/ vit_timm_fp16.pth --atol 1e-3")
+@flags.taking(flags.TOLERANCE, flags.RECIPE, flags.RESOURCES, flags.JSON, flags.QUIET)
+def diff(a: Source, b: Source, *, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Compare two checkpoints, across formats and dialects."""
+    with _exit_statuses():
+        from streamvit import difference
+        from streamvit.cli.comparison import print_comparison
+        from streamvit.cli.progress import showing_progress
+
+        with showing_progress(quiet) as on_progress:
+            comparison = difference.diff(a, b, on_progress, **options)
+        _show(comparison, print_comparison, as_json, quiet)
+    raise typer.Exit(0 if comparison.same else 1)
 
 
 @app.command(epilog="Example: streamvit targets --json")
-def targets(recipe: flags.Recipe = None, as_json: flags.Json = False) -> None:
+@flags.taking(flags.RECIPE, flags.JSON)
+def targets(*, recipe: str | None, as_json: bool) -> None:
     """List the dialects, their settings and the formats."""
     with _exit_statuses():
         from streamvit.cli.targets import list_targets, print_targets
         from streamvit.options import TensorOptions
 
-        listed = list_targets(TensorOptions.parse(recipe=recipe).catalogue)
-        with explaining("print the list"), suppress(BrokenPipeError), flushing(sys.stdout):
-            if as_json:
-                print(json.dumps(listed, indent=2))
-            else:
-                print_targets(listed)
+        _show(list_targets(TensorOptions.parse(recipe=recipe).catalogue), print_targets, as_json)
+
+
+def _show(
+    result: Result,
+    print_text: Callable[[Result], None],
+    as_json: bool,
+    quiet: bool = False,
+    subject: str = "the result",
+) -> None:
+    with explaining(f"print {subject}"), suppress(BrokenPipeError), flushing(sys.stdout):
+        if as_json:
+            json.dump(result, sys.stdout, indent=2, default=vars)
+            print()
+        elif not quiet:
+            print_text(result)
 
 
 @contextmanager
@@ -132,11 +143,13 @@ def _exit_statuses() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        log(f"error: {error}")
-        raise typer.Exit(2) from None
-    except MemoryError:
-        log("error: Out of memory. Use a lower --max-memory or fewer --threads.")
-        raise typer.Exit(2) from None
-    except KeyboardInterrupt:
-        log("Interrupted.")
-        raise typer.Exit(130) from None
+        _stop(f"error: {error}", error, 2)
+    except MemoryError as error:
+        _stop("error: Out of memory. Use a lower --max-memory or fewer --threads.", error, 2)
+    except KeyboardInterrupt as interrupt:
+        _stop("Interrupted.", interrupt, 130)
+
+
+def _stop(message: str, cause: BaseException, status: int) -> NoReturn:
+    log(" ".join([message, *getattr(cause, "__notes__", ())]))
+    raise typer.Exit(status) from None

@@ -1,58 +1,89 @@
-"""The options of the commands, each with its help."""
+"""The options of the commands, each with its help, in the groups that commands share."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-
-def _option(name: str, metavar: str | None, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help)
+Command = TypeVar("Command", bound=Callable[..., None])
 
 
-Text = str | None
-Texts = list[str] | None
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    metavar: str | None
+    help: str
+    kind: Any = str | None
+    default: object = None
 
-Target = Annotated[
-    Text, _option("--target", "NAME", "The dialect to write. Left out, names are unchanged.")
-]
-SourceDialect = Annotated[
-    Text, _option("--source", "NAME", "The source's dialect, where its names leave it open.")
-]
-Format = Annotated[Text, _option("--format", "NAME", "The format to write, whatever the suffix.")]
-Dtype = Annotated[Text, _option("--dtype", "TYPE", "Cast floats to float32, float16 or bfloat16.")]
-Key = Annotated[
-    Text, _option("--key", "PATH", "Which weights of a training checkpoint; . for all.")
-]
 
-Recipe = Annotated[Text, _option("--recipe", "FILE", "A dialect file of your own.")]
-Rename = Annotated[Texts, _option("--rename", "OLD=NEW", "Edit the source's names. Repeatable.")]
-Only = Annotated[Texts, _option("--only", "GLOB", "Take only these tensors. Repeatable.")]
-Drop = Annotated[Texts, _option("--drop", "GLOB", "Leave these tensors out. Repeatable.")]
-Unmapped = Annotated[str, _option("--unmapped", "error|keep|drop", "For tensors without a rule.")]
+def _switch(name: str, help: str) -> Flag:
+    return Flag(name, None, help, bool, False)
 
-Heads = Annotated[Text, _option("--heads", "N", "Attention heads; by part, vision=12,text=8.")]
-ImageSize = Annotated[Text, _option("--image-size", "N|HxW", "Resize the position embeddings.")]
-Grid = Annotated[Text, _option("--grid", "HxW", "The source's patches, if they are no square.")]
-Resize = Annotated[Text, _option("--resize", "METHOD", "By default the target's own method.")]
-Frames = Annotated[int | None, _option("--frames", "N", "Resize or generate temporal weights.")]
-Inflate = Annotated[
-    Text, _option("--inflate", "METHOD", "For more frames: bilinear (default), nearest or zeros.")
-]
-GlobalPool = Annotated[
-    bool, _option("--global-pool", None, "For a model that averages its patch tokens.")
-]
-Settings = Annotated[
-    Texts, _option("--set", "KEY=VALUE", "A setting that `targets` lists. Repeatable.")
-]
 
-Pipeline = Annotated[
-    Text, _option("--pipeline", "3,3|auto:2", "One shard for each stage, by its blocks.")
-]
-MaxShardSize = Annotated[Text, _option("--max-shard-size", "SIZE", "For a folder. 5GB by default.")]
-MaxMemory = Annotated[
-    Text, _option("--max-memory", "SIZE", "A ceiling on peak memory, such as 80MiB.")
-]
-Threads = Annotated[int | None, _option("--threads", "N", "By default one a processor, up to 4.")]
-Overwrite = Annotated[bool, _option("--overwrite", None, "Replace an older output.")]
-Json = Annotated[bool, _option("--json", None, "Print the result as JSON.")]
-Quiet = Annotated[bool, _option("--quiet", None, "Show no progress or summary.")]
+def _repeatable(name: str, metavar: str, help: str) -> Flag:
+    return Flag(name, metavar, f"{help} Repeatable.", list[str] | None)
+
+
+# Each under its keyword in Python.
+KEY = {"key": Flag("--key", "PATH", "Which weights of a training checkpoint; . for all.")}
+RECIPE = {"recipe": Flag("--recipe", "FILE", "A dialect file of your own.")}
+CONVERSION = {
+    "target": Flag("--target", "NAME", "The dialect to write. Left out, names are unchanged."),
+    "source_dialect": Flag("--source", "NAME", "The source's dialect, if its names leave it open."),
+    "format": Flag("--format", "NAME", "The format to write, whatever the suffix."),
+    "dtype": Flag("--dtype", "TYPE", "Cast floats to float32, float16 or bfloat16."),
+    **KEY,
+    **RECIPE,
+    "rename": _repeatable("--rename", "OLD=NEW", "Edit the source's names."),
+    "only": _repeatable("--only", "GLOB", "Take only these tensors."),
+    "drop": _repeatable("--drop", "GLOB", "Leave these tensors out."),
+    "unmapped": Flag("--unmapped", "error|keep|drop", "For tensors without a rule.", str, "error"),
+    "heads": Flag("--heads", "N", "Attention heads; by part, vision=12,text=8."),
+    "image_size": Flag("--image-size", "N|HxW", "Resize the position embeddings."),
+    "grid": Flag("--grid", "HxW", "The source's patches, if they are no square."),
+    "resize": Flag("--resize", "METHOD", "By default the target's own method."),
+    "frames": Flag("--frames", "N", "Resize or generate temporal weights.", int | None),
+    "inflate": Flag("--inflate", "METHOD", "For more frames: bilinear (default), nearest, zeros."),
+    "global_pool": _switch("--global-pool", "For a model that averages its patch tokens."),
+    "set": _repeatable("--set", "KEY=VALUE", "A setting that `targets` lists."),
+    "pipeline": Flag("--pipeline", "3,3|auto:2", "One shard for each stage, by its blocks."),
+    "max_shard_size": Flag("--max-shard-size", "SIZE", "For a folder. 5GB by default."),
+}
+WRITING = {
+    "like": Flag("--like", "CHECKPOINT", "The output must have these names and shapes."),
+    "dry_run": _switch("--dry-run", "Show the plan, and write nothing."),
+    "overwrite": _switch("--overwrite", "Replace an older output."),
+}
+RESOURCES = {
+    "max_memory": Flag("--max-memory", "SIZE", "A ceiling on peak memory, such as 80MiB."),
+    "threads": Flag("--threads", "N", "By default one a processor, up to 4.", int | None),
+}
+TOLERANCE = {
+    "atol": Flag("--atol", "X", "The absolute error that is no difference.", float, 0.0),
+    "rtol": Flag("--rtol", "X", "The same, as a share of B's value. The two add up.", float, 0.0),
+}
+JSON = {"as_json": _switch("--json", "Print the result as JSON.")}
+QUIET = {"quiet": _switch("--quiet", "Show no progress or summary.")}
+
+
+def taking(*groups: Mapping[str, Flag]) -> Callable[[Command], Command]:
+    """Give a command these options. typer reads them from its signature."""
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters.values()
+        arguments = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
+        options = [_parameter(*item) for group in groups for item in group.items()]
+        vars(command)["__signature__"] = inspect.Signature([*arguments, *options])
+        return command
+
+    return decorate
+
+
+def _parameter(keyword: str, flag: Flag) -> inspect.Parameter:
+    option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help)
+    kind = inspect.Parameter.KEYWORD_ONLY
+    annotation = Annotated[flag.kind, option]  # type: ignore[name-defined]
+    return inspect.Parameter(keyword, kind, default=flag.default, annotation=annotation)

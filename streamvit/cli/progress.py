@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from streamvit.cli.streams import log, printable
-from streamvit.engine.slabs import OnProgress, Progress
+from streamvit.engine.progress import OnProgress, Progress, ignore
 from streamvit.engine.system import resident_memory
 from streamvit.sizes import show_size
 
@@ -28,7 +28,7 @@ Show = Callable[[Progress, str], None]
 def showing_progress(quiet: bool) -> Iterator[OnProgress]:
     console = Console(stderr=True)
     if quiet:
-        yield lambda progress: None
+        yield ignore
     elif sys.stderr.isatty() and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False, transient=True) as live:
             yield _paced(
@@ -54,7 +54,7 @@ def _paced(show: Show, interval: float) -> OnProgress:
 
 
 def _figures(progress: Progress, seconds: float) -> str:
-    speed = progress.done / seconds
+    speed = (progress.done - progress.resumed) / seconds
     left = timedelta(seconds=round((progress.total - progress.done) / speed))
     return (
         f"{show_size(progress.done)} of {show_size(progress.total)}, {show_size(speed)}/s, "

@@ -81,8 +81,13 @@ def conform(model: Model, source: Positions, table: Table) -> Model:
         raise _open_grid_error(model)
     if rows is None or rows in allowed:
         return model
-
     wanted = max((count for count in allowed if count < rows), default=min(allowed))
+    return with_prefix_rows(model, wanted)
+
+
+def with_prefix_rows(model: Model, wanted: int) -> Model:
+    tower = model.kind.tower
+    rows = model.facts[f"{tower}prefix_rows"]
     positions = model.tensors[f"{tower}positions"]
     kept = [positions[: min(rows, wanted)].array, positions[rows:].array]
     if wanted > rows:

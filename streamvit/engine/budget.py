@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from streamvit.engine import system
-from streamvit.engine.plan import PlannedFile
 from streamvit.errors import Error
-from streamvit.lazy.encoded import Encoded
+from streamvit.lazy.encoded import Encoded, encodings_of
 from streamvit.sizes import KIB, MIB, show_size
+from streamvit.tensor import Tensor
 
 _FEWEST_DEFAULT_THREADS = 2
 _MOST_DEFAULT_THREADS = 4  # More do not make a disk faster.
@@ -29,6 +29,7 @@ class Budget:
 
     threads: int
     slab: int
+    peak: int  # Of the whole process, as predicted.
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,28 @@ class MemoryUse:
 
 
 def choose_budget(
-    ceiling: int | None, threads: int | None, plan: Sequence[PlannedFile], earlier: MemoryUse
+    ceiling: int | None,
+    threads: int | None,
+    earlier: MemoryUse,
+    *sides: Sequence[Tensor],
 ) -> Budget:
-    """`earlier` is from before the source was opened. This run does not answer for that peak."""
+    """`earlier` is from before the source was opened. This run does not answer for that peak.
+
+    Each of the `sides` is read through a decoder of its own.
+    """
     now = MemoryUse.now()
-    placements = [placement for file in plan for placement in file.placements]
-    # One stream is decoded at a time, so the costliest sets the floor.
-    encodings = (each for placement in placements for each in placement.encodings())
-    costliest = max(encodings, key=lambda each: each.memory, default=None)
-    decoding = costliest.memory if costliest else 0
+    # A decoder has one stream open at a time, so the costliest sets the floor.
+    costliest = list(filter(None, map(_costliest_encoding, sides)))
+    decoding = sum(each.memory for each in costliest)
+    taken = now.resident + decoding + _RESERVE + sum(map(len, sides)) * _RESERVE_PER_TENSOR
+    reached = now.peak if now.peak > earlier.peak else 0
 
     # What opening the source took, such as tensorstore's import, comes out of the default.
     per_thread = 2 * _EFFICIENT_SLAB + _PER_THREAD
     memory = _DEFAULT_MEMORY - decoding - max(now.resident - earlier.resident, 0)
     memory = max(memory, (threads or _FEWEST_DEFAULT_THREADS) * per_thread)
     if ceiling is not None:
-        taken = now.resident + decoding + _RESERVE + len(placements) * _RESERVE_PER_TENSOR
-        lowest = taken + 2 * _SMALLEST_SLAB + _PER_THREAD
-        lowest = max(lowest, now.peak if now.peak > earlier.peak else 0)
+        lowest = max(taken + 2 * _SMALLEST_SLAB + _PER_THREAD, reached)
         if ceiling < lowest:
             raise _ceiling_error(ceiling, lowest, costliest)
         memory = min(memory, ceiling - taken)
@@ -67,10 +72,20 @@ def choose_budget(
     threads = threads or min(system.processors(), _MOST_DEFAULT_THREADS)
     threads = max(1, min(threads, memory // per_thread))
     slab = min(_LARGEST_SLAB, (memory // threads - _PER_THREAD) // 2)
-    return Budget(threads, slab - slab % (64 * KIB))
+    slab -= slab % (64 * KIB)
+    # Pages that are never touched cost nothing, and a cast's source may be four times as wide.
+    largest = max((tensor.nbytes for side in sides for tensor in side), default=0)
+    working = threads * (min(2 * slab, 6 * largest) + _PER_THREAD)
+    return Budget(threads, slab, peak=max(taken + working, now.peak))
 
 
-def _ceiling_error(ceiling: int, lowest: int, costliest: Encoded | None) -> Error:
+def _costliest_encoding(tensors: Sequence[Tensor]) -> Encoded | None:
+    sources = (source for tensor in tensors for source in tensor.array.sources())
+    return max(encodings_of(sources), key=lambda each: each.memory, default=None)
+
+
+def _ceiling_error(ceiling: int, lowest: int, encodings: Sequence[Encoded]) -> Error:
+    costliest = max(encodings, key=lambda each: each.memory, default=None)
     cause = ""
     if costliest and costliest.memory > _RESERVE:
         cause = f": the codec of {costliest.name!r} alone takes {show_size(costliest.memory)}"

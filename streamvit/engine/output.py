@@ -1,67 +1,110 @@
 """What an output may replace, and how it appears under its name: whole, and on disk."""
 
+import errno
 import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from streamvit.engine.plan import PlannedFile
-from streamvit.engine.stage import locked_stage, sync_folder
-from streamvit.errors import Error, explaining
+from streamvit.engine.fingerprint import check_unchanged, stamp_sources
+from streamvit.engine.journal import Journal
+from streamvit.engine.plan import Plan
+from streamvit.engine.stage import Stage, locked_stage
+from streamvit.engine.swap import swap
+from streamvit.engine.system import sync_folder
+from streamvit.errors import Error, TransientError, explaining
 from streamvit.sizes import show_size
 
 # The entries of a folder that make up an older checkpoint.
 Older = Callable[[Path], Sequence[Path]]
 
 
-@contextmanager
-def staging(
-    output: Path,
-    plan: Sequence[PlannedFile],
-    *,
-    older: Older | None,
-    overwrite: bool,
-    protected: Sequence[Path],
-) -> Iterator[Path]:
-    """A folder to write the plan's files in. They are published if the block ends well.
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    older: Older | None  # None for one file. In a folder, what it does not list stays.
+    overwrite: bool
+    protected: Sequence[Path]
 
-    `older` is None where the output is one file. In a folder, what it does not list stays.
-    """
-    arriving = list(dict.fromkeys(Path(file.name).parts[0] for file in plan))
-    with explaining(f"write {output}"):
+    @property
+    def stage_beside(self) -> Path:
+        return self.path.parent / f".streamvit-{zlib.crc32(os.fsencode(self.path.name)):08x}"
+
+    def stage(self) -> Path:
         # A folder that exists may be a mount point, or be the only one that can be written.
-        into_folder = older is not None and output.is_dir()
-        home = output if into_folder else output.parent
-        tag = zlib.crc32(b"" if into_folder else os.fsencode(output.name))
-        with _parents_of(home), locked_stage(home / f".streamvit-{tag:08x}", output) as stage:
-            _replaced(output, arriving, older, overwrite, protected)
-            _check_space(output, stage.path, sum(file.size for file in plan))
-            yield stage.new
-
-            replaced = _replaced(output, arriving, older, overwrite, protected)
-            for path in replaced:
-                with suppress(OSError):
-                    shutil.copymode(path, stage.new / path.name)
-            for folder in {(stage.new / file.name).parent for file in plan} | {stage.new}:
-                sync_folder(folder)
-            if into_folder:
-                # An index is the first to go and the last to come, so none ever names a mixture.
-                stage.swap([path.name for path in replaced], arriving)
-            else:
-                (stage.new / output.name if older is None else stage.new).replace(output)
-                sync_folder(home)
+        is_inside = self.older is not None and self.path.is_dir()
+        return self.path / ".streamvit-00000000" if is_inside else self.stage_beside
 
 
-def _replaced(
-    output: Path,
-    arriving: Sequence[str],
-    older: Older | None,
-    overwrite: bool,
-    protected: Sequence[Path],
-) -> Sequence[Path]:
+def check_destination(destination: Destination, plan: Plan) -> None:
+    """Refuse what `staging` would refuse, and touch nothing."""
+    with explaining(f"write {destination.path}"):
+        stage = Stage(destination.stage())
+        nearest = _nearest_folder(stage.path.parent)
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        _replaced(destination, plan)
+        _check_space(destination.path, nearest, stage, plan)
+
+
+@contextmanager
+def staging(destination: Destination, plan: Plan) -> Iterator[Journal]:
+    """The journal of a stage to write the plan's files in. They are published if all ends well."""
+    output, stamps = destination.path, stamp_sources(plan)
+    with explaining(f"write {output}"):
+        path = destination.stage()
+        if path != destination.stage_beside and os.path.isdir(destination.stage_beside):
+            # It is from before the folder existed.
+            with locked_stage(destination.stage_beside, output) as stale:
+                stale.journal.unlink(missing_ok=True)
+        with _parents_of(path.parent), locked_stage(path, output) as stage:
+            _replaced(destination, plan)
+            _check_space(output, stage.path, stage, plan)
+            with _keeping_sound_work(stage):
+                yield Journal(stage, plan, stamps)
+                check_unchanged(stamps)
+            _publish(destination, plan, stage)
+            stage.journal.unlink(missing_ok=True)
+
+
+@contextmanager
+def _keeping_sound_work(stage: Stage) -> Iterator[None]:
+    """A fault of the input would only come again. After any other, the next run goes on."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Error) and not isinstance(error, TransientError):
+            stage.journal.unlink(missing_ok=True)
+        elif stage.holds_work():
+            error.add_note(f"The same command goes on from the work that is kept in {stage.path}.")
+        raise
+
+
+def _publish(destination: Destination, plan: Plan, stage: Stage) -> None:
+    output = destination.path
+    replaced = _replaced(destination, plan)
+    for path in replaced:
+        with suppress(OSError):
+            shutil.copymode(path, stage.new / path.name)
+    for folder in {(stage.new / file.name).parent for file in plan} | {stage.new}:
+        sync_folder(folder)
+    if stage.path == destination.stage_beside:
+        (stage.new if destination.older else stage.new / output.name).replace(output)
+        sync_folder(output.parent)
+    else:
+        swap(stage.path, [path.name for path in replaced], _entries(plan))
+
+
+def _entries(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(Path(file.name).parts[0] for file in plan))
+
+
+def _replaced(destination: Destination, plan: Plan) -> Sequence[Path]:
     """What publishing would replace, if it may."""
+    output, older, protected = destination.path, destination.older, destination.protected
     if not os.path.lexists(output):
         return []
     if older is None:
@@ -72,7 +115,7 @@ def _replaced(
         if any(map(output.samefile, {path.parent for path in protected})):
             raise Error(f"{output} is the source's own folder. Choose another output.")
         paths = older(output)
-        for path in sorted({output / name for name in arriving}.difference(paths)):
+        for path in sorted({output / name for name in _entries(plan)}.difference(paths)):
             if os.path.lexists(path):
                 raise Error(f"{path} is in the way, and is no part of a checkpoint. Move it first.")
     else:
@@ -84,7 +127,7 @@ def _replaced(
             raise Error(
                 f"The output would replace {doomed[identity]}, which is the source. Choose another."
             )
-    if paths and not overwrite:
+    if paths and not destination.overwrite:
         raise Error(f"{paths[0]} exists. Use --overwrite to replace it, or choose another output.")
     return paths
 
@@ -94,8 +137,9 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _check_space(output: Path, stage: Path, size: int) -> None:
-    usage = shutil.disk_usage(stage)
+def _check_space(output: Path, disk: Path, stage: Stage, plan: Plan) -> None:
+    usage = shutil.disk_usage(disk)
+    size = sum(file.size for file in plan) - stage.size_on_disk()
     # Some network and FUSE file systems give no figures at all.
     if usage.total and usage.free < size:
         raise Error(
@@ -104,13 +148,18 @@ def _check_space(output: Path, stage: Path, size: int) -> None:
         )
 
 
+def _nearest_folder(home: Path) -> Path:
+    nearest = next(filter(os.path.lexists, (home, *home.parents)), home)
+    if not nearest.is_dir():
+        raise Error(f"{nearest} is not a folder, so it cannot hold the output. Choose another.")
+    return nearest
+
+
 @contextmanager
 def _parents_of(home: Path) -> Iterator[None]:
     """Make the missing folders down to `home`, and take them back after a failure."""
-    missing = [folder for folder in (home, *home.parents) if not folder.exists()]
-    for path in (home, *home.parents):
-        if os.path.lexists(path) and not path.is_dir():
-            raise Error(f"{path} is not a folder, so it cannot hold the output. Choose another.")
+    chain = [home, *home.parents]
+    missing = chain[: chain.index(_nearest_folder(home))]
     try:
         home.mkdir(parents=True, exist_ok=True)
         for folder in missing:

@@ -2,11 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from streamvit.formats.base import Data, Late, Segment, size_of
-from streamvit.lazy.encoded import Encoded
+from streamvit.lazy import boxes
 from streamvit.lazy.storage import Extents
+from streamvit.lazy.workspace import Source
+from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
+
+# A journal counts units, so to change these is to change its format.
+UNIT = 128 * MIB
+_UNIT_THICKNESS = 2048  # Keeps the reads of a transposed source a few pages long.
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,8 +21,17 @@ class Placement:
     tensor: Tensor
     extents: Extents
 
-    def encodings(self) -> Iterator[Encoded]:
-        return (each for each in self.tensor.array.sources() if isinstance(each, Encoded))
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """A box of a tensor. Unlike a slab, it depends on the plan alone."""
+
+    placement: Placement
+    box: boxes.Box
+
+    @property
+    def size(self) -> int:
+        return prod(boxes.shape_of(self.box)) * self.placement.tensor.dtype.size
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,24 @@ class PlannedFile:
     literals: Sequence[tuple[int, bytes]]
     placements: Sequence[Placement]  # In the order of their offsets.
     late: Sequence[tuple[int, Late]]
+
+    def units(self) -> Iterator[Unit]:
+        for placement in self.placements:
+            array = placement.tensor.array
+            box, capacity = boxes.whole(array.shape), UNIT // array.dtype.size
+            for part in boxes.cover(box, capacity, array.fast_axis, _UNIT_THICKNESS):
+                yield Unit(placement, part)
+
+
+Plan = Sequence[PlannedFile]
+
+
+def tensors_of(plan: Plan) -> Iterator[Tensor]:
+    return (placement.tensor for file in plan for placement in file.placements)
+
+
+def sources_of(plan: Plan) -> Iterator[Source]:
+    return (source for tensor in tensors_of(plan) for source in tensor.array.sources())
 
 
 def plan_file(name: str, segments: Sequence[Segment]) -> PlannedFile:

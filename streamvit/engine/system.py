@@ -14,6 +14,7 @@ _STATUS = Path("/proc/self/status")
 
 _WAIT_BEFORE, _WRITE, _WAIT_AFTER = 1, 2, 4  # sync_file_range's flags.
 _M_ARENA_MAX = -8
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 # Any other error means that the file system lacks the call. These are reported only once, so
 # to ignore one here would hide it from the final fsync.
 _REAL_FAILURES = {errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -38,6 +39,22 @@ def finish_write_back(descriptor: int, start: int, stop: int) -> None:
 def _sync_range(descriptor: int, start: int, stop: int, flags: int) -> bool:
     span = ctypes.c_int64(start), ctypes.c_int64(stop - start)
     return _try_call("sync_file_range", descriptor, *span, flags)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Have two entries trade names in one step, if the system can."""
+    paths = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
+    return _try_call("renameat2", *paths, _RENAME_EXCHANGE)
+
+
+def sync_folder(folder: Path) -> None:
+    # Not every file system can, and the files themselves are already safe.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _try_call(name: str, *arguments: object) -> bool:

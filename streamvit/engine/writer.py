@@ -12,8 +12,10 @@ _IN_FLIGHT = 64 * MIB  # Dirty pages count against a container's memory limit.
 
 
 class Writer:
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    def __init__(self, path: Path, *, resuming: bool) -> None:
+        if not resuming:
+            path.unlink(missing_ok=True)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         self._sent = self._settled = 0
 
     def __enter__(self) -> Self:
@@ -24,6 +26,7 @@ class Writer:
 
     def reserve(self, size: int) -> None:
         system.reserve(self._descriptor, size)
+        os.ftruncate(self._descriptor, size)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)

@@ -30,23 +30,32 @@ def c_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def tiles(shape: Shape, capacity: int, fast_axis: int) -> Iterator[Box]:
-    """Cover `shape`, in the order of their first elements, with boxes of `capacity` at most.
+def tiles(shape: Shape, capacity: int, fast_axis: int, part: Box | None = None) -> Iterator[Box]:
+    """Cover `shape`, or a `part` of it, with boxes of `capacity` at most.
 
     The boxes are stripes, each one run of C order, unless the source runs along another
     `fast_axis` than the last and is too large to pass over for every stripe.
     """
+    thickness = isqrt(capacity) if prod(shape) > _MOST_STRIPES * capacity else 1
+    return cover(whole(shape) if part is None else part, capacity, fast_axis, thickness)
+
+
+def cover(box: Box, capacity: int, axis: int, thickness: int) -> Iterator[Box]:
+    """Boxes in the order of their first elements, at least so thick along `axis` where they fit."""
+    shape = shape_of(box)
     if 0 in shape:
         return
+    if prod(shape) <= capacity:
+        yield box
+        return
     steps = [1] * len(shape)
-    if prod(shape) > _MOST_STRIPES * capacity:
-        steps[fast_axis] = min(shape[fast_axis], isqrt(capacity))
-    for axis in reversed(range(len(shape))):
-        steps[axis] = min(shape[axis], capacity // (prod(steps) // steps[axis]))
-    for corner in product(*(range(0, size, step) for size, step in zip(shape, steps, strict=True))):
+    steps[axis] = min(shape[axis], thickness, capacity)
+    for each in reversed(range(len(shape))):
+        steps[each] = min(shape[each], capacity // (prod(steps) // steps[each]))
+    for corner in product(*(indices[::step] for indices, step in zip(box, steps, strict=True))):
         yield tuple(
-            range(start, min(start + step, size))
-            for start, step, size in zip(corner, steps, shape, strict=True)
+            range(start, min(start + step, indices.stop))
+            for start, step, indices in zip(corner, steps, box, strict=True)
         )
 
 

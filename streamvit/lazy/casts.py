@@ -34,10 +34,10 @@ def cast(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
             if old.size == 2:
                 _table(old, new).take(piece, out=result, mode="wrap")
             else:
-                _round(_values(piece, old), result, new)
-            if _has_special_values(result, new):
-                values = _values(piece, old)
-                lost = values[np.isfinite(values) & np.isinf(_values(result, new))]
+                _round(values_of(piece, old), result, new)
+            if has_special_values(result, new):
+                values = values_of(piece, old)
+                lost = values[np.isfinite(values) & np.isinf(values_of(result, new))]
                 largest = max(largest, lost.min(initial=0), lost.max(initial=0), key=abs)
     if largest:
         raise CastOverflowError(float(largest))
@@ -46,11 +46,11 @@ def cast(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
 @cache
 def _table(old: DType, new: DType) -> Buffer:
     table = np.empty(1 << 16, new.carrier)
-    _round(_values(np.arange(1 << 16, dtype=np.uint16), old), table, new)
+    _round(values_of(np.arange(1 << 16, dtype=np.uint16), old), table, new)
     return table
 
 
-def _values(bits: Buffer, dtype: DType) -> Buffer:
+def values_of(bits: Buffer, dtype: DType) -> Buffer:
     if dtype is DType.BFLOAT16:
         return (bits.astype(np.uint32) << 16).view(np.float32)
     return bits.view(dtype.value)
@@ -73,7 +73,7 @@ def _round(values: Buffer, out: Buffer, new: DType) -> None:
     out[np.isnan(single)] = 0x7FC0
 
 
-def _has_special_values(bits: Buffer, dtype: DType) -> bool:
+def has_special_values(bits: Buffer, dtype: DType) -> bool:
     """Is any value infinite or NaN? On integers this is 25 times faster than `isinf`."""
     sign = 1 << (8 * dtype.size - 1)
     infinity = _INFINITY[dtype]

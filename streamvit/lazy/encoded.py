@@ -1,6 +1,6 @@
 """Bytes that a codec gives, forwards only."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Self
@@ -65,3 +65,7 @@ class Encoded:
 
 
 Blob = Seekable | Encoded
+
+
+def encodings_of(sources: Iterable[Source]) -> Iterator[Encoded]:
+    return (source for source in sources if isinstance(source, Encoded))

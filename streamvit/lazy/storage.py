@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Self
 
 from zlib_ng import zlib_ng
 
-from streamvit.errors import Error, explaining
+from streamvit.errors import DamagedError, Error, explaining
 from streamvit.lazy.decoder import read_at
 from streamvit.lazy.workspace import Buffer, Read, Source, Workspace, bytes_of
 from streamvit.sizes import KIB
@@ -51,17 +51,25 @@ class File:
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
                 raise self.changed()
 
+    def stamp(self) -> str:
+        """Differs after any write, even one that puts the time of modification back."""
+        with explaining(f"read {self}"):
+            status = self.path.stat()
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+                raise self.changed()
+            return f"{self.path.resolve()} {self.size} {self.modified} {status.st_ctime_ns}"
+
     def changed(self) -> Error:
         return Error(f"{self} changed while it was being read. Run again once it is complete.")
 
     def truncated(self, needed: int) -> Error:
-        return Error(
+        return DamagedError(
             f"{self} is truncated: it should have at least {needed:,} bytes, and has "
             f"{self.size:,}. Copy or download it again."
         )
 
     def damaged(self, fault: str) -> Error:
-        return Error(f"{self} is damaged: {fault}. Copy or download it again.")
+        return DamagedError(f"{self} is damaged: {fault}. Copy or download it again.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +218,10 @@ def checksums_of(sources: Iterable[Source]) -> list[Checksum]:
     """Each once, although many tensors may be views of the bytes that it covers."""
     found = (source.checksum for source in sources if isinstance(source, FileBytes))
     return list(dict.fromkeys(filter(None, found)))
+
+
+def files_of(sources: Iterable[Source]) -> list[File]:
+    return list(dict.fromkeys(each.file for each in sources if isinstance(each, Seekable)))
 
 
 def _check_part(data: Seekable, start: int, size: int) -> None:

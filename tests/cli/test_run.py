@@ -75,6 +75,9 @@ def test_json_has_these_fields():
         ),
         "kept_unmapped": [],
         "bytes_written": Path("out.pth").stat().st_size,
+        "bytes_resumed": 0,
+        "like": None,
+        "plan": None,
     }
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import streamvit
 from streamvit import conversion
-from streamvit.options import OutputOptions, ResourceOptions, TensorOptions
+from streamvit.engine import system
+from streamvit.options import Job
 from tests.support.checkpoints import assert_same, filled, read, refusal, save, snapshot
 
 WEIGHTS = filled(dict.fromkeys("abcdefghijkl", (100,)))
@@ -18,9 +19,7 @@ OUTPUTS = {"out.ckpt": {}, "out/": {"max_shard_size": 1000}}
 
 
 def convert_calling(on_progress, source, output):
-    options = TensorOptions.parse()
-    where = OutputOptions.parse(output, None, None, None, overwrite=True)
-    return conversion.run(source, options, where, ResourceOptions.parse(None, 1), on_progress)
+    return conversion.run(Job.parse(source, output, overwrite=True, threads=1), on_progress)
 
 
 @pytest.fixture(params=OUTPUTS)
@@ -64,7 +63,8 @@ def test_data_is_on_disk_before_it_has_its_name(output, monkeypatch):
 
 
 @pytest.mark.parametrize("step", range(6))
-def test_an_interrupt_while_shards_are_swapped_is_undone(step, monkeypatch):
+def test_an_interrupt_while_shards_move_one_by_one_is_undone(step, monkeypatch):
+    monkeypatch.setattr(system, "_LIBC", None)
     streamvit.convert(save(OLDER), "out/", max_shard_size=1000)
     source, before, steps, rename = save(WEIGHTS), snapshot(), iter(range(99)), Path.rename
 
@@ -80,7 +80,8 @@ def test_an_interrupt_while_shards_are_swapped_is_undone(step, monkeypatch):
 
 
 KILLED_AT_A_RENAME = """
-import os, sys, streamvit
+import os, sys, streamvit, streamvit.engine.system
+streamvit.engine.system._LIBC = None
 steps, rename = iter(range(99)), os.rename
 os.rename = lambda *paths: os._exit(9) if next(steps) == int(sys.argv[1]) else rename(*paths)
 streamvit.convert("in.safetensors", "out/", max_shard_size=1600, overwrite=True)
@@ -88,7 +89,7 @@ streamvit.convert("in.safetensors", "out/", max_shard_size=1600, overwrite=True)
 
 
 @pytest.mark.parametrize("step", range(8))
-def test_the_next_run_undoes_a_swap_that_was_killed(step):
+def test_the_next_run_undoes_a_swap_in_steps_that_was_killed(step):
     streamvit.convert(save(OLDER), "out/", max_shard_size=1000)  # The same names as the newer.
     source, before = save(WEIGHTS), snapshot()
     assert subprocess.call([sys.executable, "-c", KILLED_AT_A_RENAME, str(step)]) == 9
@@ -138,6 +139,30 @@ def test_a_source_that_changes_gives_no_output(change):
     with pytest.raises(streamvit.Error, match="changed while"):
         convert_calling(lambda _: change(source), source, "out.ckpt")
     assert list(Path().iterdir()) == [source]
+
+
+def test_a_source_that_is_rewritten_under_its_old_time_gives_no_output():
+    source = save(WEIGHTS)
+    os.utime(source, (0, 0))
+
+    def rewrite(progress):
+        if progress.done == progress.total:
+            source.write_bytes(source.read_bytes()[:-1] + b"x")
+            os.utime(source, (0, 0))
+
+    with pytest.raises(streamvit.Error, match="changed while"):
+        convert_calling(rewrite, source, "out.ckpt")
+    assert list(Path().iterdir()) == [source]
+
+
+def test_older_shards_that_are_links_keep_their_targets():
+    streamvit.convert(save(OLDER), "blobs/")
+    Path("out").mkdir()
+    for blob in Path("blobs").iterdir():
+        Path("out", blob.name).symlink_to(".." / blob)
+    streamvit.convert(save(WEIGHTS), "out/", overwrite=True)
+    assert_same(read("out"), WEIGHTS)
+    assert_same(read("blobs"), OLDER)
 
 
 def test_too_little_disk(monkeypatch):

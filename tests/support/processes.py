@@ -22,10 +22,14 @@ def streamvit(*arguments, limits=None, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
-def peak_mebibytes(*arguments):
-    """The kernel's figure for a conversion that succeeds."""
-    command = [sys.executable, "-c", _MEASURE, *COMMAND, "run", *map(str, arguments)]
-    subprocess.run([*command, "--overwrite"], check=True, timeout=300)
+def peak_of(*arguments):
+    """The kernel's figure in MiB, for a command that succeeds."""
+    command = [sys.executable, "-c", _MEASURE, *COMMAND, *map(str, arguments)]
+    subprocess.run(command, check=True, timeout=300)
     peak = int(Path("peak").read_text()) / 1024
     print(f"Peak: {peak:.0f} MiB for", *arguments)
     return peak
+
+
+def peak_mebibytes(*arguments):
+    return peak_of("run", *arguments, "--overwrite")
