@@ -77,6 +77,7 @@ def taking(*groups: Mapping[str, Flag]) -> Callable[[Command], Command]:
         arguments = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
         options = [_parameter(*item) for group in groups for item in group.items()]
         vars(command)["__signature__"] = inspect.Signature([*arguments, *options])
+        command.__annotations__ = {each.name: each.annotation for each in [*arguments, *options]}
         return command
 
     return decorate
