@@ -170,9 +170,10 @@ def test_like():
 
 @pytest.mark.parametrize("output", [*OUTPUTS, "out/ --format orbax", "out/ --format torch"])
 def test_verify_and_diff_find_one_flipped_bit(output):
-    source, options = save(jax_vit()), [*output.split(), "--target", "timm"]
+    source = save(without(jax_vit(), "pre_logits"))
+    options = [*output.split(), "--target", "timm"]
     as_json("run", source, *options)
-    assert as_json("verify", source, *options)["tensors_compared"] == 34
+    assert as_json("verify", source, *options)["tensors_compared"] == 32
     assert as_json("diff", source, options[0])["same"]
 
     flip(options[0], jax_vit()["head/bias"])
@@ -287,7 +288,8 @@ def test_tolerances():
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
-    samples.write_npz(folder / "in.npz", samples.jax_vit_shapes(samples.Stack(1, 1024, 40_000, 8)))
+    shapes = samples.jax_vit_shapes(samples.Stack(1, 1024, 40_000, 8))
+    samples.write_npz(folder / "in.npz", without(shapes, "pre_logits"))
     streamvit.convert(folder / "in.npz", folder / "out.pth", target="timm", dtype="bf16")
     return folder / "in.npz", folder / "out.pth"
 

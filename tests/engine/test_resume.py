@@ -236,7 +236,14 @@ def test_checksums_that_an_earlier_run_did_not_reach_are_verified(monkeypatch):
 
 
 JOURNAL = """\
-@JOURNAL@"""
+539a24db {"version": 1, "plan": "b3f0ec0d2dc52c9f0d2be5ca1df8602973704ce98a0ad1e393c5a9eb8631711a"}
+7e2e6ed2 {"file": 0, "units": 8, "checksums": 22, "crcs": {"norm.bias": 207383763, \
+"norm.weight": 207383763, "blocks.0.norm1.bias": 207383763, "blocks.0.norm1.weight": 207383763, \
+"blocks.0.norm2.bias": 207383763, "blocks.0.norm2.weight": 207383763, \
+"blocks.0.mlp.fc1.bias": 973250184, "blocks.0.mlp.fc1.weight": 2092597984}}
+b004aaa0 {"file": 0, "units": 10, "checksums": 22, "crcs": {"blocks.0.mlp.fc2.bias": 207383763, \
+"blocks.0.mlp.fc2.weight": 2092597984}}
+"""
 
 
 @pytest.mark.usefixtures("small_units")
@@ -247,7 +254,6 @@ def test_a_journal_of_version_1_goes_on(monkeypatch):
     np.savez("in.npz", **{name: np.full(shape, 0.5, "f4") for name, shape in shapes.items()})
     options = {"target": "timm", "dtype": "float16", "image_size": 16}
     journal = interrupt("in.npz", after=150_000, threads=1, **options) / "journal"
-    print(journal.read_text())
     journal.write_text(JOURNAL)
     assert streamvit.convert("in.npz", "out.pth", **options).bytes_resumed > 100_000
     streamvit.convert("in.npz", "unbroken.pth", **options)
