@@ -29,7 +29,7 @@ def fingerprint(plan: Plan, stamps: Stamps) -> str:
 
     digest = hashlib.sha256()
     for file in plan:
-        placed = [(each.tensor.array, each.extents) for each in file.placements]
+        placed = [(each.tensor.name, each.tensor.array, each.extents) for each in file.placements]
         for token in _tokens((file.name, file.size, file.literals, placed), stamps):
             digest.update(b"%d:%s" % (len(token), token))
     return digest.hexdigest()

@@ -177,6 +177,15 @@ def test_a_plan_that_differs_only_in_its_values_starts_afresh():
 
 
 @pytest.mark.usefixtures("small_units")
+def test_a_plan_that_differs_only_in_a_name_starts_afresh():
+    """The journal keeps CRCs by name, and an .npz has its names only in its last bytes written."""
+    source = save(weights())
+    interrupt(source, "out.npz", rename="a=x")
+    streamvit.convert(source, "out.npz", rename="a=y")
+    assert np.array_equal(np.load("out.npz")["y"], weights()["a"])
+
+
+@pytest.mark.usefixtures("small_units")
 def test_a_torn_line_costs_only_its_own_mark():
     source = save(weights())
     journal = interrupt(source) / "journal"
@@ -236,7 +245,7 @@ def test_checksums_that_an_earlier_run_did_not_reach_are_verified(monkeypatch):
 
 
 JOURNAL = """\
-539a24db {"version": 1, "plan": "b3f0ec0d2dc52c9f0d2be5ca1df8602973704ce98a0ad1e393c5a9eb8631711a"}
+db0f78f0 {"version": 1, "plan": "db94272fb00a70ee59163d1b872f9e7638f59946d68c05974b5dc6c13cf48b43"}
 7e2e6ed2 {"file": 0, "units": 8, "checksums": 22, "crcs": {"norm.bias": 207383763, \
 "norm.weight": 207383763, "blocks.0.norm1.bias": 207383763, "blocks.0.norm1.weight": 207383763, \
 "blocks.0.norm2.bias": 207383763, "blocks.0.norm2.weight": 207383763, \
