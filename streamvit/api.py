@@ -15,7 +15,7 @@ from streamvit.options import Job, TensorKeywords, TensorOptions
 from streamvit.pipeline import Pipeline, build_pipeline
 from streamvit.report import Report
 from streamvit.tensor import Tensor
-from streamvit.values import parse_path
+from streamvit.values import parse_location
 
 __all__ = ["Checkpoint", "LoadReport", "Report", "Tensor", "convert", "load_into", "open", "stream"]
 
@@ -44,7 +44,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Local files are open only during a read, so there is nothing to release."""
+        """Files are open only during a read, so there is nothing to release."""
 
 
 def open(source: _Location | Mapping[str, Any], *, key: str | None = None) -> Checkpoint:
@@ -68,9 +68,13 @@ def load_into(
     source: _Location | Mapping[str, Any],
     *,
     strict: bool = True,
+    device: Any = "cpu",
     **keywords: Unpack[TensorKeywords],
 ) -> LoadReport:
-    """Stream a checkpoint into a torch module, whose names are those of `target`."""
+    """Stream a checkpoint into a torch module, whose names are those of `target`.
+
+    Its tensors are filled where they are. Those on the meta device are first made on `device`.
+    """
     parameters = loading.parameters_of(model)
     options = TensorOptions.parse(**keywords)
     if options.target:
@@ -80,14 +84,14 @@ def load_into(
     opened = _open(source, options.key)
     pipeline = _pipeline(opened, options)
     notes = describe(pipeline.translation, None, options).notes
-    missing, unexpected = loading.load(parameters, pipeline.tensors, strict)
+    missing, unexpected = loading.load(model, pipeline.tensors, strict, device)
     return LoadReport(
         missing_keys=missing,
         unexpected_keys=unexpected,
         generated=pipeline.generated,
         changed=pipeline.changed,
         dropped={**opened.left_out, **pipeline.ledger.dropped},
-        notes=[*opened.notes, *pipeline.ledger.notes, *notes],
+        notes=[*opened.notes, *pipeline.ledger.notes, *notes, *loading.left_on_meta(model)],
     )
 
 
@@ -100,6 +104,7 @@ def convert(
     pipeline: str | Iterable[int] | None = None,
     max_memory: int | str | None = None,
     threads: int | None = None,
+    device: str | None = None,
     overwrite: bool = False,
     like: _Location | None = None,
     dry_run: bool = False,
@@ -115,6 +120,7 @@ def convert(
         overwrite=overwrite,
         max_memory=max_memory,
         threads=threads,
+        device=device,
         like=like,
         dry_run=dry_run,
         **keywords,
@@ -126,7 +132,7 @@ def _open(source: _Location | Mapping[str, Any], key: str | None) -> Source | Se
     if isinstance(source, Mapping):
         entries = list(mappings.mapping_entries(source))
         return select(mappings.SOURCE_NAME, entries, key, is_tree=False)
-    return open_source(parse_path("source", source), key)
+    return open_source(parse_location("source", source), key)
 
 
 def _pipeline(source: Source | Selection, options: TensorOptions) -> Pipeline:

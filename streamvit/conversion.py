@@ -14,6 +14,7 @@ from streamvit.engine.plan import Plan, plan_file, tensors_of
 from streamvit.engine.progress import OnProgress
 from streamvit.formats.base import FileFormat
 from streamvit.formats.sources import Source, open_source
+from streamvit.lazy.device import Device
 from streamvit.options import Job
 from streamvit.pipeline import Pipeline, build_pipeline
 from streamvit.report import Report, account, trace
@@ -57,7 +58,9 @@ def prepare(job: Job) -> Conversion:
 
 
 def run(job: Job, on_progress: OnProgress = progress.ignore) -> Report:
-    started, earlier = time.monotonic(), MemoryUse.now()
+    started = time.monotonic()
+    device = Device(job.resources.device) if job.resources.device else None
+    earlier = MemoryUse.now()
     conversion = prepare(job)
     report = _report(conversion)
     budget = budget_for(conversion, earlier)
@@ -66,7 +69,7 @@ def run(job: Job, on_progress: OnProgress = progress.ignore) -> Report:
     else:
         if report.like:
             likeness.insist(report.like, job.like)
-        resumed = _write(conversion, budget, on_progress)
+        resumed = _write(conversion, budget, device, on_progress)
         report = replace(report, bytes_resumed=resumed, peak_memory=system.peak_memory())
     advice = outputs.advise(job.output, {file.name: file.size for file in conversion.plan})
     seconds = round(time.monotonic() - started, 3)
@@ -78,10 +81,12 @@ def budget_for(conversion: Conversion, earlier: MemoryUse) -> Budget:
     return choose_budget(resources.max_memory, resources.threads, earlier, tensors)
 
 
-def _write(conversion: Conversion, budget: Budget, on_progress: OnProgress) -> int:
+def _write(
+    conversion: Conversion, budget: Budget, device: Device | None, on_progress: OnProgress
+) -> int:
     format = conversion.job.output.format
     with staging(conversion.destination, conversion.plan) as journal:
-        resumed = fill_files(journal, budget, on_progress)
+        resumed = fill_files(journal, budget, device, on_progress)
         for file in conversion.plan:
             holds_weights = file.placements and file.name in conversion.output.weights
             if holds_weights and isinstance(format, FileFormat):

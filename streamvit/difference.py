@@ -16,7 +16,7 @@ from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.deviation import Tolerance
 from streamvit.options import ResourceOptions, TensorOptions
 from streamvit.tensor import Tensor
-from streamvit.values import parse_path, parse_tolerance
+from streamvit.values import parse_location, parse_tolerance
 
 
 def diff(
@@ -30,7 +30,7 @@ def diff(
     max_memory: str | None,
     threads: int | None,
 ) -> Comparison:
-    paths = [parse_path("checkpoint", each) for each in (a, b)]
+    paths = [parse_location("checkpoint", each) for each in (a, b)]
     tolerance = Tolerance(parse_tolerance("--atol", atol), parse_tolerance("--rtol", rtol))
     catalogue = TensorOptions.parse(recipe=recipe).catalogue
     resources = ResourceOptions.parse(max_memory, threads)

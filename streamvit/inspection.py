@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from streamvit import quantisation
@@ -16,6 +15,7 @@ from streamvit.dialects.rules import Table
 from streamvit.errors import Error, listing
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.boxes import Shape
+from streamvit.remote.paths import Location
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Inspection:
     notes: Sequence[str]
 
 
-def inspect(path: Path, key: str | None, catalogue: Catalogue) -> Inspection:
+def inspect(path: Location, key: str | None, catalogue: Catalogue) -> Inspection:
     source = open_source(path, key)
     table, model, notes = _identify(source, catalogue)
     return Inspection(

@@ -1,11 +1,10 @@
 """Stream tensors into a live torch module."""
 
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
-
-import numpy as np
 
 from streamvit import stages
 from streamvit.dialects import patterns
@@ -13,15 +12,14 @@ from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.rules import Table
 from streamvit.dtypes import BY_NAME, CASTABLE
 from streamvit.errors import Error, listing
-from streamvit.lazy import boxes
 from streamvit.lazy.casts import CastOverflowError
-from streamvit.lazy.decoder import Decoder
+from streamvit.lazy.device import Device
+from streamvit.lazy.reader import Reader
 from streamvit.lazy.storage import checksums_of
-from streamvit.lazy.workspace import Workspace, allocate
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, overflow_error
 
-_SLAB = 4 * MIB
+_BUFFER = 16 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +43,10 @@ def parameters_of(model: Any) -> dict[str, Any]:
     state = model.state_dict(keep_vars=True)
     state = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
     for name, parameter in state.items():
-        if id(parameter) not in own or parameter.is_meta or torch.nn.parameter.is_lazy(parameter):
+        if id(parameter) not in own or torch.nn.parameter.is_lazy(parameter):
             raise Error(
-                f"The model's {name!r} has no memory to load into: it is on the meta device, lazy, "
-                "or made by a hook. Give it some first, as with model.to_empty(device='cpu')."
+                f"The model's {name!r} has no memory to load into: it is lazy, or made by a hook. "
+                "Run the model once, or remove the hook."
             )
     return state
 
@@ -69,9 +67,10 @@ def in_the_models_spelling(dialect: Dialect, names: Collection[str]) -> Dialect:
 
 
 def load(
-    parameters: Mapping[str, Any], source: Sequence[Tensor], strict: bool
+    model: Any, source: Sequence[Tensor], strict: bool, device: Any
 ) -> tuple[list[str], list[str]]:
     """Returns the missing and the unexpected names. Every check comes before the first copy."""
+    parameters = parameters_of(model)
     tensors = {tensor.name: tensor for tensor in source}
     loaded = {id(parameters[name]) for name in tensors if name in parameters}
     # A tied parameter has several names, and one of them is enough.
@@ -86,16 +85,62 @@ def load(
         )
 
     fitted = [_fitted(tensors[name], parameters[name]) for name in tensors if name in parameters]
-    for checksum in checksums_of(each for tensor in fitted for each in tensor.array.sources()):
-        checksum.verify()
-    memory = allocate(2 * _SLAB)
-    for tensor in fitted:
+    checksums = checksums_of(each for tensor in fitted for each in tensor.array.sources())
+    for checksum in checksums:
+        if not checksum.file.is_remote:
+            checksum.verify()
+    with Reader({tensor.name: tensor.array for tensor in fitted}) as reader:
+        _fill(model, parameters, fitted, reader, Device(device))
+        for checksum in checksums:
+            if checksum.file.is_remote:  # To check it first would fetch it twice.
+                checksum.verify(fetcher=reader.fetcher)
+    return missing, unexpected
+
+
+def _fill(
+    model: Any,
+    parameters: Mapping[str, Any],
+    tensors: Sequence[Tensor],
+    reader: Reader,
+    home: Device,
+) -> None:
+    """What was on the meta device goes to `home`, and joins the model once all is loaded."""
+    staged = cache(lambda name: (device := Device(name), device.allocate(_BUFFER)))
+    made = {}
+    for tensor in tensors:
+        out = parameter = parameters[tensor.name]
+        if parameter.is_meta:
+            out = made[id(parameter)] = home.empty(tensor.shape, tensor.dtype)
+        device, memory = staged(out.device)
         try:
-            with Decoder() as decoder:
-                _copy(tensor, parameters[tensor.name], Workspace(memory, decoder))
+            device.fill(tensor.array, out.detach(), reader.workspace(tensor.name, memory))
         except CastOverflowError:
             raise overflow_error(tensor, remedy="Build the model in a wider dtype.") from None
-    return missing, unexpected
+    _adopt(model, made)
+
+
+def _adopt(model: Any, made: dict[int, Any]) -> None:
+    """Put each new tensor in all the places of the one that it replaces, which keeps the ties."""
+    parameter_type = sys.modules["torch"].nn.Parameter
+    for parameter in model.parameters():
+        if id(parameter) in made:
+            made[id(parameter)] = parameter_type(made[id(parameter)], parameter.requires_grad)
+            vars(made[id(parameter)]).update(vars(parameter))
+    places = [
+        (module, name, each)
+        for module in model.modules()
+        for named in (module.named_parameters, module.named_buffers)
+        for name, each in named(recurse=False, remove_duplicate=False)
+    ]
+    for module, name, each in places:
+        if id(each) in made:
+            setattr(module, name, made[id(each)])
+
+
+def left_on_meta(model: Any) -> Iterator[str]:
+    named = (*model.named_parameters(), *model.named_buffers())
+    if names := listing(name for name, each in named if each.is_meta):
+        yield f"The source has no values for {names}, which are still on the meta device."
 
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
@@ -112,13 +157,3 @@ def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
             f"{parameter.dtype} in the model. Only floats are cast, so make the two agree."
         )
     return tensor if dtype is tensor.dtype else next(stages.cast([tensor], dtype))
-
-
-def _copy(tensor: Tensor, parameter: Any, workspace: Workspace) -> None:
-    torch = sys.modules["torch"]
-    array = tensor.array
-    for box in boxes.tiles(array.shape, _SLAB // array.dtype.size, array.fast_axis):
-        out, rest = workspace.carve(boxes.shape_of(box), array.dtype.carrier)
-        array.crop(box).read(out, rest)
-        values = torch.from_numpy(out.reshape(-1).view(np.uint8)).view(parameter.dtype)
-        parameter.detach()[boxes.as_index(box)].copy_(values.reshape(out.shape))

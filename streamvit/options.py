@@ -17,6 +17,7 @@ from streamvit.formats.registry import SUFFIXES, WRITABLE, folder_format, format
 from streamvit.frames import INFLATIONS
 from streamvit.lazy.interpolation import LONGEST_AXIS, METHODS
 from streamvit.partition import Division
+from streamvit.remote.paths import Location
 from streamvit.sizes import parse_size
 
 _DTYPES = {
@@ -212,22 +213,26 @@ class ResourceOptions:
 
     max_memory: int | None
     threads: int | None
+    device: str | None = None  # torch's name for it. Without one, NumPy does the work.
 
     @classmethod
-    def parse(cls, max_memory: int | str | None, threads: int | None) -> Self:
+    def parse(
+        cls, max_memory: int | str | None, threads: int | None, device: str | None = None
+    ) -> Self:
         return cls(
             None if max_memory is None else parse_size("--max-memory", max_memory),
             None if threads is None else values.parse_count("--threads", threads, _MOST_THREADS),
+            None if device is None else values.parse_device(device),
         )
 
 
 @dataclass(frozen=True)
 class Job:
-    source: Path
+    source: Location
     tensors: TensorOptions
     output: OutputOptions
     resources: ResourceOptions
-    like: Path | None
+    like: Location | None
     dry_run: bool
 
     @classmethod
@@ -242,16 +247,17 @@ class Job:
         overwrite: bool = False,
         max_memory: int | str | None = None,
         threads: int | None = None,
+        device: str | None = None,
         like: str | os.PathLike[str] | None = None,
         dry_run: bool = False,
         **keywords: Unpack[TensorKeywords],
     ) -> Self:
         return cls(
-            values.parse_path("source", source),
+            values.parse_location("source", source),
             TensorOptions.parse(**keywords),
             OutputOptions.parse(output, format, max_shard_size, pipeline, overwrite),
-            ResourceOptions.parse(max_memory, threads),
-            None if like is None else values.parse_path("checkpoint of --like", like),
+            ResourceOptions.parse(max_memory, threads, device),
+            None if like is None else values.parse_location("checkpoint of --like", like),
             dry_run,
         )
 

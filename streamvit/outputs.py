@@ -15,6 +15,7 @@ from streamvit.formats.registry import FILE_FORMATS
 from streamvit.options import OutputOptions, TensorOptions
 from streamvit.partition import partition
 from streamvit.pipeline import Pipeline
+from streamvit.remote.paths import Location
 
 _DEVICE_MAP = "device_map.json"
 
@@ -32,7 +33,7 @@ def lay_out(
     options: TensorOptions,
     output: OutputOptions,
     config: Config | None,
-    source_folder: Path | None,
+    source_folder: Location | None,
 ) -> Output:
     writer, tensors = output.writer, pipeline.tensors
     for tensor in tensors:
@@ -59,7 +60,7 @@ def _sharded(
     output: OutputOptions,
     format: FileFormat,
     config: Config | None,
-    source_folder: Path | None,
+    source_folder: Location | None,
 ) -> Output:
     beside: dict[str, Sequence[Segment]] = {}
     notes = [*_unwrapped(options)]

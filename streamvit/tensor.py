@@ -1,7 +1,8 @@
 """The lazy tensor: a named array that knows which source tensors it came from."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -16,7 +17,8 @@ from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.casts import CastOverflowError
-from streamvit.lazy.decoder import Decoder
+from streamvit.lazy.device import Device
+from streamvit.lazy.reader import Reader
 from streamvit.lazy.workspace import Buffer, Workspace, allocate
 from streamvit.sizes import KIB, MIB
 
@@ -72,28 +74,26 @@ class Tensor:
     def numpy(self) -> Buffer:
         """Read the values into a new array. bfloat16 and float8 come as ml_dtypes' types."""
         result = np.empty(self.shape, self.dtype.to_numpy())
-        self._read_into(result.view(self.dtype.carrier))
+        with self._reading(allocate) as workspace:
+            self.array.read(result.view(self.dtype.carrier), workspace)
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Buffer:
         return np.asarray(self.numpy(), dtype)
 
     def torch(self, device: Any = "cpu") -> Any:
-        """Read the values into a new `torch.Tensor`."""
-        try:
-            import torch
-        except ImportError as error:
-            raise Error("Tensor.torch() needs torch. Install it, or use Tensor.numpy().") from error
-        result = torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
-        if self.nbytes:
-            raw = result.reshape(-1).view(torch.uint8).numpy()
-            self._read_into(raw.view(self.dtype.carrier).reshape(self.shape))
-        return result.to(device)
+        """Read the values into a new `torch.Tensor`. For a GPU they pass a few MiB at a time."""
+        chosen = Device(device)
+        result = chosen.empty(self.shape, self.dtype)
+        with self._reading(chosen.allocate) as workspace:
+            chosen.fill(self.array, result, workspace)
+        return result
 
-    def _read_into(self, out: Buffer) -> None:
+    @contextmanager
+    def _reading(self, allocate: Callable[[int], Buffer]) -> Iterator[Workspace]:
         try:
-            with Decoder() as decoder:
-                self.array.read(out, Workspace(allocate(8 * MIB), decoder))
+            with Reader({self.name: self.array}) as reader:
+                yield reader.workspace(self.name, allocate(8 * MIB))
         except CastOverflowError:
             raise overflow_error(self) from None
 
@@ -114,8 +114,9 @@ def _select(index: Index, size: int) -> range:
 
 def overflow_error(tensor: Tensor, scratch_folder: Path | None = None, remedy: str = "") -> Error:
     """The refusal of a cast that overflowed somewhere, with the worst value of the whole tensor."""
-    with Decoder(scratch_folder) as decoder:
-        largest = max(_overflows(tensor.array, Workspace(allocate(1 * MIB), decoder)), key=abs)
+    with Reader({tensor.name: tensor.array}, scratch_folder) as reader:
+        workspace = reader.workspace(tensor.name, allocate(1 * MIB))
+        largest = max(_overflows(tensor.array, workspace), key=abs)
     remedy = remedy or {
         DType.FLOAT16: "Use --dtype bfloat16, which has the range of float32, or --dtype float32.",
         DType.BFLOAT16: "Use --dtype float32.",

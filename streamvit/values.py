@@ -8,6 +8,8 @@ from pathlib import Path
 
 from streamvit.errors import Error
 from streamvit.formats.registry import SUFFIXES
+from streamvit.remote.addresses import is_address, parse_address, without_secrets
+from streamvit.remote.paths import Location
 
 Texts = str | Iterable[str]
 Pairs = Texts | Mapping[str, object]
@@ -17,8 +19,15 @@ _MOST_STAGES = 256
 _LONGEST_SIDE = 1 << 20
 
 
+def parse_location(role: str, given: str | os.PathLike[str]) -> Location:
+    text = os.fspath(given)
+    return parse_address(text) if is_address(text) else parse_path(role, text)
+
+
 def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
     text = os.fspath(given)
+    if is_address(text):
+        raise Error(f"The {role} cannot be an address, as {without_secrets(text)} is. Name a path.")
     # An unset shell variable leaves "" or ".ckpt", and "-" asks for a pipe.
     if text in ("", "-") or Path(text).name.lower() in SUFFIXES or "\0" in text:
         raise Error(f"The {role} cannot be {text!r}. Name a file or a folder.")
@@ -29,6 +38,14 @@ def parse_count(option: str, given: object, most: int) -> int:
     if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(given)) and 1 <= int(str(given)) <= most:
         return int(str(given))
     raise Error(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")
+
+
+def parse_device(given: str) -> str | None:
+    """None for the CPU, where NumPy does the work."""
+    spelled = str(given).strip().lower()
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", spelled):
+        raise Error(f"--device takes cpu, cuda or cuda:N, not {given!r}.")
+    return None if spelled == "cpu" else spelled
 
 
 def parse_tolerance(option: str, given: float) -> float:

@@ -40,7 +40,10 @@ def streamvit(
     """Convert vision and vision-language checkpoints between frameworks, in about 100 MiB."""
 
 
-Source = Annotated[str, typer.Argument(help="A file, a model folder or an index of shards.")]
+Source = Annotated[
+    str,
+    typer.Argument(help="A file, a model folder or an index of shards; or hf://, https://, s3://."),
+]
 Output = Annotated[
     str, typer.Argument(help="A file, whose suffix picks the format, or a folder/ for shards.")
 ]
@@ -73,10 +76,10 @@ def inspect(source: Source, *, as_json: bool, **options: Any) -> None:
         from streamvit import inspection
         from streamvit.cli.inspection import print_inspection
         from streamvit.options import TensorOptions
-        from streamvit.values import parse_path
+        from streamvit.values import parse_location
 
         parsed = TensorOptions.parse(**options)
-        found = inspection.inspect(parse_path("source", source), parsed.key, parsed.catalogue)
+        found = inspection.inspect(parse_location("source", source), parsed.key, parsed.catalogue)
         _show(found, print_inspection, as_json)
 
 

@@ -53,6 +53,7 @@ CONVERSION = {
     "max_shard_size": Flag("--max-shard-size", "SIZE", "For a folder. 5GB by default."),
 }
 WRITING = {
+    "device": Flag("--device", "cpu|cuda[:N]", "Where casts and transposes run."),
     "like": Flag("--like", "CHECKPOINT", "The output must have these names and shapes."),
     "dry_run": _switch("--dry-run", "Show the plan, and write nothing."),
     "overwrite": _switch("--overwrite", "Replace an older output."),

@@ -7,6 +7,7 @@ from typing import Self
 from streamvit.engine import system
 from streamvit.errors import Error
 from streamvit.lazy.encoded import Encoded, encodings_of
+from streamvit.lazy.storage import are_remote
 from streamvit.sizes import KIB, MIB, show_size
 from streamvit.tensor import Tensor
 
@@ -21,6 +22,7 @@ _PER_THREAD = 2 * MIB  # Its stack, and the temporaries of a cast.
 # of a finished header and the report.
 _RESERVE = 4 * MIB
 _RESERVE_PER_TENSOR = 1 * KIB
+_CONNECTIONS = 16 * MIB  # The buffers of their sockets, and of TLS.
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ def choose_budget(
     decoding = sum(each.memory for each in costliest)
     taken = now.resident + decoding + _RESERVE + sum(map(len, sides)) * _RESERVE_PER_TENSOR
     reached = now.peak if now.peak > earlier.peak else 0
+
+    # Threads that wait for a server need no processor.
+    if any(are_remote(tensor.array.sources()) for side in sides for tensor in side):
+        threads = threads or _MOST_DEFAULT_THREADS
+        taken += _CONNECTIONS
 
     # What opening the source took, such as tensorstore's import, comes out of the default.
     per_thread = 2 * _EFFICIENT_SLAB + _PER_THREAD

@@ -11,14 +11,13 @@ from streamvit.engine.slabs import TensorOverflowError, read_box
 from streamvit.engine.workers import Turn, Workers
 from streamvit.errors import DamagedError
 from streamvit.lazy import boxes
-from streamvit.lazy.decoder import Decoder
 from streamvit.lazy.deviation import Deviation, Tolerance, measure
-from streamvit.lazy.encoded import encodings_of
+from streamvit.lazy.reader import Reader
 from streamvit.lazy.storage import Checksum, checksums_of
-from streamvit.lazy.workspace import Buffer, Workspace
+from streamvit.lazy.workspace import Buffer
 from streamvit.tensor import Tensor, overflow_error
 
-Pair = tuple[Tensor, Tensor]  # Of one shape.
+Pair = tuple[Tensor, Tensor]  # Of one name and shape.
 
 
 @dataclass(frozen=True)
@@ -47,29 +46,38 @@ def compare(
             if slab.pair in damage:
                 return Deviation()
             try:
-                left, rest = read_box(first, slab.box, bool(slab.turn), Workspace(memory, one))
-                workspace = Workspace(rest.memory, other)
-                right, _ = read_box(second, slab.box, bool(slab.turn), workspace)
+                left, rest = read_box(first, slab.box, one, memory)
+                right, _ = read_box(second, slab.box, other, rest)
             except DamagedError as error:
                 damage[slab.pair] = str(error)
-                if slab.turn:  # A stream that has failed gives no more.
-                    one.close()
-                    other.close()
+                if slab.turn:
+                    one.drop_stream()
+                    other.drop_stream()
                 return Deviation()
         return measure(left.reshape(-1), first.dtype, right.reshape(-1), second.dtype, tolerance)
 
+    def verify(job: tuple[Checksum, Reader], memory: Buffer) -> None:
+        checksum, reader = job
+        checksum.verify(workers.stopping.is_set, reader.fetcher)
+
+    workers = Workers(budget)
+    sides = [{pair[side].name: pair[side].array for pair in pairs} for side in (0, 1)]
+    one, other = readers = [Reader(side, stopping=workers.stopping) for side in sides]
     try:
-        with Decoder() as one, Decoder() as other, Workers(budget) as workers:
-            for slab, outcome in workers.in_order(work, _slabs(pairs, budget.slab, workers)):
+        with one, other, workers:
+            slabs = _slabs(pairs, budget.slab, readers, workers)
+            for slab, outcome in workers.in_order(work, slabs):
                 deviations[slab.pair] += outcome.result()
                 first, _ = pairs[slab.pair]
                 done += prod(boxes.shape_of(slab.box)) * first.dtype.size
                 on_progress(Progress(done, total, first.name))
-            sources = (each for pair in pairs for side in pair for each in side.array.sources())
-            verifications = workers.in_order(
-                lambda checksum, _: checksum.verify(workers.stopping.is_set), checksums_of(sources)
-            )
-            for checksum, verification in verifications:
+            checksums = {
+                checksum: reader
+                for side, reader in zip(sides, readers, strict=True)
+                for array in side.values()
+                for checksum in checksums_of(array.sources())
+            }
+            for (checksum, _), verification in workers.in_order(verify, checksums.items()):
                 try:
                     verification.result()
                 except DamagedError as error:
@@ -79,10 +87,12 @@ def compare(
     return Findings(deviations, sorted(set(damage.values())))
 
 
-def _slabs(pairs: Sequence[Pair], size: int, workers: Workers) -> Iterator[_Slab]:
+def _slabs(
+    pairs: Sequence[Pair], size: int, readers: Sequence[Reader], workers: Workers
+) -> Iterator[_Slab]:
     for number, (first, second) in enumerate(pairs):
-        is_encoded = any(encodings_of([*first.array.sources(), *second.array.sources()]))
+        takes_turns = any(reader.takes_turns(first.name) for reader in readers)
         capacity = size // (first.dtype.size + second.dtype.size)
         fast_axis = min(first.array.fast_axis, second.array.fast_axis)
         for box in boxes.tiles(first.shape, capacity, fast_axis):
-            yield _Slab(number, box, workers.next_turn() if is_encoded else None)
+            yield _Slab(number, box, workers.next_turn() if takes_turns else None)

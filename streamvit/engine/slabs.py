@@ -1,7 +1,6 @@
 """A slab is a box of one tensor: read whole, and written run by run."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from math import prod
@@ -13,8 +12,9 @@ from streamvit.engine.workers import Turn, Workers
 from streamvit.engine.writer import Writer
 from streamvit.lazy import boxes
 from streamvit.lazy.casts import CastOverflowError
-from streamvit.lazy.encoded import encodings_of
-from streamvit.lazy.workspace import Buffer, Workspace, bytes_of
+from streamvit.lazy.device import Device
+from streamvit.lazy.reader import Reader
+from streamvit.lazy.workspace import Buffer, bytes_of
 from streamvit.tensor import Tensor
 
 
@@ -23,7 +23,7 @@ class Slab:
     placement: Placement
     box: boxes.Box
     unit: int  # Its number in the file.
-    turn: Turn | None  # Slabs that share the decoder read one after another.
+    turn: Turn | None  # Slabs that share the decoder, or a scratch file, read one after another.
 
     @property
     def size(self) -> int:
@@ -44,34 +44,35 @@ class TensorOverflowError(Exception):
         self.tensor = tensor
 
 
-def slabs_of(file: PlannedFile, first_unit: int, size: int, workers: Workers) -> Iterator[Slab]:
+def slabs_of(
+    file: PlannedFile, first_unit: int, size: int, reader: Reader, workers: Workers
+) -> Iterator[Slab]:
     for number, unit in islice(enumerate(file.units()), first_unit, None):
         array = unit.placement.tensor.array
-        is_encoded = any(encodings_of(array.sources()))
+        takes_turns = reader.takes_turns(unit.placement.tensor.name)
         for box in boxes.tiles(array.shape, size // array.dtype.size, array.fast_axis, unit.box):
-            yield Slab(unit.placement, box, number, workers.next_turn() if is_encoded else None)
+            yield Slab(unit.placement, box, number, workers.next_turn() if takes_turns else None)
 
 
 def read_box(
-    tensor: Tensor, box: boxes.Box, has_turn: bool, workspace: Workspace
-) -> tuple[Buffer, Workspace]:
-    """The box's bits, and the workspace that they leave."""
+    tensor: Tensor, box: boxes.Box, reader: Reader, memory: Buffer, device: Device | None = None
+) -> tuple[Buffer, Buffer]:
+    """The box's bits, and the memory that they leave."""
+    workspace = reader.workspace(tensor.name, memory)
     out, rest = workspace.carve(boxes.shape_of(box), tensor.dtype.carrier)
-    if has_turn and all(indices.start == 0 for indices in box):
-        workspace.decoder.forget()
     try:
-        tensor.array.crop(box).read(out, rest)
+        if device:
+            device.read(tensor.array.crop(box), out, rest)
+        else:
+            tensor.array.crop(box).read(out, rest)
     except CastOverflowError:
         raise TensorOverflowError(tensor) from None
-    return out, rest
+    return out, rest.memory
 
 
-def fill_slab(slab: Slab, workspace: Workspace, writer: Writer, wants_crc: bool) -> int:
+def write_slab(slab: Slab, out: Buffer, writer: Writer, wants_crc: bool) -> int:
     """Returns the slab's share of its tensor's CRC-32, which is the XOR of all the shares."""
     tensor = slab.placement.tensor
-    with slab.turn or nullcontext():
-        out, _ = read_box(tensor, slab.box, slab.turn is not None, workspace)
-
     share = 0
     rest = bytes_of(out)
     for run in boxes.runs(tensor.shape, slab.box):

@@ -38,7 +38,7 @@ class Turn:
 
 
 class Workers:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, allocate: Callable[[int], Buffer] = allocate) -> None:
         self.stopping = threading.Event()
         self._last_turn_ended = threading.Event()
         self._last_turn_ended.set()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from streamvit.engine import system
+from streamvit.scratch import write_at
 from streamvit.sizes import MIB
 
 _STEP = 8 * MIB
@@ -29,10 +30,7 @@ class Writer:
         os.ftruncate(self._descriptor, size)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            count = os.pwrite(self._descriptor, rest, offset)
-            rest, offset = rest[count:], offset + count
+        write_at(self._descriptor, offset, data)
 
     def complete_to(self, offset: int) -> None:
         """Say that the file is written up to `offset`. This waits while the disk is far behind."""

@@ -8,6 +8,7 @@ from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.storage import File
+from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 
 Keys = tuple[str, ...]
@@ -33,7 +34,7 @@ class Contents:
 
     entries: Sequence[Entry]
     notes: Sequence[str] = ()
-    folder: Path | None = None  # Where a checkpoint that is a folder was found.
+    folder: Location | None = None  # Where a checkpoint that is a folder was found.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +90,8 @@ class FolderWriter:
 @dataclass(frozen=True)
 class FolderFormat:
     name: str
-    recognise: Callable[[Path], bool]
-    read: Callable[[Path], Contents]
+    recognise: Callable[[Location], bool]
+    read: Callable[[Location], Contents]
     writer: FolderWriter | None
     is_tree: bool = False
 

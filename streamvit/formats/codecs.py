@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, repeat
 from typing import BinaryIO
 
 from zlib_ng import zlib_ng
@@ -12,6 +13,7 @@ from streamvit.lazy.storage import Seekable
 from streamvit.sizes import GIB, KIB, MIB
 
 _PIECE = 128 * KIB
+_FIRST_READS = (384, 2 * KIB)  # A member's header may be all that is wanted.
 _BUFFERS = 1 * MIB
 _MOST_DEFLATE_RATIO = 1032
 _MOST_ZSTD_RATIO = 128 * KIB // 4  # A block of one repeated byte.
@@ -29,9 +31,10 @@ def deflated(data: Seekable, name: str, size: int, framing: int, crc: int | None
 
 def _inflate(framing: int, stream: BinaryIO) -> Iterator[bytes]:
     inflater = zlib_ng.decompressobj(framing)
+    sizes = chain(_FIRST_READS, repeat(_PIECE))
     try:
         while not inflater.eof:
-            deflated = inflater.unconsumed_tail or stream.read(_PIECE)
+            deflated = inflater.unconsumed_tail or stream.read(next(sizes))
             piece = inflater.decompress(deflated, _PIECE)
             if not (deflated or piece):
                 raise ValueError("it ends too soon")

@@ -1,11 +1,10 @@
 """The files of a model folder that go with its weights: the tokenizer's and the preprocessor's."""
 
-from pathlib import Path
-
 from streamvit.dtypes import DType
 from streamvit.formats.base import Data, Files
 from streamvit.lazy.arrays import Strided
 from streamvit.lazy.storage import File, FileBytes
+from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 
 # Data alone: a model's own Python code does not come along.
@@ -29,7 +28,7 @@ _NAMES = (
 )
 
 
-def copies(folder: Path) -> Files:
+def copies(folder: Location) -> Files:
     """They are streamed as any tensor is."""
     files = {name: File.at(folder / name) for name in _NAMES if (folder / name).is_file()}
     return {name: [_as_data(name, file)] if file.size else [] for name, file in files.items()}

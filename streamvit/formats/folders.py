@@ -10,6 +10,7 @@ from streamvit.formats.base import FileFormat
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
 from streamvit.formats.shards import INDEX_ENDING
 from streamvit.lazy.storage import File
+from streamvit.remote.paths import Location
 
 NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)
 
@@ -25,7 +26,7 @@ _COPY = re.compile(
 )
 
 
-def _candidates(folder: Path) -> list[str]:
+def _candidates(folder: Location) -> list[str]:
     return sorted(
         entry.name
         for entry in folder.iterdir()
@@ -35,7 +36,7 @@ def _candidates(folder: Path) -> list[str]:
     )
 
 
-def choose_files(folder: Path) -> list[Path]:
+def choose_files(folder: Location) -> list[Location]:
     """An index wins over bare files, and an earlier format over a later one."""
     names = _without_copies(_candidates(folder))
     for ending in (INDEX_ENDING, ""):
@@ -71,7 +72,7 @@ def _unfinished(names: Iterable[str]) -> str:
     return found and f"A download has not finished: {found}. "
 
 
-def _nothing_error(folder: Path, names: list[str]) -> Error:
+def _nothing_error(folder: Location, names: list[str]) -> Error:
     # The Hub's client keeps its unfinished files out of sight.
     hidden = [path.name for path in folder.glob(".cache/huggingface/download/*")]
     if unfinished := _unfinished([*names, *hidden]):
@@ -89,7 +90,7 @@ def _nothing_error(folder: Path, names: list[str]) -> Error:
     )
 
 
-def _one_checkpoint(folder: Path, names: list[str]) -> list[Path]:
+def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
     """A single file, or a whole numbered series such as model-00001-of-00003.safetensors."""
     if numbered := NUMBERED.fullmatch(names[0]):
         stem, number, total, suffix = numbered.groups()
@@ -106,8 +107,8 @@ def _one_checkpoint(folder: Path, names: list[str]) -> list[Path]:
     return paths
 
 
-def _present(folder: Path, names: Iterable[str], whose: str) -> list[Path]:
-    paths: list[Path] = []
+def _present(folder: Location, names: Iterable[str], whose: str) -> list[Location]:
+    paths: list[Location] = []
     missing: list[str] = []
     for name in names:
         if (folder / name).exists():
@@ -125,7 +126,7 @@ def _present(folder: Path, names: Iterable[str], whose: str) -> list[Path]:
     return paths
 
 
-def read_index(index: Path) -> tuple[list[Path], Collection[str]]:
+def read_index(index: Location) -> tuple[list[Location], Collection[str]]:
     """The shards, and the names of the tensors that they should hold."""
     file = File.at(index)
     strangers.check_downloaded(file, strangers.head_of(file))
@@ -137,7 +138,7 @@ def read_index(index: Path) -> tuple[list[Path], Collection[str]]:
     return _present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
 
 
-def other_weights(folder: Path, known: Collection[str]) -> list[str]:
+def other_weights(folder: Location, known: Collection[str]) -> list[str]:
     """The files of a folder, beyond those known, that a loader could take for its checkpoint."""
     return [
         name for name in _candidates(folder) if format_by_suffix(Path(name)) and name not in known

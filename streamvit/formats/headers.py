@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
 from streamvit.dtypes import DType
@@ -17,6 +17,7 @@ from streamvit.lazy.adjusted import Adjusted
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.encoded import Blob, Encoded
 from streamvit.lazy.storage import File, FileBytes, Seekable
+from streamvit.remote.paths import Location
 from streamvit.sizes import MIB
 
 MOST_HEADER_BYTES = 100_000_000  # As in the safetensors library.
@@ -103,7 +104,7 @@ def skip(data: Seekable, stream: BinaryIO, count: int) -> Seekable:
     return skipped
 
 
-def path_inside(folder: Path, name: object, named_by: File) -> Path:
+def path_inside(folder: Location, name: object, named_by: File) -> Location:
     """The name is checked as text. Links are followed: the Hub's cache is made of them."""
     if isinstance(name, str) and name.isprintable():
         path = PurePosixPath(name.replace("\\", "/"))

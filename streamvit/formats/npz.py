@@ -19,6 +19,7 @@ from streamvit.tensor import Tensor
 
 _DESCRIPTIONS = numpy_types.CODES | {DType.BFLOAT16: "|V2"}
 _SUFFIX = ".npy"
+_USUAL_HEADER_BYTES = 192
 _MOST_HEADER_BYTES = 4096
 
 
@@ -34,7 +35,9 @@ def read(file: File) -> Contents:
 
 def _describe(name: str, member: FileBytes | Encoded) -> Array:
     file = member.file
-    head = io.BytesIO(headers.head(member, _MOST_HEADER_BYTES))
+    first = headers.head(member, _USUAL_HEADER_BYTES)
+    is_whole = 12 + int.from_bytes(first[8:10], "little") <= _USUAL_HEADER_BYTES
+    head = io.BytesIO(first if is_whole else headers.head(member, _MOST_HEADER_BYTES))
     try:
         with warnings.catch_warnings(action="ignore"):
             major, _ = npy.read_magic(head)

@@ -26,6 +26,7 @@ from streamvit.formats.base import (
 )
 from streamvit.formats.trees import build_tree
 from streamvit.lazy.storage import File
+from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 
 _METADATA = "_METADATA"
@@ -41,32 +42,36 @@ _DICT_KEY = 2
 _LONGEST_FILE_NAME = 255
 
 
-def recognise(folder: Path) -> bool:
+def recognise(folder: Location) -> bool:
     return bool(_items(folder) or _steps(folder))
 
 
-def _is_tree(folder: Path) -> bool:
+def _is_tree(folder: Location) -> bool:
     return (folder / _METADATA).is_file() or (folder / stores.MANIFEST).is_file()
 
 
-def _items(folder: Path) -> list[Path]:
+def _items(folder: Location) -> list[Location]:
     """The trees of one checkpoint: the folder itself, or those in a manager's step."""
     if _is_tree(folder):
         return [folder]
-    return sorted(filter(_is_tree, folder.iterdir())) if _is_step(folder) else []
+    return list(filter(_is_tree, _sorted(folder))) if _is_step(folder) else []
 
 
-def _is_step(folder: Path) -> bool:
+def _sorted(folder: Location) -> list[Location]:
+    return [folder / name for name in sorted(path.name for path in folder.iterdir())]
+
+
+def _is_step(folder: Location) -> bool:
     is_numbered = _STEP.fullmatch(folder.absolute().name) is not None
     return folder.is_dir() and (is_numbered or (folder / "_CHECKPOINT_METADATA").exists())
 
 
-def _steps(folder: Path) -> dict[int, Path]:
-    numbered = ((_STEP.fullmatch(path.name), path) for path in sorted(folder.iterdir()))
+def _steps(folder: Location) -> dict[int, Location]:
+    numbered = ((_STEP.fullmatch(path.name), path) for path in _sorted(folder))
     return {int(match[1]): path for match, path in numbered if match and _items(path)}
 
 
-def read(folder: Path) -> Contents:
+def read(folder: Location) -> Contents:
     notes = []
     if not _items(folder):
         steps = _steps(folder)
@@ -83,7 +88,7 @@ def read(folder: Path) -> Contents:
     return Contents(list(headers.bounded(str(folder), entries)), notes, found_in)
 
 
-def _read_tree(folder: Path, chunks: zarr.Chunks) -> Iterator[Entry]:
+def _read_tree(folder: Location, chunks: zarr.Chunks) -> Iterator[Entry]:
     values = stores.ocdbt_values(folder) if (folder / stores.MANIFEST).exists() else None
     if values is not None and not (folder / _METADATA).exists():  # Older releases wrote none.
         manifest = File.at(folder / stores.MANIFEST)
@@ -130,7 +135,7 @@ def _key(file: File, step: Any) -> str:
     raise file.damaged("one of its keys is not valid")
 
 
-def _refuse_aggregated(folder: Path, name: str) -> NoReturn:
+def _refuse_aggregated(folder: Location, name: str) -> NoReturn:
     raise Error(
         f"{name!r} is not among the arrays of {folder}: older releases kept some in a separate "
         "file. Restore the checkpoint and save it again with a current Orbax."

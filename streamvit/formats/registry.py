@@ -1,7 +1,6 @@
 """The table of formats, and the choice of one: by content to read, and by suffix to write."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from streamvit.errors import Error
 from streamvit.formats import (
@@ -17,12 +16,13 @@ from streamvit.formats import (
 )
 from streamvit.formats.base import Contents, FileFormat, FolderFormat, Format
 from streamvit.lazy.storage import File
+from streamvit.remote.paths import Location
 
 
 def _naming_pointers(format: FolderFormat) -> FolderFormat:
     """To a folder's reader, a pointer in place of one of its files is merely damage."""
 
-    def read(folder: Path) -> Contents:
+    def read(folder: Location) -> Contents:
         try:
             contents = format.read(folder)
         except Error:
@@ -61,9 +61,9 @@ def read_file(file: File) -> tuple[FileFormat, Contents]:
     raise strangers.unknown_error(file, head, (format.name for format in FILE_FORMATS))
 
 
-def folder_format(folder: Path) -> FolderFormat | None:
+def folder_format(folder: Location) -> FolderFormat | None:
     return next((format for format in FOLDER_FORMATS if format.recognise(folder)), None)
 
 
-def format_by_suffix(path: Path) -> FileFormat | None:
+def format_by_suffix(path: Location) -> FileFormat | None:
     return SUFFIXES.get(path.suffix.lower())

@@ -1,6 +1,5 @@
 """Open a source: one file, an index of shards, or a folder."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,21 +13,22 @@ from streamvit.formats.registry import FILE_FORMATS, folder_format, read_file
 from streamvit.formats.selection import select
 from streamvit.formats.shards import INDEX_ENDING
 from streamvit.lazy.storage import File
+from streamvit.remote.paths import Location, is_listed
 from streamvit.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    path: Location
     format: Format
     tensors: Sequence[Tensor]
     left_out: Mapping[str, str]  # Its other tensors, each with the reason.
     notes: Sequence[str]
-    parts: Sequence[Path]  # The files and folders that it is made of.
-    config_path: Path | None
+    parts: Sequence[Path]  # The local files and folders that it is made of.
+    config_path: Location | None
 
     @property
-    def folder(self) -> Path | None:
+    def folder(self) -> Location | None:
         """The model folder, if the source is one."""
         return self.config_path.parent if self.config_path else None
 
@@ -36,23 +36,23 @@ class Source:
         return headers.read_json(File.at(self.config_path)) if self.config_path else {}
 
 
-def open_source(path: Path, key: str | None) -> Source:
+def open_source(path: Location, key: str | None) -> Source:
     """Read the headers, and no tensor's data."""
     with explaining(f"read {path}"):
         format: Format | None = folder_format(path) if path.is_dir() else None
         if isinstance(format, FolderFormat):
             contents = format.read(path)
-            parts = [*(contents.folder or path).iterdir()]
+            parts: list[Location] = [*(contents.folder or path).iterdir()]
         else:
             format, contents, parts = _read_files(path)
         selection = select(str(path), contents.entries, key, format.is_tree)
         config = _find_config(path)
     notes = [*contents.notes, *selection.notes]
-    parts += filter(None, [config])
-    return Source(path, format, selection.tensors, selection.left_out, notes, parts, config)
+    local = [part for part in (*parts, config) if isinstance(part, Path)]
+    return Source(path, format, selection.tensors, selection.left_out, notes, local, config)
 
 
-def _read_files(path: Path) -> tuple[Format, Contents, list[Path]]:
+def _read_files(path: Location) -> tuple[Format, Contents, list[Location]]:
     named = folders.choose_files(path) if path.is_dir() else [path]
     paths, listed = folders.read_index(named[0]) if _is_index(named[0]) else (named, ())
     # One at a time, so that a limit on them all is met before they are all in memory.
@@ -73,14 +73,14 @@ def _read_files(path: Path) -> tuple[Format, Contents, list[Path]]:
     return format, Contents(entries, notes), [*named, *paths]
 
 
-def _is_index(path: Path) -> bool:
+def _is_index(path: Location) -> bool:
     return path.name.lower().endswith(INDEX_ENDING)
 
 
-def _find_config(path: Path) -> Path | None:
+def _find_config(path: Location) -> Location | None:
     # Beside a lone file with a name of its own, a config.json may be any other model's.
     is_standard = _is_index(path) or any(path.stem == each.shard_stem for each in FILE_FORMATS)
     if not (path.is_dir() or is_standard):
         return None
     config = (path if path.is_dir() else path.parent) / "config.json"
-    return config if os.path.lexists(config) else None
+    return config if is_listed(config) else None

@@ -1,32 +1,32 @@
 """The two key-value stores that Orbax writes to: plain files, and tensorstore's OCDBT."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from streamvit.formats import headers
 from streamvit.lazy.storage import File, FileBytes, HeldBytes, Seekable
+from streamvit.remote.paths import Location, is_listed
 
 MANIFEST = "manifest.ocdbt"
 
 Store = Callable[[str], Seekable | None]
 
 
-def plain_store(folder: Path, listed_by: File) -> Store:
+def plain_store(folder: Location, listed_by: File) -> Store:
     def get(key: str) -> Seekable | None:
         path = headers.path_inside(folder, key, listed_by)
-        return FileBytes.whole(File.at(path)) if os.path.lexists(path) else None
+        return FileBytes.whole(File.at(path)) if is_listed(path) else None
 
     return get
 
 
-def ocdbt_values(folder: Path) -> dict[str, Seekable]:
+def ocdbt_values(folder: Location) -> dict[str, Seekable]:
     """Where each value lies, as tensorstore finds it.
 
-    Reading them is left to us: its own reads take threads and copies, and cannot give a size.
+    Reading is left to us: its own reads take threads and copies, cannot give a size, and would
+    need their own way to each kind of server. So it sees one node at a time, in memory.
     """
     import tensorstore  # Its import takes 30 MiB and a second.
 
@@ -41,8 +41,9 @@ def ocdbt_values(folder: Path) -> dict[str, Seekable]:
 
     def walk(location: str, depth: int) -> Iterator[tuple[bytes, Seekable]]:
         headers.check_depth(manifest, depth)
-        locate(location)  # Before tensorstore follows it.
-        entries = dump(location)["entries"]
+        kind, base, relative, _, size = location.split(":")
+        node = f"{kind}:{base}:{relative}:0:{size}"
+        entries = dump(unquote(base + relative), locate(location), node)["entries"]
         keys.add(len(entries))
         for entry in entries:
             if "location" in entry:
@@ -55,12 +56,14 @@ def ocdbt_values(folder: Path) -> dict[str, Seekable]:
             else:
                 yield entry["key"], locate(entry["indirect_value"])
 
-    def dump(location: str | None) -> Any:
-        return tensorstore.ocdbt.dump(base, location).result()
+    def dump(name: str, data: FileBytes, location: str | None) -> Any:
+        memory = tensorstore.KvStore.open("memory://").result()
+        memory[name] = headers.load(data)
+        return tensorstore.ocdbt.dump(memory, location).result()
 
     try:
-        base = tensorstore.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result()
-        root = dump(None)["versions"][-1]["root"].get("location")
+        versions = dump(MANIFEST, FileBytes.whole(manifest), None)["versions"]
+        root = versions[-1]["root"].get("location")
         return {key.decode(): value for key, value in walk(root, 0)} if root else {}
     except (ValueError, LookupError) as error:
         raise manifest.damaged(f"its store cannot be read ({brief(error)})") from None

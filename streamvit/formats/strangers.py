@@ -9,6 +9,7 @@ from pathlib import Path
 from streamvit.errors import Error
 from streamvit.formats import headers
 from streamvit.lazy.storage import File, FileBytes
+from streamvit.remote.paths import Location
 
 # Those of the formats below, by which a folder's weights are found so that they can be named.
 SUFFIXES = (".gguf", ".onnx", ".h5", ".tflite", ".mindir")
@@ -77,7 +78,7 @@ def is_text(head: bytes) -> bool:
 def check_downloaded(file: File, head: bytes) -> None:
     """Refuse what stands in a file's place until it has been fetched."""
     # aria2 gives a file its full size at once, and fills it in any order.
-    if os.path.exists(f"{file.path}.aria2"):
+    if not file.is_remote and os.path.exists(f"{file.path}.aria2"):
         raise Error(
             f"{file} is an unfinished download: {file.path.name}.aria2 lies beside it. "
             "Let aria2 finish, or delete that file if it has."
@@ -86,8 +87,10 @@ def check_downloaded(file: File, head: bytes) -> None:
         raise Error(f"{file} {verdict}")
 
 
-def check_cloned(folder: Path) -> None:
+def check_cloned(folder: Location) -> None:
     """A clone that fetched no large files has pointers for them all, so a sample shows it."""
+    if not isinstance(folder, Path):
+        return
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in sorted(names))
     stored = (path for path in paths if _STORED.fullmatch(path.name) and path.is_file())
     for file in map(File.at, islice(stored, _SAMPLE)):
@@ -95,9 +98,9 @@ def check_cloned(folder: Path) -> None:
             raise Error(f"{file} {verdict}")
 
 
-def broken_link(path: Path) -> str | None:
+def broken_link(path: Location) -> str | None:
     """The cause and the remedy, if this is a link to nothing."""
-    if os.path.exists(path) or not os.path.islink(path):
+    if not isinstance(path, Path) or os.path.exists(path) or not os.path.islink(path):
         return None
     target = os.readlink(path)
     remedy = (

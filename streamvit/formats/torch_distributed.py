@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import pairwise
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from streamvit.errors import Error
@@ -21,15 +20,16 @@ from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.chunks import Chunk, assemble
 from streamvit.lazy.storage import File, FileBytes, HeldBytes
+from streamvit.remote.paths import Location
 
 _METADATA = ".metadata"
 
 
-def recognise(folder: Path) -> bool:
+def recognise(folder: Location) -> bool:
     return (folder / _METADATA).is_file() or any(folder.glob("*.distcp"))
 
 
-def read(folder: Path) -> Contents:
+def read(folder: Location) -> Contents:
     file = File.at(folder / _METADATA)
     match unpickler.load(FileBytes.whole(file)).value:
         case Instance(

@@ -49,7 +49,9 @@ def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
     found: dict[str, FileBytes | Encoded] = {}
     with archive.stream() as stream:
         end = 0
-        for member in _directory(file, stream):
+        directory = _directory(file, stream)
+        file.expect_headers(archive.offset + max(each.header_offset, 0) for each in directory)
+        for member in directory:
             name = member.orig_filename
             start = (
                 _data_offset(stream, member) if end <= member.header_offset < archive.size else 0

@@ -66,6 +66,11 @@ class Strided:
         axes = [axis for axis, size in enumerate(self.shape) if size > 1]
         return min(axes, key=self.strides.__getitem__, default=0)
 
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, boxes.c_strides(self.shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in steps)
+
     def crop(self, box: Box) -> Array:
         pairs = list(zip(box, self.strides, strict=True))
         return replace(

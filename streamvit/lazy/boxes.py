@@ -40,6 +40,11 @@ def tiles(shape: Shape, capacity: int, fast_axis: int, part: Box | None = None) 
     return cover(whole(shape) if part is None else part, capacity, fast_axis, thickness)
 
 
+def in_source_order(shape: Shape, capacity: int, fast_axis: int) -> Iterator[Box]:
+    """Boxes that run the whole length of the fast axis where they can, so as to read few gaps."""
+    return cover(whole(shape), capacity, fast_axis, thickness=capacity)
+
+
 def cover(box: Box, capacity: int, axis: int, thickness: int) -> Iterator[Box]:
     """Boxes in the order of their first elements, at least so thick along `axis` where they fit."""
     shape = shape_of(box)

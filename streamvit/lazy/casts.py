@@ -1,4 +1,4 @@
-"""Casts between float types, bit for bit as torch rounds them. A NaN only stays a NaN."""
+"""Casts between float types, bit for bit as torch rounds them. All NaNs become the same one."""
 
 from functools import cache
 
@@ -15,6 +15,13 @@ _INFINITY = {
     DType.BFLOAT16: 0x7F80,
     DType.FLOAT32: 0x7F80 << 16,
     DType.FLOAT64: 0x7FF0 << 48,
+}
+# Libraries and devices disagree on a NaN's other bits, and the output must not depend on them.
+QUIET_NAN = {
+    DType.FLOAT16: 0x7E00,
+    DType.BFLOAT16: 0x7FC0,
+    DType.FLOAT32: 0x7FC0 << 16,
+    DType.FLOAT64: 0x7FF8 << 48,
 }
 
 
@@ -37,6 +44,7 @@ def cast(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
                 _round(values_of(piece, old), result, new)
             if has_special_values(result, new):
                 values = values_of(piece, old)
+                result[np.isnan(values)] = QUIET_NAN[new]
                 lost = values[np.isfinite(values) & np.isinf(values_of(result, new))]
                 largest = max(largest, lost.min(initial=0), lost.max(initial=0), key=abs)
     if largest:

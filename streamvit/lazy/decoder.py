@@ -6,27 +6,27 @@ a scratch file.
 """
 
 import os
-import tempfile
 from collections.abc import Generator
 from pathlib import Path
 from typing import IO, Protocol, Self
 
-from streamvit.errors import explaining
+from streamvit.remote.fetcher import Fetcher
+from streamvit.scratch import read_at, scratch_file, using_scratch
 
 
 class Forward(Protocol):
     @property
     def size(self) -> int: ...
 
-    def pieces(self) -> Generator[bytes, None, None]:
+    def pieces(self, fetcher: Fetcher | None) -> Generator[bytes, None, None]:
         """Exactly `size` bytes, or an error. Its last checks come after the last piece."""
 
 
 class _Cursor:
-    def __init__(self, stream: Forward) -> None:
+    def __init__(self, stream: Forward, fetcher: Fetcher | None) -> None:
         self.stream = stream
         self.position = 0
-        self.pieces = stream.pieces()
+        self.pieces = stream.pieces(fetcher)
         self._piece = memoryview(b"")
 
     def read(self, start: int, out: memoryview) -> None:
@@ -46,8 +46,9 @@ class _Cursor:
 class Decoder:
     """For one thread at a time. The scratch file goes in `folder`, or the system's own."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, fetcher: Fetcher | None = None) -> None:
         self._folder = folder
+        self._fetcher = fetcher
         self._cursor: _Cursor | None = None
         self._visited: set[Forward] = set()
         self._spilled: dict[Forward, int] = {}
@@ -77,20 +78,20 @@ class Decoder:
             cursor.read(start, out)
         elif stream not in self._visited:
             self._close_cursor()
-            self._cursor = _Cursor(stream)
+            self._cursor = _Cursor(stream, self._fetcher)
             self._cursor.read(start, out)
         else:
-            with explaining(f"use a scratch file in {self._folder or tempfile.gettempdir()}"):
+            with using_scratch(self._folder):
                 self._read_spilled(stream, start, out)
         self._visited.add(stream)
 
     def _read_spilled(self, stream: Forward, start: int, out: memoryview) -> None:
-        scratch = self._scratch or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        scratch = self._scratch or scratch_file(self._folder)
         self._scratch = scratch
         if stream not in self._spilled:
             self._close_cursor()
             offset = scratch.seek(0, os.SEEK_END)
-            scratch.writelines(stream.pieces())
+            scratch.writelines(stream.pieces(self._fetcher))
             scratch.flush()
             self._spilled[stream] = offset
         read_at(scratch.fileno(), self._spilled[stream] + start, out)
@@ -99,12 +100,3 @@ class Decoder:
         if self._cursor:
             self._cursor.pieces.close()
             self._cursor = None
-
-
-def read_at(descriptor: int, offset: int, out: memoryview) -> None:
-    """Fill `out` from a file, or raise EOFError."""
-    while out:
-        count = os.preadv(descriptor, [out], offset)
-        if count == 0:
-            raise EOFError
-        out, offset = out[count:], offset + count

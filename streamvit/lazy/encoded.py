@@ -9,6 +9,7 @@ from zlib_ng import zlib_ng
 
 from streamvit.lazy.storage import File, Seekable
 from streamvit.lazy.workspace import Read, Source, Workspace, bytes_of
+from streamvit.remote.fetcher import Fetcher
 
 # Decodes a stream into small pieces. It raises ValueError for bytes that it cannot decode.
 Decode = Callable[[BinaryIO], Iterator[bytes]]
@@ -44,10 +45,10 @@ class Encoded:
     def reader(self, workspace: Workspace) -> Iterator[Read]:
         yield lambda start, out: workspace.decoder.read(self, start * out.itemsize, bytes_of(out))
 
-    def pieces(self) -> Generator[bytes, None, None]:
+    def pieces(self, fetcher: Fetcher | None = None) -> Generator[bytes, None, None]:
         position = crc = 0
         try:
-            with self.encoded.stream() as stream:
+            with self.encoded.stream(fetcher) as stream:
                 for piece in self.decode(stream):
                     wanted = piece[max(self.skipped - position, 0) :]
                     position += len(piece)

@@ -10,15 +10,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from zlib_ng import zlib_ng
 
 from streamvit.errors import DamagedError, Error, explaining
-from streamvit.lazy.decoder import read_at
 from streamvit.lazy.workspace import Buffer, Read, Source, Workspace, bytes_of
+from streamvit.remote.fetcher import Fetcher
+from streamvit.remote.paths import HEADER_READ, Location, RemotePath
+from streamvit.scratch import read_at
 from streamvit.sizes import KIB
+
+ReadAt = Callable[[int, memoryview], None]  # Fills a buffer from an offset.
 
 _CHECKED_AT_ONCE = 256 * KIB
 
@@ -27,12 +30,14 @@ _CHECKED_AT_ONCE = 256 * KIB
 class File:
     """A source file, as it was when its header was read."""
 
-    path: Path
+    path: Location
     size: int
     modified: int
 
     @classmethod
-    def at(cls, path: Path) -> Self:
+    def at(cls, path: Location) -> Self:
+        if isinstance(path, RemotePath):
+            return cls(path, path.version().size, 0)
         with explaining(f"read {path}"):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -42,17 +47,34 @@ class File:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.path, RemotePath)
+
     @contextmanager
-    def open(self) -> Iterator[int]:
+    def open(self, fetcher: Fetcher | None = None) -> Iterator[ReadAt]:
+        """Without a fetcher, what is read of a remote file counts as its header."""
+        if isinstance(self.path, RemotePath):
+            yield partial(fetcher.read, self.path) if fetcher else self.path.read_header
+            return
+        # pread is as fast as a mapping, and a file that shrinks gives an error instead of SIGBUS.
         with explaining(f"read {self}"), self.path.open("rb", buffering=0) as stream:
-            yield stream.fileno()
+            yield partial(read_at, stream.fileno())
             # Checked last, so that it vouches for all that was read.
             status = os.fstat(stream.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
                 raise self.changed()
 
+    def expect_headers(self, offsets: Iterable[int]) -> None:
+        """A hint, in rising order, that spares a remote file a round trip for each."""
+        if isinstance(self.path, RemotePath):
+            self.path.keep(range(each, min(each + HEADER_READ, self.size)) for each in offsets)
+
     def stamp(self) -> str:
         """Differs after any write, even one that puts the time of modification back."""
+        if isinstance(self.path, RemotePath):
+            # Each answer is held to this tag. Without one, no later run can trust this one's work.
+            return f"{self} {self.size} {self.path.version().tag or self.path.site.nonce}"
         with explaining(f"read {self}"):
             status = self.path.stat()
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
@@ -111,13 +133,19 @@ class Checksum:
     expected: int
     covers: str
 
-    def verify(self, give_up: Callable[[], bool] = lambda: False) -> None:
+    def verify(
+        self, give_up: Callable[[], bool] = lambda: False, fetcher: Fetcher | None = None
+    ) -> None:
+        """A fetcher knows the CRCs of what it has read, so give it one after the reads."""
         crc = 0
-        with FileBytes.at(self.file, self.offset, self.size).stream() as stream:
-            while piece := stream.read(_CHECKED_AT_ONCE):
-                if give_up():
-                    return
-                crc = zlib_ng.crc32(piece, crc)
+        if fetcher and isinstance(self.file.path, RemotePath):
+            crc = fetcher.crc(self.file.path, range(self.offset, self.offset + self.size))
+        else:
+            with FileBytes.at(self.file, self.offset, self.size).stream() as stream:
+                while piece := stream.read(_CHECKED_AT_ONCE):
+                    if give_up():
+                        return
+                    crc = zlib_ng.crc32(piece, crc)
         if crc != self.expected:
             raise self.file.damaged(f"the checksum of {self.covers} does not match")
 
@@ -165,19 +193,19 @@ class FileBytes:
 
     @contextmanager
     def reader(self, workspace: Workspace) -> Iterator[Read]:
-        with self.file.open() as descriptor:
-            yield lambda start, out: self._read(descriptor, start * out.itemsize, bytes_of(out))
+        with self.file.open(workspace.fetcher) as read:
+            yield lambda start, out: self._read(read, start * out.itemsize, bytes_of(out))
 
     @contextmanager
-    def stream(self) -> Iterator[BinaryIO]:
-        with self.file.open() as descriptor:
-            yield io.BufferedReader(_Stream(partial(self._read, descriptor), self.size))
+    def stream(self, fetcher: Fetcher | None = None) -> Iterator[BinaryIO]:
+        buffer = HEADER_READ if self.file.is_remote else io.DEFAULT_BUFFER_SIZE
+        with self.file.open(fetcher) as read:
+            yield io.BufferedReader(_Stream(partial(self._read, read), self.size), buffer)
 
-    def _read(self, descriptor: int, start: int, out: memoryview) -> None:
-        # pread is as fast as a mapping, and a file that shrinks gives an error instead of SIGBUS.
+    def _read(self, read: ReadAt, start: int, out: memoryview) -> None:
         try:
             for offset, part in self.extents.locate(start, len(out)):
-                read_at(descriptor, offset, out[part])
+                read(offset, out[part])
         except EOFError:
             raise self.file.changed() from None
 
@@ -207,7 +235,7 @@ class HeldBytes:
 
         yield read
 
-    def stream(self) -> BinaryIO:
+    def stream(self, fetcher: Fetcher | None = None) -> BinaryIO:
         return io.BytesIO(self.content)
 
 
@@ -224,6 +252,10 @@ def files_of(sources: Iterable[Source]) -> list[File]:
     return list(dict.fromkeys(each.file for each in sources if isinstance(each, Seekable)))
 
 
+def are_remote(sources: Iterable[Source]) -> bool:
+    return any(isinstance(each, FileBytes) and each.file.is_remote for each in sources)
+
+
 def _check_part(data: Seekable, start: int, size: int) -> None:
     if not 0 <= start <= start + size <= data.size:
         raise data.file.damaged("one of its parts lies outside the bytes that should hold it")
@@ -232,7 +264,7 @@ def _check_part(data: Seekable, start: int, size: int) -> None:
 class _Stream(io.RawIOBase):
     """A seekable file over any way of reading, for parsers that want one."""
 
-    def __init__(self, read: Callable[[int, memoryview], None], size: int) -> None:
+    def __init__(self, read: ReadAt, size: int) -> None:
         self._read = read
         self._size = size
         self._position = 0

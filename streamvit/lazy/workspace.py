@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.decoder import Decoder
+from streamvit.remote.fetcher import Fetcher
 
 Buffer = NDArray[Any]
 
@@ -24,11 +25,12 @@ _ALIGNMENT = 64
 class Workspace:
     memory: Buffer
     decoder: Decoder
+    fetcher: Fetcher | None = None
 
     def carve(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Buffer, "Workspace"]:
         """An array from the front of the memory, and the workspace that is left."""
         size = prod(shape) * dtype.itemsize
-        rest = Workspace(self.memory[size + -size % _ALIGNMENT :], self.decoder)
+        rest = Workspace(self.memory[size + -size % _ALIGNMENT :], self.decoder, self.fetcher)
         return self.memory[:size].view(dtype).reshape(shape), rest
 
 

@@ -18,7 +18,7 @@ class Stream:
     passes: int = 0
     size = 100
 
-    def pieces(self):
+    def pieces(self, fetcher):
         self.passes += 1
         yield from (self.content[start : start + 7] for start in range(0, self.size, 7))
 
