@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
 	$(BIN)/streamvit run scratch/llava-hf/ scratch/llava.ckpt --target mindspore --overwrite
 
-test: .venv/.installed-test
+test: .venv/.installed-test .seaweedfs/bin/weed
 	$(BIN)/python -m pytest $(ARGS)
 
 test-vision: .venv-vision/.installed
@@ -29,7 +29,7 @@ fuzz: .venv/.installed-fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vision scratch
+	rm -rf .venv .venv-vision .seaweedfs scratch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -45,6 +45,10 @@ $(BIN)/pip:
 .venv/.installed-fuzz: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	touch $@ .venv/.installed-test .venv/.installed
+
+# The S3 server of the tests.
+.seaweedfs/bin/weed:
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.seaweedfs --channel conda-forge seaweedfs
 
 .venv-vision/bin/pip:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-vision --channel conda-forge \

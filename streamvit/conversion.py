@@ -17,6 +17,7 @@ from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.device import Device
 from streamvit.options import Job
 from streamvit.pipeline import Pipeline, build_pipeline
+from streamvit.remote.paths import Location
 from streamvit.report import Report, account, trace
 
 
@@ -111,7 +112,7 @@ def _report(conversion: Conversion) -> Report:
     job, source, pipeline = conversion.job, conversion.source, conversion.pipeline
     counts = account(source.tensors, pipeline.tensors, pipeline.ledger)
     read_as = pipeline.translation.reading.table if pipeline.translation else None
-    like = job.like and open_source(job.like, None).tensors
+    like, remarks = _likeness(conversion, job.like) if job.like else (None, [])
     return Report(
         source=str(source.path),
         source_format=source.format.name,
@@ -135,6 +136,17 @@ def _report(conversion: Conversion) -> Report:
         bytes_written=sum(file.size for file in conversion.plan),
         seconds=0,
         peak_memory=0,
-        notes=conversion.notes,
-        like=likeness.hold_against(pipeline.tensors, like) if like else None,
+        notes=[*conversion.notes, *remarks],
+        like=like,
     )
+
+
+def _likeness(conversion: Conversion, path: Location) -> tuple[likeness.Likeness, list[str]]:
+    """In a tree, the wrapper is a part of each name. Loaders of torch files often take any."""
+    pattern, ours = open_source(path, None), conversion.output.wrapper
+    expected, theirs = pattern.tensors, pattern.wrapper
+    if pattern.format.is_tree and theirs:
+        expected, theirs = [replace(each, name=f"{theirs}/{each.name}") for each in expected], ""
+    places = [f"under {key!r}" if key else "at the top" for key in (theirs, ours)]
+    remark = f"The weights are {places[0]} in {path}, and {places[1]} in the output."
+    return likeness.hold_against(conversion.pipeline.tensors, expected), [remark] * (ours != theirs)

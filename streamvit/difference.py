@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from streamvit.comparison import Comparison, Side, compare_sides
 from streamvit.dialects import positions
-from streamvit.dialects.catalogue import Catalogue
+from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.model import Model
 from streamvit.dialects.reading import Hints, Reading, read_model
+from streamvit.dialects.recognition import recognise
 from streamvit.engine.budget import MemoryUse
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, listing
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.deviation import Tolerance
 from streamvit.options import ResourceOptions, TensorOptions
+from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 from streamvit.values import parse_location, parse_tolerance
 
@@ -26,6 +28,7 @@ def diff(
     *,
     atol: float,
     rtol: float,
+    key: Sequence[str] | None,
     recipe: str | None,
     max_memory: str | None,
     threads: int | None,
@@ -35,16 +38,18 @@ def diff(
     catalogue = TensorOptions.parse(recipe=recipe).catalogue
     resources = ResourceOptions.parse(max_memory, threads)
     earlier = MemoryUse.now()
-    sources = [open_source(path, None) for path in paths]
-    notes = [f"{source.path}: {note}" for source in sources for note in source.notes]
+    sources = _open(paths, key or [])
+    notes = [f"{source.path}: {note}" for source in sources for note in _remarks(source)]
     tensors = [source.tensors for source in sources]
-    first_names, second_names = ({tensor.name for tensor in each} for each in tensors)
+    first_names, second_names = map(_names, sources)
     if first_names != second_names:
         try:
             first, second = (_read(source, catalogue) for source in sources)
         except Error as error:
-            if first_names.isdisjoint(second_names):
-                notes.append(f"They share no name, and cannot be compared as models. {error}")
+            if first_names.isdisjoint(second_names) or all(
+                _is_known(s, catalogue) for s in sources
+            ):
+                notes.append(f"Compared by name, as they cannot be compared as models. {error}")
         else:
             if _are_spelled_differently(first, second):
                 tensors = [_canonical(first, second), _canonical(second, first)]
@@ -55,10 +60,40 @@ def diff(
     return replace(comparison, notes=notes)
 
 
+def _open(paths: Sequence[Location], keys: Sequence[str]) -> list[Source]:
+    """Two that hold the same things are compared whole, moving average and optimizer included."""
+    if len(keys) > len(paths):
+        raise Error("Give --key once for both checkpoints, or twice: first A's, and then B's.")
+    if keys:
+        return [open_source(paths[0], keys[0]), open_source(paths[1], keys[-1])]
+    sources = [open_source(path, None) for path in paths]
+    if any(source.left_out or source.wrapper for source in sources):
+        with suppress(Error):
+            first, second = (open_source(path, ".") for path in paths)
+            if _names(first) == _names(second):
+                return [first, second]
+    return sources
+
+
+def _names(source: Source) -> set[str]:
+    return {tensor.name for tensor in source.tensors}
+
+
+def _remarks(source: Source) -> list[str]:
+    left_out = f"Not compared: {listing(source.left_out)}."
+    return [*source.notes, *[left_out] * bool(source.left_out)]
+
+
+def _is_known(source: Source, catalogue: Catalogue) -> bool:
+    try:
+        return bool(recognise(sorted(_names(source)), tables_of(catalogue)))
+    except Error:
+        return False
+
+
 def _read(source: Source, catalogue: Catalogue) -> Reading:
     hints = Hints(source.read_config(), {}, None, allow_unmapped=True, allow_absent_parts=False)
-    tables = [table for dialect in catalogue.values() for table in dialect.tables]
-    return read_model(source.tensors, tables, hints)
+    return read_model(source.tensors, tables_of(catalogue), hints)
 
 
 def _are_spelled_differently(first: Reading, second: Reading) -> bool:

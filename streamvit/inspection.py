@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from streamvit import quantisation
-from streamvit.dialects.catalogue import Catalogue
+from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.model import Model, within
 from streamvit.dialects.reading import Hints, read_model
 from streamvit.dialects.recognition import recognise
@@ -64,7 +64,7 @@ def inspect(path: Location, key: str | None, catalogue: Catalogue) -> Inspection
 
 def _identify(source: Source, catalogue: Catalogue) -> tuple[Table | None, Model | None, list[str]]:
     """What would stop a conversion is only a note here."""
-    tables = [table for dialect in catalogue.values() for table in dialect.tables]
+    tables = tables_of(catalogue)
     try:
         hints = Hints(source.read_config(), {}, None, allow_unmapped=True, allow_absent_parts=False)
         reading = read_model(source.tensors, tables, hints)

@@ -26,6 +26,7 @@ class Output:
     weights: Files
     older: Older | None  # None for one file.
     notes: Sequence[str] = ()
+    wrapper: str = ""  # The key that the weights are under.
 
 
 def lay_out(
@@ -50,7 +51,9 @@ def lay_out(
 
     wrapper = options.target and options.target.wrapper
     if wrapper and writer.lay_out_under:
-        return Output({}, {output.path.name: writer.lay_out_under(wrapper, tensors)}, None)
+        return Output(
+            {}, {output.path.name: writer.lay_out_under(wrapper, tensors)}, None, (), wrapper
+        )
     return Output({}, {output.path.name: writer.lay_out(tensors)}, None, [*_unwrapped(options)])
 
 

@@ -1,9 +1,12 @@
 """Does an output hold what a job gives? It is read back as any source is."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+
+from zlib_ng import zlib_ng
 
 from streamvit.comparison import Comparison, Side, compare_sides
 from streamvit.conversion import Conversion, prepare
@@ -11,11 +14,12 @@ from streamvit.engine.budget import MemoryUse
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, TransientError, explaining
-from streamvit.formats.base import FileFormat
-from streamvit.formats.shards import INDEX_ENDING
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.deviation import Tolerance
 from streamvit.options import Job
+from streamvit.sizes import MIB
+
+_STEP = 1 * MIB
 
 
 def verify(job: Job, on_progress: OnProgress) -> Comparison:
@@ -36,25 +40,22 @@ def verify(job: Job, on_progress: OnProgress) -> Comparison:
 
     expected, found = Side(labels[0], conversion.pipeline.tensors), Side(labels[1], written.tensors)
     comparison = compare_sides(expected, found, Tolerance(), job.resources, earlier, on_progress)
-    faults = [*comparison.faults, *_file_faults(conversion, written)]
-    same = comparison.same and not (comparison.dtypes or faults)
-    return replace(comparison, same=same, faults=faults)
+    tensors_agree = comparison.same and not comparison.dtypes
+    faults = [*comparison.faults, *_file_faults(conversion, written, tensors_agree)]
+    return replace(comparison, same=tensors_agree and not faults, faults=faults)
 
 
 def _open_output(conversion: Conversion) -> Source:
-    output, target = conversion.job.output, conversion.job.tensors.target
+    output = conversion.job.output
     if output.max_shard_size is not None:
         # A loader might prefer another checkpoint of the folder, but that is not the one in doubt.
         index = output.path / conversion.plan[-1].name
         return open_source(index if index.exists() else output.path, ".")
-    can_wrap = isinstance(output.format, FileFormat) and output.format.lay_out_under
-    return open_source(
-        output.path, target.wrapper if target and can_wrap and target.wrapper else "."
-    )
+    return open_source(output.path, conversion.output.wrapper or ".")
 
 
-def _file_faults(conversion: Conversion, written: Source) -> Iterator[str]:
-    """What the tensors cannot show: the format, and the files that go with the weights."""
+def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -> Iterator[str]:
+    """What the tensors cannot show: the format, its framing, and the files beside."""
     output = conversion.job.output
     if written.format is not output.format:
         yield (
@@ -62,26 +63,43 @@ def _file_faults(conversion: Conversion, written: Source) -> Iterator[str]:
             f"{output.format.name}."
         )
         return
+    planned = {Path(file.name).parts[0] for file in conversion.plan}
+    for path in conversion.output.older(output.path) if conversion.output.older else ():
+        if path.name not in planned:
+            yield f"{path} is left from another checkpoint, and a loader may take it."
     for file in conversion.plan:
-        if file.name in conversion.output.beside or file.name.endswith(INDEX_ENDING):
-            path = output.path / file.name
-            if not os.path.isfile(path):
-                yield f"{path} is missing."
-            elif not _holds(path, file):
-                yield f"{path} is not as these options give it."
+        path = Path(conversion.path_of(file.name))
+        is_beside = file.name in conversion.output.beside
+        if not os.path.isfile(path):
+            yield f"{path} is missing."
+        elif (tensors_agree or is_beside) and not _holds(path, file, is_beside):
+            yield f"{path} is not as these options give it."
 
 
-def _holds(path: Path, file: PlannedFile) -> bool:
-    """Such a file is a literal, or a copy of one of the source's."""
+def _holds(path: Path, file: PlannedFile, is_beside: bool) -> bool:
+    """Every byte but the weights', which have been compared."""
     with explaining(f"read {path}"), path.open("rb") as stream:
+
+        def read(offset: int, size: int) -> bytes:
+            return os.pread(stream.fileno(), size, offset)
+
         return path.stat().st_size == file.size and all(
-            stream.read(len(piece)) == piece for piece in _pieces(file)
+            read(offset, len(piece)) == piece for offset, piece in _pieces(file, is_beside, read)
         )
 
 
-def _pieces(file: PlannedFile) -> Iterator[bytes]:
-    step = 1 << 20
-    yield from (literal for _, literal in file.literals)
-    for placement in file.placements:
-        for start in range(0, placement.tensor.nbytes, step):
-            yield placement.tensor[start : start + step].numpy().tobytes()
+def _pieces(
+    file: PlannedFile, is_beside: bool, read: Callable[[int, int], bytes]
+) -> Iterator[tuple[int, bytes]]:
+    yield from file.literals
+    crcs: dict[str, int] = defaultdict(int)
+    for placement in file.placements if is_beside or file.late else ():
+        tensor = placement.tensor
+        for start in range(0, tensor.nbytes, _STEP):
+            for offset, part in placement.extents.locate(start, min(_STEP, tensor.nbytes - start)):
+                if is_beside:  # A copy of one of the source's files.
+                    yield offset, tensor[start : start + _STEP].numpy().tobytes()
+                else:
+                    found = read(offset, part.stop - part.start)
+                    crcs[tensor.name] = zlib_ng.crc32(found, crcs[tensor.name])
+    yield from ((offset, late.render(crcs)) for offset, late in file.late)

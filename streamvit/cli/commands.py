@@ -101,7 +101,7 @@ def verify(source: Source, output: Output, *, as_json: bool, quiet: bool, **opti
 
 
 @app.command(epilog="Example: streamvit diff vit-hf/ vit_timm_fp16.pth --atol 1e-3")
-@flags.taking(flags.TOLERANCE, flags.RECIPE, flags.RESOURCES, flags.JSON, flags.QUIET)
+@flags.taking(flags.DIFFERENCE, flags.RECIPE, flags.RESOURCES, flags.JSON, flags.QUIET)
 def diff(a: Source, b: Source, *, as_json: bool, quiet: bool, **options: Any) -> None:
     """Compare two checkpoints, across formats and dialects."""
     with _exit_statuses():

@@ -62,7 +62,8 @@ RESOURCES = {
     "max_memory": Flag("--max-memory", "SIZE", "A ceiling on peak memory, such as 80MiB."),
     "threads": Flag("--threads", "N", "By default one a processor, up to 4.", int | None),
 }
-TOLERANCE = {
+DIFFERENCE = {
+    "key": _repeatable("--key", "PATH", "Which weights: once for both, or A's and then B's."),
     "atol": Flag("--atol", "X", "The absolute error that is no difference.", float, 0.0),
     "rtol": Flag("--rtol", "X", "The same, as a share of B's value. The two add up.", float, 0.0),
 }

@@ -63,5 +63,9 @@ def build_dialect(
     )
 
 
+def tables_of(catalogue: Catalogue) -> list[Table]:
+    return [table for dialect in catalogue.values() for table in dialect.tables]
+
+
 def targets(catalogue: Catalogue) -> list[str]:
     return [name for name, dialect in catalogue.items() if dialect.is_target]

@@ -16,6 +16,7 @@ class Selection:
     tensors: Sequence[Tensor]
     left_out: Mapping[str, str]  # Tensors, each with the reason.
     notes: Sequence[str]
+    wrapper: str  # The prefix that the names have lost.
 
 
 def select(source: str, entries: Sequence[Entry], key: str | None, is_tree: bool) -> Selection:
@@ -64,7 +65,7 @@ def select(source: str, entries: Sequence[Entry], key: str | None, is_tree: bool
         notes.append(
             f"What is not a weight is not carried over: {listing(dict.fromkeys(not_weights))}."
         )
-    return Selection(tensors, left_out, notes)
+    return Selection(tensors, left_out, notes, taken)
 
 
 def _array(entry: Entry) -> Array | None:

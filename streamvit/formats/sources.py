@@ -26,6 +26,7 @@ class Source:
     notes: Sequence[str]
     parts: Sequence[Path]  # The local files and folders that it is made of.
     config_path: Location | None
+    wrapper: str  # The prefix that the names have lost.
 
     @property
     def folder(self) -> Location | None:
@@ -49,7 +50,9 @@ def open_source(path: Location, key: str | None) -> Source:
         config = _find_config(path)
     notes = [*contents.notes, *selection.notes]
     local = [part for part in (*parts, config) if isinstance(part, Path)]
-    return Source(path, format, selection.tensors, selection.left_out, notes, local, config)
+    return Source(
+        path, format, selection.tensors, selection.left_out, notes, local, config, selection.wrapper
+    )
 
 
 def _read_files(path: Location) -> tuple[Format, Contents, list[Location]]:
@@ -70,6 +73,12 @@ def _read_files(path: Location) -> tuple[Format, Contents, list[Location]]:
     notes = []
     if (numbered := folders.NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
         notes.append(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
+    if _is_index(named[0]) and path != named[0]:
+        rival = named[0].name[: -len(INDEX_ENDING)]
+        if (path / rival) not in paths and (path / rival).is_file():
+            notes.append(
+                f"Read {named[0]}, and not the {rival} beside it, which transformers prefers."
+            )
     return format, Contents(entries, notes), [*named, *paths]
 
 

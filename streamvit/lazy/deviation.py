@@ -85,11 +85,13 @@ def _of_any(first: Buffer, second: Buffer, tolerance: Tolerance) -> Deviation:
 
 
 def _of_finite(first: Buffer, second: Buffer, tolerance: Tolerance) -> Deviation:
-    wide = np.result_type(first, second, np.float64)
+    # float64 cannot tell all 64-bit integers apart.
+    has_long = any(each.dtype.kind in "iu" and each.itemsize == 8 for each in (first, second))
+    wide = np.result_type(first, second, np.longdouble if has_long else np.float64)
     left, right = first.astype(wide), second.astype(wide)
     error, size = np.abs(left - right), np.abs(right)
     if tolerance == Tolerance():
-        differing = first != second  # float64 cannot tell all 64-bit integers apart.
+        differing = (first != second) | (error > 0)
     else:
         differing = error > tolerance.absolute + tolerance.relative * size
     # Against the larger of the two, so that it is defined where one is zero.

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import streamvit
 from bench import samples
+from streamvit import conversion, verification
 from streamvit.cli.commands import app
 from streamvit.cli.folding import fold
+from streamvit.engine.progress import ignore
+from streamvit.options import Job
 from tests.support import processes
 from tests.support.checkpoints import (
     clip,
@@ -275,6 +279,65 @@ def test_diff_puts_the_worst_first():
     assert as_json("diff", other, other)["not_finite"] == ["nan"]
 
 
+def test_diff_leaves_nothing_out_unsaid():
+    one, two = torch.ones(2), torch.full((2,), 2.0)
+    torch.save({"model": {"w": one}, "model_ema": {"w": one}}, "a.pth")
+    torch.save({"model": {"w": one}, "model_ema": {"w": two}}, "b.pth")
+    torch.save({"w": one}, "bare.pth")
+    assert as_json("diff", "a.pth", "b.pth", status=1)["differences"][0]["name"] == "model_ema.w"
+    assert as_json("diff", "a.pth", "b.pth", "--key", "model")["same"]
+    as_json("diff", "bare.pth", "b.pth", "--key", ".", "--key", "model_ema", status=1)
+    assert "b.pth: Not compared: 'model_ema.w'." in as_json("diff", "bare.pth", "b.pth")["notes"]
+
+
+def test_a_trees_wrapper_is_a_part_of_its_names():
+    np.savez("in.npz", **filled({"params/a/kernel": (2, 3), "params/b/kernel": (3, 4)}))
+    as_json("run", "in.npz", "in.msgpack")
+    assert as_json("diff", "in.npz", "in.msgpack")["tensors_compared"] == 2
+    assert "lack 'params/a/kernel'" in refusal("in.msgpack", "out.msgpack", like="in.msgpack")
+    as_json("run", "in.msgpack", "out.msgpack", "--key", ".", "--like", "in.msgpack")
+
+
+def test_like_notes_another_wrapper():
+    as_json("run", save(timm_vit()), "mae.pth", "--target", "mae")
+    [note] = as_json("run", "in.safetensors", "out.pth", "--like", "mae.pth")["notes"]
+    assert note == "The weights are under 'model' in mae.pth, and at the top in the output."
+
+
+def test_diff_says_why_it_compares_known_models_by_name():
+    as_json("run", save(timm_vit()), "out.pth", "--target", "mmseg")
+    broken = save(without(timm_vit(), "blocks.1.norm1.bias"))
+    assert "blocks.1.norm1.bias" in as_json("diff", broken, "out.pth", status=1)["notes"][0]
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_diff_tells_large_integers_apart(dtype):
+    one = save({"n": np.array([2**53 + 1])})
+    other = save({"n": np.array([2**53], dtype)}, "b.safetensors")
+    [found] = as_json("diff", one, other, "--atol", 0.5, status=1)["differences"]
+    assert found["absolute_error"] == 1
+
+
+def test_weights_that_a_loader_would_prefer():
+    source = save(timm_vit())
+    as_json("run", source, "out/")
+    save(timm_vit(), "out/model.safetensors")
+    assert (
+        "out/model.safetensors is left" in as_json("verify", source, "out/", status=1)["faults"][0]
+    )
+    assert "transformers prefers" in as_json("diff", source, "out/")["notes"][0]
+
+
+@pytest.mark.parametrize("output", ["out.pth", "out.npz", "out.ckpt", "out.pkl"])
+def test_verify_finds_a_flipped_bit_in_any_byte(output):
+    job = Job.parse(save(filled({"a": (2,)})), output)
+    conversion.run(job)
+    content = Path(output).read_bytes()
+    for place, byte in enumerate(content):
+        Path(output).write_bytes(content[:place] + bytes([byte ^ 1]) + content[place + 1 :])
+        assert not verification.verify(job, ignore).same, place
+
+
 def test_tolerances():
     source = save(timm_vit())
     as_json("run", source, "half.pth", "--dtype", "fp16")
@@ -296,8 +359,8 @@ def large(tmp_path_factory):
 
 @pytest.mark.parametrize(("options", "bound"), [([], 100), (["--max-memory", "70MiB"], 70)])
 def test_verify_and_diff_stay_within_the_bound(large, options, bound):
-    conversion = ["--target", "timm", "--dtype", "bf16"]
-    assert processes.peak_of("verify", *large, *conversion, *options) <= bound
+    casting = ["--target", "timm", "--dtype", "bf16"]
+    assert processes.peak_of("verify", *large, *casting, *options) <= bound
     assert processes.peak_of("diff", *large, "--atol", 1e-3, *options) <= bound
 
 
