@@ -31,6 +31,9 @@ class Conversion:
     output: outputs.Output
     plan: Plan
     notes: list[str]
+    device: Device | None
+    started: float
+    earlier: MemoryUse  # From before the source was opened.
 
     @property
     def destination(self) -> Destination:
@@ -43,7 +46,9 @@ class Conversion:
 
 
 def prepare(job: Job) -> Conversion:
-    options, output = job.tensors, job.output
+    started, options, output = time.monotonic(), job.tensors, job.output
+    device = Device(job.resources.device) if job.resources.device else None
+    earlier = MemoryUse.now()
     source = open_source(job.source, options.key)
     read_config = cache(source.read_config)
     pipeline = build_pipeline(
@@ -55,39 +60,34 @@ def prepare(job: Job) -> Conversion:
     # The index is published last.
     plan = [plan_file(*file) for file in {**laid_out.beside, **laid_out.weights}.items()]
     notes = [*source.notes, *pipeline.ledger.notes, *description.notes, *laid_out.notes]
-    return Conversion(job, source, pipeline, laid_out, plan, notes)
+    return Conversion(job, source, pipeline, laid_out, plan, notes, device, started, earlier)
 
 
 def run(job: Job, on_progress: OnProgress = progress.ignore) -> Report:
-    started = time.monotonic()
-    device = Device(job.resources.device) if job.resources.device else None
-    earlier = MemoryUse.now()
-    conversion = prepare(job)
-    report = _report(conversion)
-    budget = budget_for(conversion, earlier)
+    return carry_out(prepare(job), on_progress)
+
+
+def carry_out(conversion: Conversion, on_progress: OnProgress = progress.ignore) -> Report:
+    job, report = conversion.job, _report(conversion)
+    resources, tensors = job.resources, list(tensors_of(conversion.plan))
+    budget = choose_budget(resources.max_memory, resources.threads, conversion.earlier, tensors)
     if job.dry_run:
         report = _rehearse(conversion, budget, report)
     else:
         if report.like:
             likeness.insist(report.like, job.like)
-        resumed = _write(conversion, budget, device, on_progress)
+        resumed = _write(conversion, budget, on_progress)
         report = replace(report, bytes_resumed=resumed, peak_memory=system.peak_memory())
-    advice = outputs.advise(job.output, {file.name: file.size for file in conversion.plan})
-    seconds = round(time.monotonic() - started, 3)
+    sizes = {file.name: file.size for file in conversion.plan}
+    advice = outputs.advise(job.output, conversion.output.older, sizes)
+    seconds = round(time.monotonic() - conversion.started, 3)
     return replace(report, seconds=seconds, notes=[*report.notes, *advice])
 
 
-def budget_for(conversion: Conversion, earlier: MemoryUse) -> Budget:
-    resources, tensors = conversion.job.resources, list(tensors_of(conversion.plan))
-    return choose_budget(resources.max_memory, resources.threads, earlier, tensors)
-
-
-def _write(
-    conversion: Conversion, budget: Budget, device: Device | None, on_progress: OnProgress
-) -> int:
+def _write(conversion: Conversion, budget: Budget, on_progress: OnProgress) -> int:
     format = conversion.job.output.format
     with staging(conversion.destination, conversion.plan) as journal:
-        resumed = fill_files(journal, budget, device, on_progress)
+        resumed = fill_files(journal, budget, conversion.device, on_progress)
         for file in conversion.plan:
             holds_weights = file.placements and file.name in conversion.output.weights
             if holds_weights and isinstance(format, FileFormat):

@@ -37,6 +37,19 @@ def explaining(action: str) -> Iterator[None]:
         raise TransientError(" ".join([message, *getattr(error, "__notes__", ())])) from error
 
 
+def message_of(error: BaseException) -> str:
+    match error:
+        case Error():
+            message = str(error)
+        case MemoryError():
+            message = "Out of memory. Use a lower --max-memory or fewer --threads."
+        case KeyboardInterrupt():
+            message = "Interrupted."
+        case _:
+            message = f"{error!r}. This is a bug of streamvit's: please report it."
+    return " ".join([message, *getattr(error, "__notes__", ())])
+
+
 def listing(names: Iterable[str], most: int = 5) -> str:
     """The first few names, quoted. `names` may be endless."""
     shown = [repr(name) for name in islice(names, most + 1)]

@@ -100,9 +100,11 @@ def _unwrapped(options: TensorOptions) -> Iterator[str]:
         )
 
 
-def advise(output: OutputOptions, sizes: dict[str, int]) -> Iterator[str]:
+def advise(output: OutputOptions, older: Older | None, sizes: dict[str, int]) -> Iterator[str]:
     """`sizes` are those of the files written."""
     if isinstance(output.format, FileFormat):
         yield from output.format.advise(max(sizes.values()))
-    if output.is_folder and (others := other_weights(output.path, sizes)):
-        yield f"{output.path} also holds {listing(others)}, which a loader may prefer."
+    if older and output.path.is_dir():
+        replaced = [path.name for path in older(output.path)]  # A dry run still finds them.
+        if others := other_weights(output.path, {*sizes, *replaced}):
+            yield f"{output.path} also holds {listing(others)}, which a loader may prefer."

@@ -10,7 +10,6 @@ from zlib_ng import zlib_ng
 
 from streamvit.comparison import Comparison, Side, compare_sides
 from streamvit.conversion import Conversion, prepare
-from streamvit.engine.budget import MemoryUse
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, TransientError, explaining
@@ -23,8 +22,11 @@ _STEP = 1 * MIB
 
 
 def verify(job: Job, on_progress: OnProgress) -> Comparison:
-    earlier = MemoryUse.now()
-    conversion = prepare(job)
+    return verify_planned(prepare(job), on_progress)
+
+
+def verify_planned(conversion: Conversion, on_progress: OnProgress) -> Comparison:
+    job, earlier = conversion.job, conversion.earlier
     labels = str(job.source), str(job.output.path)
     with explaining(f"read {job.output.path}"):
         job.output.path.stat()

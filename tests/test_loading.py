@@ -80,7 +80,7 @@ def test_a_damaged_file_loads_nothing():
     ("model", "cause"),
     [
         (nn.Linear(1, 1, bias=False).half(), "70000.*wider dtype"),
-        (nn.Linear(1, 1, bias=False, device="meta"), "to_empty"),
+        (nn.LazyLinear(1), "lazy"),
         ({}, "takes a torch module"),
     ],
 )

@@ -11,7 +11,7 @@ import typer
 from streamvit import Error, __version__
 from streamvit.cli import flags
 from streamvit.cli.streams import flushing, log
-from streamvit.errors import explaining
+from streamvit.errors import explaining, message_of
 
 Result = TypeVar("Result")
 
@@ -44,6 +44,7 @@ Source = Annotated[
     str,
     typer.Argument(help="A file, a model folder or an index of shards; or hf://, https://, s3://."),
 ]
+Jobs = Annotated[str, typer.Argument(help="A file of [defaults] and [[job]] tables.")]
 Output = Annotated[
     str, typer.Argument(help="A file, whose suffix picks the format, or a folder/ for shards.")
 ]
@@ -115,6 +116,21 @@ def diff(a: Source, b: Source, *, as_json: bool, quiet: bool, **options: Any) ->
     raise typer.Exit(0 if comparison.same else 1)
 
 
+@app.command(epilog="Example: streamvit batch jobs.toml --max-memory 128MiB")
+@flags.taking(flags.BATCH, flags.JSON, flags.QUIET)
+def batch(jobs: Jobs, *, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Run the conversions of a TOML file. A rerun skips those that are finished."""
+    with _exit_statuses():
+        from streamvit.batch.running import run_batch
+        from streamvit.cli.batch import print_batch, showing_batch
+        from streamvit.values import parse_path
+
+        with showing_batch(quiet) as display:
+            report = run_batch(parse_path("batch file", jobs), display, **options)
+        _show(report, print_batch, as_json, quiet)
+    raise typer.Exit(1 if report.failed else 0)
+
+
 @app.command(epilog="Example: streamvit targets --json")
 @flags.taking(flags.RECIPE, flags.JSON)
 def targets(*, recipe: str | None, as_json: bool) -> None:
@@ -145,14 +161,12 @@ def _show(
 def _exit_statuses() -> Iterator[None]:
     try:
         yield
-    except Error as error:
-        _stop(f"error: {error}", error, 2)
-    except MemoryError as error:
-        _stop("error: Out of memory. Use a lower --max-memory or fewer --threads.", error, 2)
+    except (Error, MemoryError) as error:
+        _stop(f"error: {message_of(error)}", 2)
     except KeyboardInterrupt as interrupt:
-        _stop("Interrupted.", interrupt, 130)
+        _stop(message_of(interrupt), 130)
 
 
-def _stop(message: str, cause: BaseException, status: int) -> NoReturn:
-    log(" ".join([message, *getattr(cause, "__notes__", ())]))
+def _stop(message: str, status: int) -> NoReturn:
+    log(message)
     raise typer.Exit(status) from None

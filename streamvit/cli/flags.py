@@ -67,6 +67,11 @@ DIFFERENCE = {
     "atol": Flag("--atol", "X", "The absolute error that is no difference.", float, 0.0),
     "rtol": Flag("--rtol", "X", "The same, as a share of B's value. The two add up.", float, 0.0),
 }
+BATCH = {
+    "address": Flag("--cluster", "ADDRESS|local", "Run the jobs on Dask."),
+    "max_memory": RESOURCES["max_memory"],
+    "dry_run": _switch("--dry-run", "Plan every job, and write nothing."),
+}
 JSON = {"as_json": _switch("--json", "Print the result as JSON.")}
 QUIET = {"quiet": _switch("--quiet", "Show no progress or summary.")}
 

@@ -1,6 +1,5 @@
 """A user's dialect file, which may extend a built-in one or add rules to them all."""
 
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,22 +16,18 @@ from streamvit.dialects.catalogue import (
 )
 from streamvit.dialects.rules import Aside, Constant, Rule, Table
 from streamvit.dialects.syntax import Document
+from streamvit.documents import load_document, parse_toml
 from streamvit.errors import Error, choose
-from streamvit.formats import headers
-from streamvit.lazy.storage import File, FileBytes
 from streamvit.sizes import KIB
 
 _MOST_BYTES = 256 * KIB
 _MOST_MODELS = 32
-# tomllib's time grows with the square of a dotted key's length.
 _LONGEST_LINE = 2048
 
 
 def with_recipe(path: Path) -> Catalogue:
     """The built-in dialects, and the recipe as one more, named after its file."""
-    file = File.at(path)
-    headers.check_limit(file, "bytes", file.size, _MOST_BYTES)
-    raw = headers.load(FileBytes.whole(file))
+    raw = load_document(path, _MOST_BYTES)
     try:
         return _catalogue(path.stem.lower(), _parse(raw))
     except Error as error:
@@ -40,18 +35,7 @@ def with_recipe(path: Path) -> Catalogue:
 
 
 def _parse(raw: bytes) -> Document:
-    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-        if max(map(len, text.split("\n"))) > _LONGEST_LINE:
-            raise Error(f"it has a line of more than {_LONGEST_LINE} characters")
-        document = tomllib.loads(text)
-    except UnicodeError:
-        raise Error("it is not in UTF-8") from None
-    except RecursionError:
-        raise Error("it is nested too deeply") from None
-    except ValueError as error:
-        raise Error(f"it is not TOML: {error}") from None
+    document = parse_toml(raw, _LONGEST_LINE)
     syntax.check(document)
     if not document.keys() & {"extends", "models", "tensors"}:
         raise Error("it has no [tensors], no [models] and no `extends`")

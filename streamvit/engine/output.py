@@ -56,10 +56,8 @@ def staging(destination: Destination, plan: Plan) -> Iterator[Journal]:
     output, stamps = destination.path, stamp_sources(plan)
     with explaining(f"write {output}"):
         path = destination.stage()
-        if path != destination.stage_beside and os.path.isdir(destination.stage_beside):
-            # It is from before the folder existed.
-            with locked_stage(destination.stage_beside, output) as stale:
-                stale.journal.unlink(missing_ok=True)
+        if path != destination.stage_beside:  # One beside is from before the folder existed.
+            _clear(destination.stage_beside, output)
         with _parents_of(path.parent), locked_stage(path, output) as stage:
             _replaced(destination, plan)
             _check_space(output, stage.path, stage, plan)
@@ -68,6 +66,26 @@ def staging(destination: Destination, plan: Plan) -> Iterator[Journal]:
                 check_unchanged(stamps)
             _publish(destination, plan, stage)
             stage.journal.unlink(missing_ok=True)
+
+
+def clear_stages(destination: Destination) -> None:
+    """Remove what a run has left that was killed once its output was published."""
+    with explaining(f"write {destination.path}"):
+        for path in (destination.stage_beside, destination.stage()):
+            _clear(path, destination.path)
+
+
+def _clear(stage: Path, output: Path) -> None:
+    if os.path.isdir(stage):
+        with locked_stage(stage, output) as stale:
+            stale.journal.unlink(missing_ok=True)
+
+
+def present_files(destination: Destination) -> list[Path]:
+    """Those that publishing would replace."""
+    output, older = destination.path, destination.older
+    entries = older(output) if older and output.is_dir() else [output]
+    return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
 
 
 @contextmanager

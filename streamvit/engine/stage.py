@@ -3,7 +3,6 @@
 Its name is fixed and it is locked, so two runs cannot mix, and a run finds what a killed one left.
 """
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,8 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from streamvit.engine import swap
-from streamvit.errors import Error
+from streamvit.engine import swap, system
+from streamvit.errors import Error, TransientError
 
 
 @dataclass(frozen=True)
@@ -50,19 +49,16 @@ class Stage:
 
 @contextmanager
 def locked_stage(path: Path, output: Path) -> Iterator[Stage]:
-    busy = Error(f"Another run is writing {output}. Wait for it, or choose another output.")
+    busy = TransientError(
+        f"Another run is writing {output}. Wait for it, or choose another output."
+    )
     stage = Stage(path)
     path.mkdir(exist_ok=True)
     if path.is_symlink():
         raise Error(f"{path} is a link, where streamvit needs a folder of its own. Remove it.")
     with stage.lock.open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise busy from None
-        except OSError:
-            pass  # This file system has no locks.
-        if os.fstat(lock.fileno()).st_nlink == 0:  # Its owner removed it a moment ago.
+        # Without a link, its owner removed it a moment ago.
+        if not system.try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_nlink == 0:
             raise busy
         try:
             stage.tidy()

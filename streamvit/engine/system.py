@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import resource
 import sys
@@ -47,6 +48,17 @@ def exchange(one: Path, other: Path) -> bool:
     return _try_call("renameat2", *paths, _RENAME_EXCHANGE)
 
 
+def try_lock(descriptor: int) -> bool:
+    """False if another holds it. It lasts until the file is closed, or the process dies."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # This file system has no locks.
+    return True
+
+
 def sync_folder(folder: Path) -> None:
     # Not every file system can, and the files themselves are already safe.
     with suppress(OSError):
@@ -77,6 +89,11 @@ def limit_address_space() -> None:
     threading.stack_size(1 << 20)
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    if malloc_trim := getattr(_LIBC, "malloc_trim", None):
+        malloc_trim(0)
 
 
 def processors() -> int:

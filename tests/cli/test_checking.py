@@ -145,6 +145,13 @@ def test_a_dry_run_traces_every_tensor_and_writes_nothing():
     assert dry | varying == real | varying
 
 
+def test_a_dry_run_to_a_folder_has_the_notes_of_the_run():
+    source = save(timm_vit())
+    for options in (["--max-shard-size", "9KB"], ["--overwrite"]):
+        assert as_json("run", source, "out/", *options, "--dry-run")["notes"] == []
+        assert as_json("run", source, "out/", *options)["notes"] == []
+
+
 def test_a_dry_run_refuses_what_the_run_would():
     source = save(timm_vit())
     Path("out.pth").touch()

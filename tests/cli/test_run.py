@@ -1,15 +1,10 @@
-import fcntl
 import json
 import os
-import pty
 import re
 import signal
-import struct
 import subprocess
 import sys
-import termios
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +24,7 @@ from tests.support.checkpoints import (
     under,
     without,
 )
-from tests.support.processes import COMMAND, streamvit
+from tests.support.processes import COMMAND, on_a_terminal, streamvit
 
 HOSTILE = "[red]x[/bold]\x1b[2J\nforged é"
 
@@ -141,18 +136,8 @@ def test_names_stay_text_in_a_log(encoding):
 
 def test_the_bar_on_a_terminal():
     source = save(llava() | {HOSTILE: np.ones(1)})
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    command = [*COMMAND, "run", source, "out.ckpt", "--target", "hf", "--unmapped", "keep"]
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    with subprocess.Popen(command, **streams, env={"TERM": "xterm", "LANG": "C.UTF-8"}) as process:
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                shown += chunk
-    os.close(ours)
-    assert process.returncode == 0
+    status, shown = on_a_terminal("run", source, "out.ckpt", "--target", "hf", "--unmapped", "keep")
+    assert status == 0
     assert b"\x1b[2J" not in shown
     lines = re.split(r"[\r\n]", re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", shown.decode()))
     assert max(map(len, lines)) <= 80

@@ -1,7 +1,13 @@
 """Run the real command."""
 
+import fcntl
+import os
+import pty
+import struct
 import subprocess
 import sys
+import termios
+from contextlib import suppress
 from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "streamvit"]
@@ -20,6 +26,22 @@ def streamvit(*arguments, limits=None, **options):
     shell = ["bash", "-c", f'ulimit {limits} && exec "$@"', "-"] if limits else []
     command = [*shell, *COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def on_a_terminal(*arguments):
+    """The exit status, and all that a terminal of 80 columns is sent."""
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    environment = {"TERM": "xterm", "LANG": "C.UTF-8"}
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], **streams, env=environment) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    return process.returncode, shown
 
 
 def peak_of(*arguments):

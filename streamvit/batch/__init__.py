@@ -1,0 +1,1 @@
+"""Many conversions from one file, on this machine or on a cluster."""

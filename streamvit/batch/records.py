@@ -1,0 +1,78 @@
+"""The ledger of a batch: a JSON object to a line, each on one output. A torn line is ignored."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from streamvit.engine.system import try_lock
+from streamvit.errors import Error, explaining
+
+_VERSION = 1
+
+Stamps = Mapping[str, str]  # Each file's size and time of modification.
+
+
+@dataclass(frozen=True)
+class Record:
+    """What an output was made from, and what it was like when it was last finished."""
+
+    plan: str = ""
+    files: Stamps = field(default_factory=dict)
+    is_started: bool = False  # Once more since, so it may have been published unrecorded.
+
+
+def path_beside(jobs: Path) -> Path:
+    return jobs.with_name(f"{jobs.name}.ledger")
+
+
+def read_records(path: Path) -> dict[str, Record]:
+    records: dict[str, Record] = {}
+    with explaining(f"read {path}"), suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            match _parsed(line):
+                case {"version": int(version)} if version > _VERSION:
+                    raise Error(f"{path} is from a later streamvit. Upgrade, or delete that file.")
+                case {"output": str(output), "plan": str(plan), "files": dict(files)}:
+                    records[output] = Record(plan, files)
+                case {"output": str(output), "started": True}:
+                    records[output] = replace(records.get(output, Record()), is_started=True)
+    return records
+
+
+def _parsed(line: bytes) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)
+
+
+@dataclass(frozen=True)
+class Recorder:
+    path: Path
+    file: BinaryIO
+
+    def start(self, outputs: Sequence[str]) -> None:
+        self._append([{"output": output, "started": True} for output in outputs])
+
+    def finish(self, output: str, record: Record) -> None:
+        self._append([{"output": output, "plan": record.plan, "files": record.files}])
+
+    def _append(self, entries: Sequence[Mapping[str, Any]]) -> None:
+        lines = "".join(json.dumps({"version": _VERSION, **entry}) + "\n" for entry in entries)
+        with explaining(f"write {self.path}"):
+            end = self.file.seek(0, os.SEEK_END)
+            is_torn = end > 0 and os.pread(self.file.fileno(), 1, end - 1) != b"\n"
+            self.file.write(b"\n" * is_torn + lines.encode())
+            os.fsync(self.file.fileno())
+
+
+@contextmanager
+def recording(path: Path) -> Iterator[Recorder]:
+    with explaining(f"write {path}"):
+        file = path.open("a+b", buffering=0)
+    with file:
+        if not try_lock(file.fileno()):
+            raise Error(f"Another run of this batch holds {path}. Wait for it to end.")
+        yield Recorder(path, file)

@@ -1,0 +1,98 @@
+"""Against Dask, with real worker processes."""
+
+import filecmp
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+import streamvit
+from bench import samples
+from streamvit.batch import cluster
+from tests.support import processes
+from tests.support.batches import batch, files_in, write_jobs
+from tests.support.checkpoints import jax_vit, llava, save, save_shards
+from tests.support.servers import free_ports
+
+
+@pytest.fixture
+def two_workers():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        Client(local) as client,
+    ):
+        yield client
+
+
+def without_costs(report):
+    costs = dict.fromkeys(["seconds", "peak_memory"])
+    jobs = [job | {"report": job["report"] and job["report"] | costs} for job in report["jobs"]]
+    return report | {"seconds": None, "jobs": jobs}
+
+
+def test_the_same_bytes_and_results_as_on_one_machine():
+    save(jax_vit())
+    save_shards(llava())
+    np.savez("huge.npz", w=np.array([7e4], "f4"))
+    jobs = [
+        {"source": "in.safetensors", "output": f"out/{n}.pth", "target": "timm"} for n in range(6)
+    ]
+    jobs += [{"source": each, "output": f"out/{each}/"} for each in ("in", "absent", "huge.npz")]
+    write_jobs(jobs, {"dtype": "fp16"})
+    here, expected = batch(), files_in("out")
+    shutil.rmtree("out")
+    result = processes.streamvit("batch", "jobs.toml", "--cluster", "local", "--json")
+    assert without_costs(json.loads(result.stdout)) == without_costs(here)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, len(jobs)), result.stderr
+    assert files_in("out") == expected
+    assert batch()["skipped"] == 7
+
+
+def writer_of(pids):
+    """The worker that has a journal, and so is well into a job."""
+    for pid in pids:
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            journal = Path(os.path.realpath(descriptor)).with_name("journal")
+            if descriptor.resolve().name == "lock" and journal.exists() and journal.stat().st_size:
+                return pid
+    return None
+
+
+def test_a_worker_that_is_killed_midway(two_workers):
+    samples.write_npz(Path("in.npz"), {"w": (12_000, 12_000)})
+    write_jobs([{"source": "in.npz", "output": f"{n}.pth", "threads": 1} for n in range(3)])
+    pids = two_workers.run(os.getpid).values()
+    command = ["batch", "jobs.toml", "--json", "--cluster", two_workers.scheduler.address]
+    with subprocess.Popen([*processes.COMMAND, *command], stdout=subprocess.PIPE) as process:
+        victim = None
+        while victim is None:
+            assert process.poll() is None
+            time.sleep(0.002)
+            with suppress(OSError, ValueError):
+                victim = writer_of(pids)
+        os.kill(victim, signal.SIGKILL)
+        report = json.loads(process.communicate(timeout=200)[0])
+    assert (process.returncode, report["converted"]) == (0, 3)
+    assert any(job["report"]["bytes_resumed"] for job in report["jobs"])
+    streamvit.convert("in.npz", "alone.pth")
+    assert all(filecmp.cmp(f"{n}.pth", "alone.pth", shallow=False) for n in range(3))
+    assert not list(Path().glob(".streamvit*"))
+
+
+def test_refusals(monkeypatch):
+    write_jobs([{"source": "in", "output": "out"}])
+    monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 1)
+    for address in (f"tcp://127.0.0.1:{free_ports(1)[0]}", "lokal://"):
+        assert "Cannot use the cluster" in batch("jobs.toml", "--cluster", address)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "pip install '.[cluster]'" in batch("jobs.toml", "--cluster", "local")
