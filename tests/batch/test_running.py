@@ -44,7 +44,7 @@ def mixed_jobs():
     save_shards(llava(), "llava")
     good = [
         {"source": "jax.npz", "output": ".pth", "target": "mmseg"},
-        {"source": "jax.npz", "output": "/", "target": "jax", "format": "orbax"},
+        {"source": "jax.npz", "output": "/", "only": "head*", "format": "orbax"},
         {"source": "llava", "output": ".ckpt", "target": "mindspore", "dtype": "bf16"},
         {"source": "llava", "output": "/", "max_shard_size": 20_000},
         {"source": "clip.safetensors", "output": ".npz", "target": "timm", "image_size": 24},
