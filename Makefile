@@ -19,8 +19,13 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.installed
-	$(BIN)/python -m bench $(ARGS)
+# streamvit is timed as users install it, with no framework beside it.
+bench: .venv/.installed-bench
+	$(PYTHON) -m venv scratch/plain
+	scratch/plain/bin/pip install --quiet .
+	$(BIN)/python -m bench.kernels
+	$(BIN)/python -m bench --command scratch/plain/bin/streamvit $(ARGS)
+	$(BIN)/python -m bench.plot
 
 bench-scaling: .venv/.installed-test
 	$(BIN)/python -m bench.scaling $(ARGS)
@@ -41,6 +46,10 @@ $(BIN)/pip:
 .venv/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@ .venv/.installed
+
+.venv/.installed-bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@ .venv/.installed-test .venv/.installed
 
 .venv/.installed-fuzz: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[fuzz]'

@@ -42,7 +42,9 @@ class Llava:
 
 LLAVA_7B = Llava(Stack(32, 4096, 11008, 32), Stack(24, 1024, 4096, 16))
 LLAVA_1GB = Llava(Stack(22, 1024, 2816, 16), Stack(12, 1024, 4096, 16))
+LLAVA_TENTH = Llava(Stack(32, 1152, 3456, 16), Stack(24, 512, 2048, 16))
 VIT_H = Stack(32, 1280, 5120, 16)
+VIT_TENTH = Stack(32, 400, 1600, 16)
 
 
 def llava_shapes(model: Llava) -> Shapes:
@@ -139,7 +141,10 @@ def timm_vit_shapes(stack: Stack, image: int = 224, patch: int = 14, classes: in
 
 @cache
 def _pool(dtype: str) -> np.ndarray:
-    return np.random.default_rng(0).normal(0, 0.02, 2 * _POOL).astype(dtype)
+    values = np.random.default_rng(0).normal(0, 0.02, 2 * _POOL)
+    if dtype == "BF16":
+        return (values.astype("<f4").view("<u4") >> 16).astype("<u2")
+    return values.astype({"F16": "<f2", "F32": "<f4"}[dtype])
 
 
 def _values(count: int, dtype: str, random: np.random.Generator) -> Iterator[memoryview]:
@@ -149,8 +154,14 @@ def _values(count: int, dtype: str, random: np.random.Generator) -> Iterator[mem
         yield _pool(dtype)[offset : offset + min(_POOL, count - start)].data
 
 
-def write_llava(folder: Path, model: Llava, shard_size: int = 5 * 10**9) -> None:
-    """Shards of float16 safetensors, their index and a config."""
+def write_llava(
+    folder: Path,
+    model: Llava,
+    shard_size: int = 5 * 10**9,
+    dtype: str = "F16",
+    is_hollow: bool = False,
+) -> None:
+    """Shards of 16-bit safetensors, their index and a config. Hollow ones take no space."""
     shards: list[Shapes] = [{}]
     for name, shape in llava_shapes(model).items():
         if shards[-1] and 2 * sum(map(prod, [*shards[-1].values(), shape])) > shard_size:
@@ -162,7 +173,9 @@ def write_llava(folder: Path, model: Llava, shard_size: int = 5 * 10**9) -> None
     placed = {}
     for number, shard in enumerate(shards, start=1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_safetensors(folder / file_name, dict(sorted(shard.items())), random)
+        _write_safetensors(
+            folder / file_name, dict(sorted(shard.items())), dtype, None if is_hollow else random
+        )
         placed |= dict.fromkeys(shard, file_name)
     config = {
         "model_type": "llava",
@@ -185,17 +198,20 @@ def _config(model_type: str, stack: Stack) -> dict[str, object]:
     }
 
 
-def _write_safetensors(path: Path, shapes: Shapes, random: np.random.Generator) -> None:
+def _write_safetensors(
+    path: Path, shapes: Shapes, dtype: str, random: np.random.Generator | None
+) -> None:
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * prod(shape)
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for shape in shapes.values():
-            file.writelines(_values(prod(shape), "<f2", random))
+        file.truncate(file.tell() + end)
+        for shape in shapes.values() if random else ():
+            file.writelines(_values(prod(shape), dtype, random))
 
 
 def write_npz(path: Path, shapes: Shapes) -> None:
@@ -207,14 +223,33 @@ def write_npz(path: Path, shapes: Shapes) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": "<f4", "fortran_order": False, "shape": shape}
                 npy.write_array_header_1_0(member, header)
-                member.writelines(_values(prod(shape), "<f4", random))
+                member.writelines(_values(prod(shape), "F32", random))
+
+
+def write_torch(path: Path, shapes: Shapes, is_transposed: bool = False) -> None:
+    """float32, saved by torch, and so held in memory whole."""
+    import torch
+
+    random, state = np.random.default_rng(3), {}
+    for name, shape in shapes.items():
+        values = torch.from_numpy(np.concatenate(list(_values(prod(shape), "F32", random))))
+        state[name] = values.view(shape[::-1]).T if is_transposed else values.view(shape)
+    torch.save(state, path)
 
 
 SAMPLES = {
     "llava-1gb": lambda path: write_llava(path, LLAVA_1GB, shard_size=400 * 10**6),
-    "llava-7b": lambda path: write_llava(path, LLAVA_7B),
-    "vit-h": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),
-    "vit-h-timm": lambda path: write_npz(path, timm_vit_shapes(VIT_H)),
+    "llava-hollow": lambda path: write_llava(path, LLAVA_7B, is_hollow=True),
+    "llava-full": lambda path: write_llava(path, LLAVA_7B),
+    "llava-tenth": lambda path: write_llava(path, LLAVA_TENTH, 5 * 10**8),
+    "llava-bf16-full": lambda path: write_llava(path, LLAVA_7B, dtype="BF16"),
+    "llava-bf16-tenth": lambda path: write_llava(path, LLAVA_TENTH, 5 * 10**8, "BF16"),
+    "vit-timm-full": lambda path: write_torch(path, timm_vit_shapes(VIT_H)),
+    "vit-timm-tenth": lambda path: write_torch(path, timm_vit_shapes(VIT_TENTH)),
+    "vit-jax-full": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),
+    "vit-jax-tenth": lambda path: write_npz(path, jax_vit_shapes(VIT_TENTH)),
+    "matrix-full": lambda path: write_torch(path, {"w": (32768, 32768)}, is_transposed=True),
+    "matrix-tenth": lambda path: write_torch(path, {"w": (10362, 10362)}, is_transposed=True),
 }
 
 if __name__ == "__main__":

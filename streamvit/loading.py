@@ -144,6 +144,12 @@ def left_on_meta(model: Any) -> Iterator[str]:
 
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
+    steps = zip(parameter.shape, parameter.stride(), strict=True)
+    if any(size > 1 and not stride for size, stride in steps):
+        raise Error(
+            f"Nothing was loaded: the model's {tensor.name!r} has no memory for each element, as "
+            "it is expanded. Clone it first."
+        )
     if tensor.shape != tuple(parameter.shape):
         raise Error(
             f"Nothing was loaded: {tensor.name!r} is {list(tensor.shape)} from the source, and "

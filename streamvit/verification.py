@@ -9,23 +9,18 @@ from pathlib import Path
 from zlib_ng import zlib_ng
 
 from streamvit.comparison import Comparison, Side, compare_sides
-from streamvit.conversion import Conversion, prepare
+from streamvit.conversion import Conversion
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, TransientError, explaining
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.deviation import Tolerance
-from streamvit.options import Job
 from streamvit.sizes import MIB
 
 _STEP = 1 * MIB
 
 
-def verify(job: Job, on_progress: OnProgress) -> Comparison:
-    return verify_planned(prepare(job), on_progress)
-
-
-def verify_planned(conversion: Conversion, on_progress: OnProgress) -> Comparison:
+def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     job, earlier = conversion.job, conversion.earlier
     labels = str(job.source), str(job.output.path)
     with explaining(f"read {job.output.path}"):

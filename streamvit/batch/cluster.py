@@ -2,11 +2,14 @@
 
 import logging
 import os
+import re
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from functools import partial
+from multiprocessing import resource_tracker
 from queue import SimpleQueue
 from typing import Any
 
@@ -31,7 +34,9 @@ def connected(address: str) -> Iterator[Runner]:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Each failure is reported once.
     with ExitStack() as stack:
         try:
-            cluster = stack.enter_context(_local(distributed)) if address == "local" else address
+            if address != "local" and not re.fullmatch(r"(\w+://)?[^/]+:\d+/?", address):
+                raise ValueError("it is not a host and a port")
+            cluster = _local(distributed, stack) if address == "local" else address
             client = distributed.Client(cluster, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
             stack.enter_context(client)
             client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
@@ -43,16 +48,24 @@ def connected(address: str) -> Iterator[Runner]:
         yield partial(_run, client)
 
 
-def _local(distributed: Any) -> Any:
-    return distributed.LocalCluster(
-        n_workers=max(2, min(system.processors(), _MOST_LOCAL_WORKERS)),
-        threads_per_worker=1,
-        memory_limit=0,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        silence_logs=logging.CRITICAL,
-    )
+def _local(distributed: Any, stack: ExitStack) -> Any:
+    # Ctrl-C reaches the whole process group, and is this process's alone to act on. The workers
+    # inherit the mask, which the tracker's start would lift.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        cluster = distributed.LocalCluster(
+            n_workers=max(2, min(system.processors(), _MOST_LOCAL_WORKERS)),
+            threads_per_worker=1,
+            memory_limit=0,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        )
+        return stack.enter_context(cluster)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _run(

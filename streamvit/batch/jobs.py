@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -35,8 +35,13 @@ _WORDS = {str: "a text", bool: "true or false", int: "a number", list: "a list",
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def read_tasks(path: Path, *, max_memory: str | None = None, dry_run: bool = False) -> list[Task]:
-    """A mistake in one job is that job's. One in the rest of the file is refused."""
+def read_tasks(
+    path: Path, written: Iterable[str], *, max_memory: str | None, dry_run: bool
+) -> list[Task]:
+    """A mistake in one job is that job's. One in the rest of the file is refused.
+
+    Globs pass over the outputs that earlier runs have `written`.
+    """
     raw, folder = load_document(path, _MOST_BYTES), path.absolute().parent
     try:
         defaults, tables = _sections(parse_toml(raw, _LONGEST_LINE))
@@ -46,16 +51,13 @@ def read_tasks(path: Path, *, max_memory: str | None = None, dry_run: bool = Fal
     ceiling = None if ceiling is None else parse_size("max-memory", ceiling)
 
     tasks: list[Task] = []
-    matched: set[int] = set()
+    own = {_real(_absolute(each, folder)) for each in written}
     for position, table in enumerate(tables, start=1):
         try:
             options = defaults | {"max_memory": ceiling} | _options(table)
             options["max_memory"] = _lower(options["max_memory"], ceiling)
             options["dry_run"] = dry_run or options.get("dry_run", False)
-            for task, is_match in _expanded(options, folder):
-                if is_match:
-                    matched.add(len(tasks))
-                tasks.append(task)
+            tasks += _expanded(options, folder, own)
         except Error as error:
             given = {**defaults, **table}
             source, output = (
@@ -64,7 +66,7 @@ def read_tasks(path: Path, *, max_memory: str | None = None, dry_run: bool = Fal
             tasks.append(Task(0, source, output, {}, f"In job {position} of {path}: {error}"))
         if len(tasks) > MOST_JOBS:
             raise Error(f"{path} has more than {MOST_JOBS:,} jobs. Divide it into several files.")
-    return [replace(task, number=n) for n, task in enumerate(_apart(tasks, matched))]
+    return [replace(task, number=n) for n, task in enumerate(_apart(tasks))]
 
 
 def _sections(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -98,13 +100,12 @@ def _lower(own: int | str | None, ceiling: int | None) -> int | None:
     return None if own is None else min(filter(None, [parse_size("max-memory", own), ceiling]))
 
 
-def _expanded(options: Mapping[str, Any], folder: Path) -> Iterator[tuple[Task, bool]]:
-    """Each with whether a glob has found it."""
+def _expanded(options: Mapping[str, Any], folder: Path, own: Set[Path]) -> Iterator[Task]:
     for key in ("source", "output"):
         if not options.get(key):
             raise Error(f"It has no {key}. Add one.")
     pattern, template = options["source"], options["output"]
-    matches = _matches(pattern, folder)
+    matches = _matches(pattern, folder, own)
     if matches and len(matches) > 1 and "{stem}" not in template:
         raise Error(f"Its source has {len(matches):,} matches. Put {{stem}} in its output.")
     for source in matches or [pattern]:
@@ -112,14 +113,18 @@ def _expanded(options: Mapping[str, Any], folder: Path) -> Iterator[tuple[Task, 
         keywords = {**options, "source": source, "output": output}
         for key in keywords.keys() & {"source", "output", "recipe", "like"}:
             if keywords[key] and not is_address(keywords[key]):
-                keywords[key] = os.path.join(folder, os.path.expanduser(keywords[key]))
-        yield Task(0, without_secrets(source), without_secrets(output), keywords), bool(matches)
+                keywords[key] = _absolute(keywords[key], folder)
+        yield Task(0, without_secrets(source), without_secrets(output), keywords)
 
 
-def _matches(pattern: str, folder: Path) -> list[str] | None:
+def _absolute(text: str, folder: Path) -> str:
+    return os.path.join(folder, os.path.expanduser(text))
+
+
+def _matches(pattern: str, folder: Path, own: Set[Path]) -> list[str] | None:
     """None where it is no glob. A name that exists is none, whatever it holds."""
     wildcard = _WILDCARD.search(pattern)
-    if not wildcard or pattern.lower().startswith(("http://", "https://")):
+    if not wildcard or pattern.lstrip().lower().startswith(("http://", "https://")):
         return None
     if is_address(pattern):
         base = pattern[: wildcard.start()].rpartition("/")[0]
@@ -129,6 +134,8 @@ def _matches(pattern: str, folder: Path) -> list[str] | None:
         return None
     else:
         found = glob.iglob(os.path.expanduser(pattern), root_dir=folder, recursive=True)
+        real = ((each, _real(_absolute(each, folder))) for each in found)
+        found = (each for each, path in real if own.isdisjoint([path, *path.parents]))
     if matches := sorted(islice(found, MOST_JOBS + 1)):
         return matches
     raise Error(
@@ -144,17 +151,15 @@ def _stem(source: str, folder: Path) -> str:
     return Path(os.path.abspath(folder / path)).name if os.path.isdir(folder / path) else path.stem
 
 
-def _apart(tasks: Sequence[Task], matched: set[int]) -> Iterator[Task]:
-    """Each output has one writer, and no job reads one. A glob passes over them."""
+def _apart(tasks: Sequence[Task]) -> Iterator[Task]:
+    """Each output has one writer, and no job reads one."""
     sound = {place: task for place, task in enumerate(tasks) if not task.mistake}
     sources, outputs = (
         {place: _real(task.keywords[key]) for place, task in sound.items()}
         for key in ("source", "output")
     )
-    everything = set(outputs.values())
-    echoes = {place for place in matched if outputs[place] != sources[place] in everything}
     writers: dict[Path, list[int]] = {}
-    for place in sound.keys() - echoes:
+    for place in sound:
         writers.setdefault(outputs[place], []).append(place)
 
     def mistake(place: int) -> str | None:
@@ -172,8 +177,7 @@ def _apart(tasks: Sequence[Task], matched: set[int]) -> Iterator[Task]:
         return None
 
     for place, task in enumerate(tasks):
-        if place not in echoes:
-            yield replace(task, mistake=task.mistake or mistake(place))
+        yield replace(task, mistake=task.mistake or mistake(place))
 
 
 def _real(text: str) -> Path:

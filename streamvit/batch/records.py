@@ -29,6 +29,10 @@ def path_beside(jobs: Path) -> Path:
     return jobs.with_name(f"{jobs.name}.ledger")
 
 
+def key_of(output: str) -> str:
+    return os.path.normpath(output)
+
+
 def read_records(path: Path) -> dict[str, Record]:
     records: dict[str, Record] = {}
     with explaining(f"read {path}"), suppress(FileNotFoundError), path.open("rb") as file:
@@ -38,8 +42,8 @@ def read_records(path: Path) -> dict[str, Record]:
                     raise Error(f"{path} is from a later streamvit. Upgrade, or delete that file.")
                 case {"output": str(output), "plan": str(plan), "files": dict(files)}:
                     records[output] = Record(plan, files)
-                case {"output": str(output), "started": True}:
-                    records[output] = replace(records.get(output, Record()), is_started=True)
+                case {"output": str(output), "started": bool(started)}:
+                    records[output] = replace(records.get(output, Record()), is_started=started)
     return records
 
 
@@ -54,10 +58,13 @@ class Recorder:
     file: BinaryIO
 
     def start(self, outputs: Sequence[str]) -> None:
-        self._append([{"output": output, "started": True} for output in outputs])
+        self._append([{"output": key_of(output), "started": True} for output in outputs])
+
+    def give_up(self, output: str) -> None:
+        self._append([{"output": key_of(output), "started": False}])
 
     def finish(self, output: str, record: Record) -> None:
-        self._append([{"output": output, "plan": record.plan, "files": record.files}])
+        self._append([{"output": key_of(output), "plan": record.plan, "files": record.files}])
 
     def _append(self, entries: Sequence[Mapping[str, Any]]) -> None:
         lines = "".join(json.dumps({"version": _VERSION, **entry}) + "\n" for entry in entries)

@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 
 from streamvit.batch import cluster, records
 from streamvit.batch.jobs import read_tasks
-from streamvit.batch.records import Record, Recorder
+from streamvit.batch.records import Record, Recorder, key_of
 from streamvit.batch.runners import Failure, Runner, run_here
 from streamvit.batch.tasks import Planned, Task, perform, plan
 from streamvit.engine.progress import Progress
@@ -54,27 +54,32 @@ def run_batch(
     path: Path, watcher: Watcher, *, address: str | None, max_memory: str | None, dry_run: bool
 ) -> BatchReport:
     started = time.monotonic()
-    tasks = read_tasks(path, max_memory=max_memory, dry_run=dry_run)
+    ledger = records.path_beside(path)
+    written = [key for key, each in records.read_records(ledger).items() if each != Record()]
+    tasks = read_tasks(path, written, max_memory=max_memory, dry_run=dry_run)
     outcomes: dict[int, Outcome] = {}
     with ExitStack() as stack:
-        ledger = records.path_beside(path)
         recorder = None if dry_run else stack.enter_context(records.recording(ledger))
-        known = records.read_records(ledger)
-        tasks = [replace(task, record=known.get(task.output, Record())) for task in tasks]
+        known = records.read_records(ledger)  # Again, now that it is locked.
+        tasks = [replace(each, record=known.get(key_of(each.output), Record())) for each in tasks]
         runner = run_here if address is None else stack.enter_context(cluster.connected(address))
 
-        sizes = {}
+        plans: dict[int, Planned] = {}
         watcher.begin("Planning", {task.number: 0 for task in tasks})
         for task, result in _plan(tasks, runner, watcher):
             if outcome := _verdict(task, result):
                 outcomes[task.number] = outcome
-            elif isinstance(result, Planned):
-                sizes[task.number] = result.size
+            if isinstance(result, Planned):
+                plans[task.number] = result
             watcher.end(task, outcome)
 
-        if recorder and sizes:
-            watcher.begin("Converting", sizes)
-            waiting = [task for task in tasks if task.number in sizes]
+        waiting = [
+            replace(each, reads=plans[each.number].reads)
+            for each in tasks
+            if each.number not in outcomes
+        ]
+        if recorder and waiting:
+            watcher.begin("Converting", {task.number: plans[task.number].size for task in waiting})
             for task, outcome in _perform(waiting, runner, recorder, watcher):
                 outcomes[task.number] = outcome
                 watcher.end(task, outcome)
@@ -94,13 +99,33 @@ def _plan(
     tasks: Sequence[Task], runner: Runner, watcher: Watcher
 ) -> Iterator[tuple[Task, Planned | Failure]]:
     yield from ((task, Failure(task.mistake)) for task in tasks if task.mistake)
-    yield from runner(plan, [task for task in tasks if not task.mistake], watcher.advance)
+    # One that would replace files waits until all sources are known.
+    readers: dict[Path, Task] = {}
+    replacing = []
+    for task, result in runner(plan, [task for task in tasks if not task.mistake], watcher.advance):
+        if isinstance(result, Planned):
+            readers |= dict.fromkeys(result.reads, task)
+        if isinstance(result, Planned) and result.replaces:
+            replacing.append((task, result))
+        else:
+            yield task, result
+    for task, result in replacing:
+        if shared := sorted(readers.keys() & result.replaces):
+            reader = readers[shared[0]].output
+            yield task, Failure(f"It would replace {shared[0]}, which the job for {reader} reads.")
+        else:
+            yield task, result
+
+
+def _failed(task: Task, failure: Failure) -> Outcome:
+    message = failure.message.replace("Use --overwrite", "Set overwrite = true")
+    return Outcome(task.source, task.output, "failed", message)
 
 
 def _verdict(task: Task, result: Planned | Failure) -> Outcome | None:
     """None for a task that is to run."""
     if isinstance(result, Failure):
-        return Outcome(task.source, task.output, "failed", result.message)
+        return _failed(task, result)
     if result.is_finished:
         return Outcome(task.source, task.output, "skipped")
     if result.report and result.report.like and not result.report.like.holds:
@@ -117,7 +142,8 @@ def _perform(
     recorder.start([task.output for task in tasks if not task.record.is_started])
     for task, result in runner(perform, tasks, watcher.advance):
         if isinstance(result, Failure):
-            yield task, Outcome(task.source, task.output, "failed", result.message)
+            recorder.give_up(task.output)
+            yield task, _failed(task, result)
         else:
             recorder.finish(task.output, result.record)
             yield task, Outcome(task.source, task.output, "converted", None, result.report)

@@ -1,7 +1,7 @@
 """The two steps of one job. They run wherever its storage is, so all is plain data."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from streamvit.engine.fingerprint import fingerprint, stamp_sources
 from streamvit.engine.output import clear_stages, present_files
 from streamvit.engine.plan import tensors_of
 from streamvit.engine.progress import OnProgress
-from streamvit.errors import explaining
+from streamvit.errors import Error, explaining
 from streamvit.options import Job
 from streamvit.report import Report
 
@@ -28,11 +28,14 @@ class Task:
     keywords: Mapping[str, Any]  # For `Job.parse`, with absolute paths.
     mistake: str | None = None  # That the file itself shows.
     record: Record = field(default_factory=Record)
+    reads: Set[Path] = frozenset()  # As planned.
 
 
 @dataclass(frozen=True)
 class Planned:
     size: int
+    reads: Set[Path]
+    replaces: Set[Path] = frozenset()
     is_finished: bool = False
     report: Report | None = None  # Of a job that is a dry run.
 
@@ -49,17 +52,20 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     size = sum(tensor.nbytes for tensor in tensors_of(conversion.plan))
     stamps, record, is_dry = _stamps(conversion), task.record, conversion.job.dry_run
     if not is_dry and stamps and stamps == record.files and _digest(conversion) == record.plan:
-        return Planned(size, is_finished=True)
+        return Planned(size, _reads(conversion), is_finished=True)
     may_replace = record.is_started or _is_ours(stamps, record)
     report = carry_out(_with(conversion, dry_run=True, overwrite=may_replace))
     if report.like and not is_dry:
         likeness.insist(report.like, conversion.job.like)
-    return Planned(size, report=report if is_dry else None)
+    replaces = {path.resolve() for path in present_files(conversion.destination)}
+    return Planned(size, _reads(conversion), replaces, report=report if is_dry else None)
 
 
 def perform(task: Task, on_progress: OnProgress) -> Performed:
     """It may run twice, if it was killed between publishing and being recorded."""
     conversion = _prepare(task)
+    if _reads(conversion) != task.reads:
+        raise Error("Its source is made of other files than when it was planned. Run it again.")
     digest = _digest(conversion)
 
     def is_in_the_way() -> bool:
@@ -67,7 +73,7 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
 
     if is_in_the_way():
         clear_stages(conversion.destination)  # It may put a half-replaced folder right.
-    if is_in_the_way() and verification.verify_planned(conversion, on_progress).same:
+    if is_in_the_way() and verification.verify(conversion, on_progress).same:
         report = carry_out(_with(conversion, dry_run=True, overwrite=True))
         peak = system.peak_memory()
         report = replace(report, plan=None, bytes_resumed=report.bytes_written, peak_memory=peak)
@@ -89,6 +95,10 @@ def _with(conversion: Conversion, *, dry_run: bool, overwrite: bool) -> Conversi
     job = conversion.job
     output = replace(job.output, overwrite=overwrite or job.output.overwrite)
     return replace(conversion, job=replace(job, dry_run=dry_run, output=output))
+
+
+def _reads(conversion: Conversion) -> set[Path]:
+    return {path.resolve() for path in conversion.source.parts}
 
 
 def _digest(conversion: Conversion) -> str:

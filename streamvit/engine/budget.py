@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from streamvit.engine import system
+from streamvit.engine import container, system
 from streamvit.errors import Error
 from streamvit.lazy.encoded import Encoded, encodings_of
 from streamvit.lazy.storage import are_remote
@@ -14,6 +14,7 @@ from streamvit.tensor import Tensor
 _FEWEST_DEFAULT_THREADS = 2
 _MOST_DEFAULT_THREADS = 4  # More do not make a disk faster.
 _DEFAULT_MEMORY = 44 * MIB  # For all threads together.
+_MOST_UNWRITTEN = 64 * MIB
 _SMALLEST_SLAB = 256 * KIB
 _EFFICIENT_SLAB = 1 * MIB  # Below this, fewer threads with larger slabs are faster.
 _LARGEST_SLAB = 8 * MIB
@@ -32,6 +33,7 @@ class Budget:
     threads: int
     slab: int
     peak: int  # Of the whole process, as predicted.
+    unwritten: int  # The output that may wait for the disk, which counts against a container.
 
 
 @dataclass(frozen=True)
@@ -70,20 +72,25 @@ def choose_budget(
     per_thread = 2 * _EFFICIENT_SLAB + _PER_THREAD
     memory = _DEFAULT_MEMORY - decoding - max(now.resident - earlier.resident, 0)
     memory = max(memory, (threads or _FEWEST_DEFAULT_THREADS) * per_thread)
+    least, unwritten = 2 * _SMALLEST_SLAB + _PER_THREAD, _MOST_UNWRITTEN
+    if limit := container.memory_limit():
+        unwritten = min(unwritten, limit // 8)
+        memory = min(memory, max(limit - unwritten - taken, least))
     if ceiling is not None:
-        lowest = max(taken + 2 * _SMALLEST_SLAB + _PER_THREAD, reached)
+        lowest = max(taken + least, reached)
         if ceiling < lowest:
             raise _ceiling_error(ceiling, lowest, costliest)
         memory = min(memory, ceiling - taken)
 
-    threads = threads or min(system.processors(), _MOST_DEFAULT_THREADS)
+    allowed = container.processor_limit() or _MOST_DEFAULT_THREADS
+    threads = threads or min(system.processors(), allowed, _MOST_DEFAULT_THREADS)
     threads = max(1, min(threads, memory // per_thread))
     slab = min(_LARGEST_SLAB, (memory // threads - _PER_THREAD) // 2)
     slab -= slab % (64 * KIB)
     # Pages that are never touched cost nothing, and a cast's source may be four times as wide.
     largest = max((tensor.nbytes for side in sides for tensor in side), default=0)
     working = threads * (min(2 * slab, 6 * largest) + _PER_THREAD)
-    return Budget(threads, slab, peak=max(taken + working, now.peak))
+    return Budget(threads, slab, max(taken + working, now.peak), unwritten)
 
 
 def _costliest_encoding(tensors: Sequence[Tensor]) -> Encoded | None:

@@ -27,7 +27,7 @@ def fill_files(
     workers = Workers(budget, device.allocate if device else allocate)
     try:
         with Reader(arrays, folder, workers.stopping) as reader, workers:
-            return _Filling(journal, start, workers, reader, device, on_progress).run(budget.slab)
+            return _Filling(journal, start, workers, reader, device, on_progress).run(budget)
     except TensorOverflowError as overflow:
         raise overflow_error(overflow.tensor, folder) from None
 
@@ -55,14 +55,14 @@ class _Filling:
         self._done = self._marked = self._resumed
         self._checks = checks_for(files, start.checksums, workers, reader.fetcher)
 
-    def run(self, slab_size: int) -> int:
+    def run(self, budget: Budget) -> int:
         for number in range(self._start.file, len(self._journal.plan)):
             start = self._start if number == self._start.file else Mark(number)
             path = self._journal.stage.new / self._journal.plan[number].name
             path.parent.mkdir(exist_ok=True)
-            with Writer(path, resuming=start.units > 0) as writer:
+            with Writer(path, budget.unwritten, resuming=start.units > 0) as writer:
                 try:
-                    self._fill_file(start, writer, slab_size)
+                    self._fill_file(start, writer, budget.slab)
                 except BaseException:
                     self._workers.stop()  # Before the descriptor closes under them.
                     raise

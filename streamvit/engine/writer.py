@@ -6,14 +6,15 @@ from typing import Self
 
 from streamvit.engine import system
 from streamvit.scratch import write_at
-from streamvit.sizes import MIB
 
-_STEP = 8 * MIB
-_IN_FLIGHT = 64 * MIB  # Dirty pages count against a container's memory limit.
+_STEPS_AHEAD = 8
+_PAGE = 4096
 
 
 class Writer:
-    def __init__(self, path: Path, *, resuming: bool) -> None:
+    def __init__(self, path: Path, unwritten: int, *, resuming: bool) -> None:
+        """About `unwritten` bytes may wait for the disk."""
+        self._step = max(unwritten // _STEPS_AHEAD // _PAGE, 1) * _PAGE
         if not resuming:
             path.unlink(missing_ok=True)
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
@@ -34,13 +35,13 @@ class Writer:
 
     def complete_to(self, offset: int) -> None:
         """Say that the file is written up to `offset`. This waits while the disk is far behind."""
-        offset -= offset % _STEP
+        offset -= offset % self._step
         if offset > self._sent:
             system.start_write_back(self._descriptor, self._sent, offset)
             self._sent = offset
-        if offset - _IN_FLIGHT > self._settled:
-            system.finish_write_back(self._descriptor, self._settled, offset - _IN_FLIGHT)
-            self._settled = offset - _IN_FLIGHT
+        if (behind := offset - _STEPS_AHEAD * self._step) > self._settled:
+            system.finish_write_back(self._descriptor, self._settled, behind)
+            self._settled = behind
 
     def sync(self) -> None:
         os.fsync(self._descriptor)

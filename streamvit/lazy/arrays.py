@@ -17,7 +17,7 @@ from streamvit.dtypes import DType
 from streamvit.lazy import boxes
 from streamvit.lazy.boxes import Box, Shape
 from streamvit.lazy.casts import cast
-from streamvit.lazy.gather import gather
+from streamvit.lazy.gather import copy, gather
 from streamvit.lazy.workspace import Buffer, Read, Source, Workspace
 from streamvit.sizes import MIB
 
@@ -204,17 +204,20 @@ class Cast:
         return Cast(self.array.reshape(shape), self.dtype)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
-        old = self.array.dtype
+        # In the source's own order, so that a transpose comes last and moves the new type.
+        fast = self.fast_axis
+        axes = tuple(sorted(range(out.ndim), key=lambda axis: axis == fast))
+        array, out, old = self.array.permute(axes), out.transpose(axes), self.array.dtype
         # The last quarter of the memory is for the array underneath.
         capacity = len(workspace.memory) * 3 // 4 // (old.size + self.dtype.size)
-        for box in boxes.tiles(self.shape, capacity, self.fast_axis):
+        for box in boxes.tiles(array.shape, capacity, array.fast_axis):
             region = out[boxes.as_index(box)]
             bits, rest = workspace.carve(region.shape, old.carrier)
-            self.array.crop(box).read(bits, rest)
+            array.crop(box).read(bits, rest)
             result = region if region.flags.c_contiguous else rest.carve(bits.shape, out.dtype)[0]
             cast(bits.reshape(-1), old, result.reshape(-1), self.dtype)
             if result is not region:
-                region[...] = result
+                copy(result, region)
 
     def sources(self) -> Iterator[Source]:
         return self.array.sources()

@@ -6,7 +6,7 @@ other half is on its way to the device, or being worked on there.
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle
 from math import inf, prod
@@ -33,13 +33,8 @@ _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 class Device:
     def __init__(self, name: Any) -> None:
         self.torch = torch = require("torch", "torch", f"The device {name}")
-        try:
-            self.device = torch.device(name)
-        except RuntimeError:
-            raise Error(f"torch knows no device {name!r}. Name one such as 'cuda:0'.") from None
+        self.device = _available(torch, "cpu" if name is None else name)
         self._is_cuda = self.device.type == "cuda"
-        if self._is_cuda:
-            _check_cuda(torch, self.device)
         # Other accelerators lack some types or kernels, and so get finished values.
         self._working = self.device if self._is_cuda else torch.device("cpu")
         self._runtime = torch.cuda if self._is_cuda else torch.cpu
@@ -51,12 +46,12 @@ class Device:
         """Host memory that the device can copy without the processor."""
         if not self._is_cuda:
             return allocate(size)
-        with self._explaining(), self._runtime.device(self.device):
+        with self._in_use():
             pinned = self.torch.empty(size, dtype=self.torch.uint8, device="cpu", pin_memory=True)
         return np.asarray(pinned)
 
     def empty(self, shape: boxes.Shape, dtype: DType) -> Any:
-        with self._explaining():
+        with self._in_use():
             return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
 
     def read(self, array: Array, out: Buffer, workspace: Workspace) -> None:
@@ -66,7 +61,7 @@ class Device:
             return
         stream = self._streams.get()
         try:
-            with self._explaining():
+            with self._in_use():
                 stream = stream or self._new_stream()
                 with self._runtime.stream(stream):
                     result = self.empty(array.shape, array.dtype)
@@ -82,7 +77,7 @@ class Device:
         capacity = min(_PIECE, size // max(_widths(array)))
         pieces = boxes.in_source_order(array.shape, capacity, array.fast_axis)
         uploads: deque[Any] = deque()
-        with self._explaining():
+        with self._in_use(), self.torch.inference_mode():
             overflowed = self.torch.zeros((), dtype=self.torch.bool, device=self._working)
             try:
                 for half, box in zip(cycle(halves), pieces):
@@ -112,9 +107,10 @@ class Device:
         return event
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _in_use(self) -> Iterator[None]:
         try:
-            yield
+            with self.torch.cuda.device(self.device) if self._is_cuda else nullcontext():
+                yield
         except RuntimeError as error:
             if not (self._is_cuda and "CUDA" in str(error)):
                 raise
@@ -179,6 +175,18 @@ def _is_plain(array: Array) -> bool:
     if isinstance(array, Joined):
         return all(map(_is_plain, array.parts))
     return isinstance(array, Strided) and array.is_contiguous
+
+
+def _available(torch: Any, name: Any) -> Any:
+    try:
+        device = torch.device(name)
+        if device.type != "cuda":
+            return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError):
+        raise Error(f"torch has no device {name!r} here. Name one such as 'cuda:0'.") from None
+    _check_cuda(torch, device)
+    # Each thread has a current GPU of its own, so the caller's is fixed here.
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def _check_cuda(torch: Any, device: Any) -> None:

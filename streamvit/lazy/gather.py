@@ -49,10 +49,10 @@ def _gather_rows(read: Read, offset: int, strides: Shape, out: Buffer, window: B
                 read(start + index * stride, window[index * pitch : (index + 1) * pitch])
         else:
             read(start, window[: (len(rows) - 1) * pitch + row_span])
-        _copy(np.ndarray(rows.shape, out.dtype, window, strides=window_strides), rows)
+        copy(np.ndarray(rows.shape, out.dtype, window, strides=window_strides), rows)
 
 
-def _copy(source: Buffer, out: Buffer) -> None:
+def copy(source: Buffer, out: Buffer) -> None:
     if out.ndim != 2 or out.strides[0] >= out.strides[1]:
         out[...] = source
         return

@@ -10,7 +10,9 @@ from streamvit.remote.paths import RemotePath, Site
 from streamvit.remote.store import Store
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
-_SECRETS = re.compile(r"(?<=://)[^/]*@|[?#].*", re.DOTALL)
+_PASSWORD = re.compile(r"^[^/:\[]*:(?!\d*[/?#]).*?@", re.DOTALL)
+_ON_THE_WEB = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
+_QUERY = re.compile(r"\?.*=.*", re.DOTALL)  # A bare ? may be a glob's.
 _ON_THE_HUB = re.compile(
     r"(?:(?P<kind>dataset|space)s/)?(?P<name>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<key>.*))?"
@@ -18,24 +20,28 @@ _ON_THE_HUB = re.compile(
 
 
 def is_address(text: str) -> bool:
-    return _SCHEME.match(text) is not None
+    return _SCHEME.match(text.lstrip()) is not None
 
 
 def without_secrets(text: str) -> str:
     """An address may hold a password before its host, or a signature after its path."""
     if not is_address(text):
         return text
-    if text.lower().startswith("http"):
-        return _SECRETS.sub("", text)
-    return re.sub(r"(?<=://)[^/:]*:.*@", "", text)
+    scheme, _, rest = text.strip().partition("://")
+    # A password may hold any character, which makes the address invalid and no less secret.
+    secrets = _ON_THE_WEB if scheme.lower().startswith("http") else _QUERY
+    return f"{scheme}://{secrets.sub('', _PASSWORD.sub('', rest))}"
 
 
 def parse_address(text: str) -> RemotePath:
+    text = text.strip()
     scheme, _, rest = text.partition("://")
     parsers = {"hf": _hub, "s3": _bucket, "https": _web, "http": _web}
     if scheme.lower() not in parsers:
         raise Error(f"streamvit reads hf://, https:// and s3://, not {scheme}://. Download it.")
     try:
+        if not scheme.lower().startswith("http") and _QUERY.search(rest):
+            raise ValueError
         store, key = parsers[scheme.lower()](text, rest)
     except ValueError:
         raise Error(

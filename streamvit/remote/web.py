@@ -18,6 +18,10 @@ from streamvit.remote.store import Answer, BusyError, Version
 
 TIMEOUT = 60  # Seconds of silence.
 
+_MOST_REDIRECTS = 10
+_SECRET = ("headers", "auth", "cookies", "params")
+_REDIRECTS = (301, 302, 303, 307, 308)
+_EXPIRED = (400, 401, 403, 404, 410)
 _BUSY = (408, 429, 500, 502, 503, 504)
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(\d+)?")
 
@@ -64,25 +68,24 @@ class Client:
     async def request(
         self, method: str, label: str, address: str, headers: Mapping[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        settings = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
-        system = fsspec.filesystem("http", client_kwargs={"trust_env": True} | settings)
-        options: dict[str, Any] = dict(system.kwargs)
-        headers = {**options.pop("headers", {}), **headers, "Accept-Encoding": "identity"}
-        if shortcut := self.redirected.get(address):  # Another host, which gets no credentials.
-            options.pop("auth", None)
-            headers = {
-                name: headers[name] for name in ("Range", "Accept-Encoding") if name in headers
-            }
-        options["timeout"] = aiohttp.ClientTimeout(sock_connect=TIMEOUT, sock_read=TIMEOUT)
         try:
-            url, session = URL(address, encoded=True), await system.set_session()
-            async with session.request(method, shortcut or url, headers=headers, **options) as got:
-                if shortcut and got.status in (400, 401, 403, 404, 410):
-                    self.redirected.pop(address, None)
-                    raise BusyError("the address that it redirects to has expired")
-                if method == "GET" and got.ok and got.url.origin() != url.origin():
-                    self.redirected[address] = got.url
-                yield got
+            home = URL(address, encoded=True)
+            url = shortcut = self.redirected.get(address, home)
+            for _ in range(_MOST_REDIRECTS):
+                is_home = url.origin() == home.origin()
+                url = url.with_user(home.user).with_password(home.password) if is_home else url
+                async with _send(method, url, headers, with_credentials=is_home) as got:
+                    if got.status in _REDIRECTS and "Location" in got.headers:
+                        url = url.join(URL(got.headers["Location"], encoded=True))
+                        continue
+                    if shortcut is not home and got.status in _EXPIRED:
+                        self.redirected.pop(address, None)
+                        raise BusyError("the address that it redirects to has expired")
+                    if method == "GET" and got.ok and not is_home:
+                        self.redirected[address] = url
+                    yield got
+                    return
+            raise Error(f"Cannot read {label}: its redirects have no end. Check the address.")
         except aiohttp.ClientSSLError:
             raise Error(
                 f"Cannot read {label}: its server's certificate is not trusted. Check the address, "
@@ -92,13 +95,35 @@ class Client:
             is_known = error.errno and error.errno > 0
             reason = os.strerror(error.errno or 0) if is_known else "its host is unknown"
             raise BusyError(reason.lower(), is_unreachable=True) from None
-        except (aiohttp.TooManyRedirects, ValueError) as error:
+        except ValueError as error:
             raise Error(
                 f"Cannot read {label}: the request is not valid ({type(error).__name__}). Check "
                 "the address, and that .netrc does not give other credentials for it."
             ) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BusyError(f"the connection broke ({type(error).__name__})") from None
+
+
+@asynccontextmanager
+async def _send(
+    method: str, url: URL, headers: Mapping[str, str], *, with_credentials: bool
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Any header of the user's may be a credential, so redirects are not left to aiohttp."""
+
+    def allowed(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: each for key, each in settings.items() if with_credentials or key not in _SECRET
+        }
+
+    settings = allowed(fsspec.config.conf.get("http", {}).get("client_kwargs", {}))
+    system = fsspec.filesystem("http", client_kwargs={"trust_env": True} | settings)
+    options = allowed(system.kwargs)
+    sent = {name: each for name, each in headers.items() if with_credentials or name == "Range"}
+    options["headers"] = {**options.get("headers", {}), **sent, "Accept-Encoding": "identity"}
+    options["timeout"] = aiohttp.ClientTimeout(sock_connect=TIMEOUT, sock_read=TIMEOUT)
+    session = await system.set_session()
+    async with session.request(method, url, **options | {"allow_redirects": False}) as response:
+        yield response
 
 
 def _tag(response: aiohttp.ClientResponse) -> str:

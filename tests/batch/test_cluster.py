@@ -89,10 +89,26 @@ def test_a_worker_that_is_killed_midway(two_workers):
     assert not list(Path().glob(".streamvit*"))
 
 
+def test_ctrl_c_reaches_the_workers_too():
+    samples.write_npz(Path("in.npz"), {"w": (12_000, 12_000)})
+    write_jobs([{"source": "in.npz", "output": f"{n}.pth"} for n in range(4)])
+    with subprocess.Popen(
+        [*processes.COMMAND, "batch", "jobs.toml", "--cluster", "local", "--quiet"],
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and not list(Path().glob(".streamvit*")):
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate(timeout=100)[1] == b"Interrupted.\n"
+    assert process.returncode == 130
+
+
 def test_refusals(monkeypatch):
     write_jobs([{"source": "in", "output": "out"}])
     monkeypatch.setattr(cluster, "_SECONDS_TO_CONNECT", 1)
-    for address in (f"tcp://127.0.0.1:{free_ports(1)[0]}", "lokal://"):
+    for address in (f"tcp://127.0.0.1:{free_ports(1)[0]}", "127.0.0.1"):
         assert "Cannot use the cluster" in batch("jobs.toml", "--cluster", address)
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert "pip install '.[cluster]'" in batch("jobs.toml", "--cluster", "local")

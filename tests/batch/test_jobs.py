@@ -13,7 +13,7 @@ from tests.support.checkpoints import jax_vit, llava, read, save, save_shards, s
 
 
 def test_every_option_of_run_is_a_key():
-    options = {**flags.CONVERSION, **flags.WRITING, **flags.RESOURCES}
+    options = [each.name for each in (*flags.CONVERSION, *flags.WRITING, *flags.RESOURCES)]
     assert {key.replace("-", "_") for key in jobs._KINDS} == {"source", "output", *options}
 
 
@@ -39,11 +39,25 @@ def test_defaults_globs_and_paths_from_the_files_folder():
     assert files_in("zoo/out") == files_in("alone")
 
 
-def test_a_glob_passes_over_the_batchs_own_outputs():
+@pytest.mark.parametrize(
+    ("source", "output"),
+    [("m/*", "m/{stem}.pth"), ("**/*.safetensors", "out/{stem}/"), ("m/*", "m/{stem}2.npz")],
+)
+def test_a_glob_passes_over_the_batchs_own_outputs(source, output):
+    save(timm_vit(), "m/a.safetensors")
+    write_jobs([{"source": source, "output": output}])
+    for status in ("converted", "skipped", "skipped"):
+        assert statuses(batch()) == {output.format(stem="a"): status}
+
+
+@pytest.mark.parametrize(("name", "failing"), [("model.safetensors", 0), ("model.pth", 1)])
+def test_no_job_changes_what_another_reads(name, failing):
+    streamvit.convert(save(llava(), "a.safetensors"), f"b/{name}")
     save(timm_vit(), "a.safetensors")
-    write_jobs([{"source": "*.safetensors", "output": "{stem}-half.safetensors", "dtype": "fp16"}])
-    assert statuses(batch()) == {"a-half.safetensors": "converted"}
-    assert statuses(batch()) == {"a-half.safetensors": "skipped"}
+    writer = {"source": "a.safetensors", "output": "b/model.safetensors", "overwrite": True}
+    report = batch(write_jobs([writer, {"source": "b", "output": "b.pth"}]))
+    assert (report["failed"], report["jobs"][failing]["status"]) == (1, "failed")
+    assert read(f"b/{name}").keys() == llava().keys()
 
 
 @pytest.mark.parametrize(

@@ -137,8 +137,10 @@ def test_a_kill_between_publishing_and_recording(monkeypatch):
     streamvit.convert("in.safetensors", "other.pth", dtype="fp16")
     ours, theirs = batch()["jobs"]
     assert ours["report"]["bytes_resumed"] == ours["report"]["bytes_written"]
-    assert "--overwrite" in theirs["error"]
+    assert "overwrite = true" in theirs["error"]
     assert read("other.pth")["cls_token"].dtype == "float16"
+    write_jobs([JOB | {"output": "./out.pth"}, JOB | {"output": "other.pth"}])
+    assert list(statuses(batch("jobs.toml", "--dry-run")).values()) == ["planned", "failed"]
 
 
 def test_a_ledger_of_version_1_with_a_torn_line():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import streamvit
 from bench import samples
@@ -54,7 +54,7 @@ def flip(output, values):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", [each.callback.__name__ for each in app.registered_commands])
+@pytest.mark.parametrize("name", app.commands)
 def test_every_command_has_json_and_an_example(name):
     shown = command(name, "--help").stdout
     assert "--json" in shown
@@ -342,7 +342,7 @@ def test_verify_finds_a_flipped_bit_in_any_byte(output):
     content = Path(output).read_bytes()
     for place, byte in enumerate(content):
         Path(output).write_bytes(content[:place] + bytes([byte ^ 1]) + content[place + 1 :])
-        assert not verification.verify(job, ignore).same, place
+        assert not verification.verify(conversion.prepare(job), ignore).same, place
 
 
 def test_tolerances():

@@ -95,7 +95,7 @@ def test_files_larger_than_the_address_space(output):
 
 
 def test_vit_huge_to_mmseg():
-    samples.SAMPLES["vit-h"](Path("ViT-H_14.npz"))
+    samples.SAMPLES["vit-jax-full"](Path("ViT-H_14.npz"))
     assert peak_mebibytes("ViT-H_14.npz", "out.pth", "--target", "mmseg") <= 100
     with np.load("ViT-H_14.npz") as source:
         wanted = expected.mmseg_vit(source)
@@ -116,7 +116,7 @@ def test_a_zip_past_4_gib():
 
 
 def test_vit_huge_to_aitemplate_and_to_four_stages():
-    samples.SAMPLES["vit-h-timm"](Path("vit.npz"))
+    samples.write_npz(Path("vit.npz"), samples.timm_vit_shapes(samples.VIT_H))
     source = np.load("vit.npz")
     assert peak_mebibytes("vit.npz", "out.pkl", "--target", "aitemplate", "--set", "batch=8") <= 100
     written = np.load("out.pkl", allow_pickle=True)

@@ -1,9 +1,13 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import streamvit
+from streamvit.dtypes import DType
+from streamvit.lazy import casts
 from tests.support.checkpoints import assert_same, read, refusal, save
 
 TARGETS = ["float16", "bfloat16", "float32"]
@@ -37,6 +41,31 @@ def test_ties_subnormals_infinities_and_nans(source, dtype):
     if source == "float64":
         values = torch.cat([values.double() * (1 + nudge) for nudge in (0, 2**-30, 2**-24)])
     assert_casts_as_torch_does(values, dtype)
+
+
+@pytest.mark.parametrize(("old", "new"), permutations(TARGETS, 2))
+def test_the_vector_path_alone(old, new, monkeypatch):
+    """The tests above mix NaNs in, and so take the careful path for many of their values."""
+    bits = torch.arange(1 << 16, dtype=torch.int32)
+    if old == "float32":
+        lower = (torch.arange(0, 1 << 16, 1 << 12)[:, None] + torch.tensor([-1, 0, 1])) % (1 << 16)
+        bits = (bits[:, None] << 16 | lower.ravel().int()).ravel()
+    values = (bits if old == "float32" else bits.short()).view(getattr(torch, old))
+    values = values[values.double().abs() < 0.99 * torch.finfo(getattr(torch, new)).max]
+    assert casts._vectors_are_exact(DType(old), DType(new))
+    monkeypatch.setattr(casts, "_cast_with_care", None)
+    assert_casts_as_torch_does(values, new)
+
+
+def test_a_processor_whose_instructions_are_not_exact(monkeypatch):
+    def flushing(bits, old, out, new):
+        by_vectors(bits, old, out, new)
+        out[out & 0x7F80 == 0] &= 0x8000
+
+    by_vectors = casts._cast_by_vectors
+    monkeypatch.setattr(casts, "_cast_by_vectors", flushing)
+    monkeypatch.setattr(casts, "_vectors_are_exact", casts._vectors_are_exact.__wrapped__)
+    assert_casts_as_torch_does(torch.tensor([1e-39, 1.0]), "bfloat16")
 
 
 def test_an_overflow_names_the_largest_value_of_all_its_slabs():

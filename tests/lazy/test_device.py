@@ -96,7 +96,7 @@ def test_views_of_every_width(device):
 
 def test_the_host_neither_casts_nor_transposes(device, monkeypatch):
     source = saved("npz", filled(VIT))
-    monkeypatch.setattr(casts, "has_special_values", None)
+    monkeypatch.setattr(casts, "_reaches", None)
     monkeypatch.setattr(gather, "product", None)
     through_torch(device, source, target="mmseg", dtype="fp16")
     with pytest.raises(TypeError):
@@ -140,6 +140,18 @@ def test_a_meta_model_stays_as_it_was_after_a_failure(device):
             model, {"weight": np.ones((1, 1)), "bias": np.array([7e4])}, device=device
         )
     assert model.weight.is_meta
+
+
+def test_unusual_models_and_devices():
+    with torch.inference_mode():
+        model = nn.Linear(1, 1, bias=False)
+    streamvit.load_into(model, {"weight": np.full((1, 1), 7.0)}, device=None)
+    assert model.weight.item() == 7
+    model.register_buffer("weight_ids", torch.arange(4).expand(2, -1))
+    with pytest.raises(streamvit.Error, match="'weight_ids' has no memory"):
+        streamvit.load_into(model, model.state_dict())
+    with pytest.raises(streamvit.Error, match="device 'xpu'"):
+        streamvit.open({"w": np.ones(1)})["w"].torch("xpu")
 
 
 def test_another_kind_of_device_gets_finished_values():

@@ -12,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ import streamvit
 from bench import samples
 from streamvit.engine import budget, plan
 from streamvit.remote import fetcher, kept
+from streamvit.remote.addresses import without_secrets
 from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, llava, read, refusal, save, save_shards
 from tests.support.formats import FILE_SAVERS, saved
@@ -191,6 +193,34 @@ def test_a_redirect_is_followed_once_and_gets_no_credentials(web):
     assert 2 < len(web.requests) < len(mirror.requests) / 2
     assert all("Authorization" in headers for *_, headers in web.requests)
     assert not any("Authorization" in headers for *_, headers in mirror.requests)
+
+
+@pytest.mark.parametrize("is_the_sessions", [False, True])
+def test_headers_from_fsspecs_configuration_stay_with_their_host(web, monkeypatch, is_the_sessions):
+    settings = {"headers": {"Private-Token": "secret"}}
+    monkeypatch.setitem(
+        fsspec.config.conf, "http", {"client_kwargs": settings} if is_the_sessions else settings
+    )
+    with serving() as mirror:
+        web.fault = lambda request: mirror.url + request.path
+        assert_same(read(f"{web.url}/{save(WEIGHTS)}"), WEIGHTS)
+    assert all("secret" in str(each) for each in web.requests)
+    assert "secret" not in str(mirror.requests)
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        (" https://me:p@ss@host:8/a@v1/x.pth?sig=1#y", "https://host:8/a@v1/x.pth"),
+        ("https://host:8/a@v1/x.pth", "https://host:8/a@v1/x.pth"),
+        ("https://token@host/x.pth?mail=a@b", "https://host/x.pth"),
+        ("http://me:sec/r?et@host/x.pth", "http://host/x.pth"),
+        ("s3://zoo/x.pth?X-Amz-Signature=1", "s3://zoo/x.pth"),
+        ("hf://org/model@v1/?.pth", "hf://org/model@v1/?.pth"),
+    ],
+)
+def test_what_is_shown_of_an_address(address, shown):
+    assert without_secrets(address) == shown
 
 
 def test_a_signed_address_that_refuses_head(web):

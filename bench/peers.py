@@ -1,0 +1,90 @@
+"""What people would use instead. Each runs as a process of its own:
+
+    python -m bench.peers PEER JOB SOURCE FOLDER
+
+They do a job's work on the data (fusing, casts, transposes), and are spared its renaming.
+"""
+
+import sys
+from pathlib import Path
+
+
+def transform(job: str, state: dict) -> dict:
+    import torch
+
+    if job.startswith("llava"):
+        for name in [name for name in state if "vision_tower" in name and "q_proj" in name]:
+            parts = [state.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+            state[name] = torch.cat(parts)
+    if job == "vit-jax":
+        for name in [name for name in state if name.endswith("kernel")]:
+            kernel = state[name]
+            if kernel.ndim == 3:
+                kernel = kernel.flatten(0, 1) if "/out/" in name else kernel.flatten(1)
+            state[name] = (
+                kernel.permute(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T
+            ).contiguous()
+        for name in [name for name in state if "/query/" in name]:
+            parts = [state.pop(name.replace("query", each)) for each in ("query", "key", "value")]
+            state[name] = torch.cat(parts)
+        return state
+    for name in state:  # One by one, which frees each source tensor as soon as can be.
+        state[name] = state[name].half().contiguous()
+    return state
+
+
+def _load(source: Path, *, mmap: bool) -> dict:
+    import numpy as np
+    import torch
+    from safetensors.torch import load_file
+
+    if source.is_dir():
+        shards = sorted(source.glob("*.safetensors"))
+        return {name: each for shard in shards for name, each in load_file(shard).items()}
+    if source.suffix == ".npz":
+        return {name: torch.from_numpy(each) for name, each in np.load(source).items()}
+    return torch.load(source, mmap=mmap)
+
+
+def load_everything(job: str, source: Path, folder: Path) -> None:
+    import torch
+
+    state = transform(job, _load(source, mmap=False))
+    if job.startswith("llava"):
+        import mindspore
+
+        names = list(state)
+        entries = [{"name": n, "data": mindspore.Tensor(state.pop(n).numpy())} for n in names]
+        mindspore.save_checkpoint(entries, str(folder / "out.ckpt"))
+    else:
+        torch.save(state, folder / "out.pth")
+
+
+def mapped(job: str, source: Path, folder: Path) -> None:
+    """torch cannot write a .ckpt, so LLaVA goes to safetensors, which MindSpore also loads."""
+    import torch
+    from safetensors.torch import save_file
+
+    state = transform(job, _load(source, mmap=True))
+    if job.startswith("llava"):
+        save_file(state, folder / "out.safetensors")
+    else:
+        torch.save(state, folder / "out.pth")
+
+
+def mindspore_converter(job: str, source: Path, folder: Path) -> None:
+    """It neither fuses nor casts."""
+    import mindspore
+
+    mindspore.safetensors_to_ckpt(str(source), str(folder))
+
+
+PEERS = {
+    "load-everything": load_everything,
+    "mmap": mapped,
+    "safetensors_to_ckpt": mindspore_converter,
+}
+
+if __name__ == "__main__":
+    peer, job, source, folder = sys.argv[1:]
+    PEERS[peer](job, Path(source), Path(folder))
