@@ -86,7 +86,8 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
 
 def _prepare(task: Task) -> Conversion:
     # What the last job has left would count against this one's ceiling.
-    gc.collect()
+    if task.keywords["max_memory"]:
+        gc.collect()
     system.return_free_memory()
     return prepare(Job.parse(**task.keywords))
 

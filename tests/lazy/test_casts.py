@@ -43,7 +43,7 @@ def test_ties_subnormals_infinities_and_nans(source, dtype):
     assert_casts_as_torch_does(values, dtype)
 
 
-@pytest.mark.parametrize(("old", "new"), permutations(TARGETS, 2))
+@pytest.mark.parametrize(("old", "new"), list(permutations(TARGETS, 2)))
 def test_the_vector_path_alone(old, new, monkeypatch):
     """The tests above mix NaNs in, and so take the careful path for many of their values."""
     bits = torch.arange(1 << 16, dtype=torch.int32)
