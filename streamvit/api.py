@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from streamvit import conversion, loading
-from streamvit.describing import describe
 from streamvit.formats import mappings
 from streamvit.formats.selection import Selection, select
 from streamvit.formats.sources import Source, open_source
 from streamvit.loading import LoadReport
 from streamvit.options import Job, TensorKeywords, TensorOptions
-from streamvit.pipeline import Pipeline, build_pipeline
+from streamvit.pipeline.building import Pipeline, build_pipeline
+from streamvit.pipeline.describing import describe
 from streamvit.report import Report
 from streamvit.tensor import Tensor
 from streamvit.values import parse_location

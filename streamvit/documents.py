@@ -6,7 +6,8 @@ from typing import Any
 
 from streamvit.errors import Error
 from streamvit.formats import headers
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes
 
 
 def load_document(path: Path, most_bytes: int) -> bytes:

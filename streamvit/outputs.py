@@ -14,7 +14,7 @@ from streamvit.formats.folders import other_weights
 from streamvit.formats.registry import FILE_FORMATS
 from streamvit.options import OutputOptions, TensorOptions
 from streamvit.partition import partition
-from streamvit.pipeline import Pipeline
+from streamvit.pipeline.building import Pipeline
 from streamvit.remote.paths import Location
 
 _DEVICE_MAP = "device_map.json"

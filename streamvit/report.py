@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from streamvit.errors import Error, listing
 from streamvit.lazy.boxes import Shape
-from streamvit.ledger import Ledger
 from streamvit.likeness import Likeness
+from streamvit.pipeline.ledger import Ledger
 from streamvit.tensor import Tensor
 
 

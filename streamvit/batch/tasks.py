@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from streamvit import likeness, verification
+from streamvit import likeness
 from streamvit.batch.records import Record, Stamps
-from streamvit.conversion import Conversion, carry_out, prepare
+from streamvit.checking import verification
+from streamvit.conversion import carry_out
 from streamvit.engine import system
 from streamvit.engine.fingerprint import fingerprint, stamp_sources
 from streamvit.engine.output import clear_stages, present_files
@@ -16,6 +17,7 @@ from streamvit.engine.plan import tensors_of
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, explaining
 from streamvit.options import Job
+from streamvit.planning import Conversion, prepare
 from streamvit.report import Report
 
 

@@ -83,7 +83,7 @@ def run(source: str, output: str, *, as_json: bool, quiet: bool, **options: Any)
 @_command("source", KEY, RECIPE, JSON, example="inspect llava-hf/")
 def inspect(source: str, *, key: str | None, recipe: str | None, as_json: bool) -> None:
     """Show a checkpoint's format, model and tensors, from its headers."""
-    from streamvit import inspection
+    from streamvit.checking import inspection
     from streamvit.cli.inspection import print_inspection
     from streamvit.options import TensorOptions
     from streamvit.values import parse_location
@@ -100,14 +100,15 @@ def inspect(source: str, *, key: str | None, recipe: str | None, as_json: bool) 
 )
 def verify(source: str, output: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
     """Check that OUTPUT holds, bit for bit, what `run` gives."""
-    from streamvit import conversion, verification
+    from streamvit.checking import verification
     from streamvit.cli.comparison import print_comparison
     from streamvit.cli.progress import showing_progress
     from streamvit.options import Job
+    from streamvit.planning import prepare
 
     job = Job.parse(source, output, **options)
     with showing_progress(quiet) as on_progress:
-        comparison = verification.verify(conversion.prepare(job), on_progress)
+        comparison = verification.verify(prepare(job), on_progress)
     _show(comparison, print_comparison, as_json, quiet)
     sys.exit(0 if comparison.same else 1)
 
@@ -119,7 +120,7 @@ def verify(source: str, output: str, *, as_json: bool, quiet: bool, **options: A
 )
 def diff(a: str, b: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
     """Compare two checkpoints, across formats and dialects."""
-    from streamvit import difference
+    from streamvit.checking import difference
     from streamvit.cli.comparison import print_comparison
     from streamvit.cli.progress import showing_progress
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from streamvit.checking.comparison import Comparison, Difference
 from streamvit.cli.folding import fold
 from streamvit.cli.tables import Row, print_rows, print_table, show_names, show_shape
-from streamvit.comparison import Comparison, Difference
 
 _MOST_DIFFERENCES = 10
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from streamvit.checking.inspection import Inspection
 from streamvit.cli.folding import fold
 from streamvit.cli.tables import Row, print_rows, print_table, show_names, show_shape
-from streamvit.inspection import Inspection
 from streamvit.sizes import show_size
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from streamvit.engine.plan import Plan, sources_of
-from streamvit.lazy.storage import File, files_of
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import files_of
 
 Stamps = Mapping[File, str]
 

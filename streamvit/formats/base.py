@@ -7,7 +7,7 @@ from pathlib import Path
 from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.lazy.arrays import Array
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 

@@ -3,7 +3,8 @@
 from streamvit.dtypes import DType
 from streamvit.formats.base import Data, Files
 from streamvit.lazy.arrays import Strided
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes
 from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 

@@ -14,7 +14,8 @@ from streamvit.formats import headers, msgpack, numpy_types
 from streamvit.formats.base import Contents, Data, Entry, FileFormat, Keys, Segment
 from streamvit.formats.trees import Tree, build_tree
 from streamvit.lazy.arrays import Array
-from streamvit.lazy.storage import Extents, File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import Extents, FileBytes
 from streamvit.sizes import GIB
 from streamvit.tensor import Tensor
 

@@ -9,7 +9,7 @@ from streamvit.formats import headers, strangers
 from streamvit.formats.base import FileFormat
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
 from streamvit.formats.shards import INDEX_ENDING
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 from streamvit.remote.paths import Location
 
 NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)

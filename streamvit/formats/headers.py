@@ -16,7 +16,8 @@ from streamvit.formats.base import Entry
 from streamvit.lazy.adjusted import Adjusted
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.encoded import Blob, Encoded
-from streamvit.lazy.storage import File, FileBytes, Seekable
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes, Seekable
 from streamvit.remote.paths import Location
 from streamvit.sizes import MIB
 

@@ -18,7 +18,8 @@ from streamvit.errors import Error
 from streamvit.formats import headers, protobuf
 from streamvit.formats.base import Contents, Data, Entry, FileFormat, Segment
 from streamvit.lazy.arrays import Array
-from streamvit.lazy.storage import Checksum, Extents, File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import Checksum, Extents, FileBytes
 from streamvit.sizes import GIB, MIB, show_size
 from streamvit.tensor import Tensor
 

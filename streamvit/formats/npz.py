@@ -14,7 +14,8 @@ from streamvit.formats import headers, numpy_types, zip
 from streamvit.formats.base import Contents, Entry, FileFormat, Segment
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.encoded import Encoded
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes
 from streamvit.tensor import Tensor
 
 _DESCRIPTIONS = numpy_types.CODES | {DType.BFLOAT16: "|V2"}

@@ -10,7 +10,8 @@ from streamvit.formats.objects import Describe
 from streamvit.formats.unpickler import Global, Instance, Payload
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.encoded import Blob
-from streamvit.lazy.storage import File, HeldBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import HeldBytes
 
 # NumPy 2 moved these from numpy.core to numpy._core, so they go by their last names.
 _MAKERS = {

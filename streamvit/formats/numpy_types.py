@@ -5,7 +5,7 @@ import re
 from streamvit.dtypes import BY_NAME, DType
 from streamvit.formats import headers
 from streamvit.formats.base import TextArrayError
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 
 CODES = {dtype: dtype.to_numpy().str for dtype in DType if dtype.is_in_numpy}
 

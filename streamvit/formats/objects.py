@@ -13,7 +13,7 @@ from streamvit.formats import headers
 from streamvit.formats.base import Entry, Keys
 from streamvit.formats.unpickler import MOST_INSTRUCTIONS, Global, Instance, Payload
 from streamvit.lazy.arrays import Array
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 
 Describe = Callable[[str], Array]  # Given the tensor's name, for messages.
 

@@ -25,7 +25,7 @@ from streamvit.formats.base import (
     Segment,
 )
 from streamvit.formats.trees import build_tree
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from streamvit.dtypes import DType
 from streamvit.formats import numpy_types, pickler, torch_objects, unpickler
 from streamvit.formats.base import Contents, Data, FileFormat, Segment
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes
 from streamvit.tensor import Tensor
 
 

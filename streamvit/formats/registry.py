@@ -15,7 +15,7 @@ from streamvit.formats import (
     torch_distributed,
 )
 from streamvit.formats.base import Contents, FileFormat, FolderFormat, Format
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 from streamvit.remote.paths import Location
 
 

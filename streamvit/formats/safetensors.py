@@ -15,7 +15,8 @@ from streamvit.errors import Error
 from streamvit.formats import headers
 from streamvit.formats.base import Contents, Data, Entry, FileFormat, Segment
 from streamvit.lazy.arrays import Array
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes
 from streamvit.tensor import Tensor
 
 _CODES = {

@@ -12,7 +12,7 @@ from streamvit.formats.base import Contents, FolderFormat, Format
 from streamvit.formats.registry import FILE_FORMATS, folder_format, read_file
 from streamvit.formats.selection import select
 from streamvit.formats.shards import INDEX_ENDING
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 from streamvit.remote.paths import Location, is_listed
 from streamvit.tensor import Tensor
 

@@ -6,7 +6,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from streamvit.formats import headers
-from streamvit.lazy.storage import File, FileBytes, HeldBytes, Seekable
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes, HeldBytes, Seekable
 from streamvit.remote.paths import Location, is_listed
 
 MANIFEST = "manifest.ocdbt"

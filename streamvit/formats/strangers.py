@@ -8,7 +8,8 @@ from pathlib import Path
 
 from streamvit.errors import Error
 from streamvit.formats import headers
-from streamvit.lazy.storage import File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes
 from streamvit.remote.paths import Location
 
 # Those of the formats below, by which a folder's weights are found so that they can be named.

@@ -13,7 +13,8 @@ from streamvit.formats import headers, pickler, torch_objects, unpickler, zip
 from streamvit.formats.base import Contents, Entry, FileFormat, Segment
 from streamvit.formats.torch_objects import Storages, pickled_entries
 from streamvit.lazy.encoded import Blob, Encoded
-from streamvit.lazy.storage import File, FileBytes, HeldBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes, HeldBytes
 from streamvit.tensor import Tensor
 
 # A pickle, perhaps with a frame, of torch's magic number.

@@ -19,7 +19,8 @@ from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.chunks import Chunk, assemble
-from streamvit.lazy.storage import File, FileBytes, HeldBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import FileBytes, HeldBytes
 from streamvit.remote.paths import Location
 
 _METADATA = ".metadata"

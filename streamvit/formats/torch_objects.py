@@ -16,7 +16,7 @@ from streamvit.lazy.adjusted import Adjusted
 from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.boxes import c_strides
 from streamvit.lazy.encoded import Blob
-from streamvit.lazy.storage import File
+from streamvit.lazy.files import File
 from streamvit.lazy.workspace import Source
 from streamvit.tensor import Tensor
 

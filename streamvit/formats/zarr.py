@@ -22,7 +22,8 @@ from streamvit.lazy.arrays import Array, Strided
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.chunks import Chunk, assemble
 from streamvit.lazy.encoded import Blob
-from streamvit.lazy.storage import File, HeldBytes, Seekable
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import HeldBytes, Seekable
 
 METADATA_NAMES = (".zarray", "zarr.json")
 

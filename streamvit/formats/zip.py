@@ -14,7 +14,8 @@ from streamvit.errors import Error
 from streamvit.formats import codecs, headers
 from streamvit.formats.base import Data, Late, Segment
 from streamvit.lazy.encoded import Encoded
-from streamvit.lazy.storage import Checksum, File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import Checksum, FileBytes
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 

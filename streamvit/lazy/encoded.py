@@ -7,7 +7,8 @@ from typing import BinaryIO, Self
 
 from zlib_ng import zlib_ng
 
-from streamvit.lazy.storage import File, Seekable
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import Seekable
 from streamvit.lazy.workspace import Read, Source, Workspace, bytes_of
 from streamvit.remote.fetcher import Fetcher
 

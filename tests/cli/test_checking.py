@@ -12,7 +12,8 @@ from click.testing import CliRunner
 
 import streamvit
 from bench import samples
-from streamvit import conversion, verification
+from streamvit import conversion, planning
+from streamvit.checking import verification
 from streamvit.cli.commands import app
 from streamvit.cli.folding import fold
 from streamvit.engine.progress import ignore
@@ -342,7 +343,7 @@ def test_verify_finds_a_flipped_bit_in_any_byte(output):
     content = Path(output).read_bytes()
     for place, byte in enumerate(content):
         Path(output).write_bytes(content[:place] + bytes([byte ^ 1]) + content[place + 1 :])
-        assert not verification.verify(conversion.prepare(job), ignore).same, place
+        assert not verification.verify(planning.prepare(job), ignore).same, place
 
 
 def test_tolerances():

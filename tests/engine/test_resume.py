@@ -20,7 +20,8 @@ from streamvit.dtypes import DType
 from streamvit.engine import budget, plan
 from streamvit.formats.base import Data
 from streamvit.lazy.arrays import Strided
-from streamvit.lazy.storage import Checksum, File
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import Checksum
 from streamvit.options import Job
 from tests.support import faults, processes
 from tests.support.checkpoints import assert_same, filled, jax_vit, read, refusal, save

@@ -11,7 +11,8 @@ from streamvit.dtypes import DType
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Cast, Joined, Strided
 from streamvit.lazy.decoder import Decoder
-from streamvit.lazy.storage import Extents, File, FileBytes
+from streamvit.lazy.files import File
+from streamvit.lazy.storage import Extents, FileBytes
 from streamvit.lazy.workspace import Workspace, allocate
 
 shapes = st.lists(st.integers(1, 6), max_size=4).map(tuple)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from streamvit.comparison import Comparison, Side, compare_sides
+from streamvit.checking.comparison import Comparison, Side, compare_sides
 from streamvit.dialects import positions
 from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.model import Model

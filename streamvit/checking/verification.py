@@ -8,13 +8,13 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from streamvit.comparison import Comparison, Side, compare_sides
-from streamvit.conversion import Conversion
+from streamvit.checking.comparison import Comparison, Side, compare_sides
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, TransientError, explaining
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.deviation import Tolerance
+from streamvit.planning import Conversion
 from streamvit.sizes import MIB
 
 _STEP = 1 * MIB

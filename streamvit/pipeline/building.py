@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from streamvit import frames, quantisation, renaming, stages
+from streamvit import frames, stages
 from streamvit.dialects import positions
 from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.configs import Config
@@ -14,8 +14,9 @@ from streamvit.dialects.rules import Aside, Constant, Rule, Table
 from streamvit.dialects.writing import rearrange, write_model
 from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.ledger import Ledger
 from streamvit.options import TensorOptions
+from streamvit.pipeline import quantisation, renaming
+from streamvit.pipeline.ledger import Ledger
 from streamvit.tensor import Tensor
 
 

@@ -8,7 +8,7 @@ from streamvit.dialects.configs import Config
 from streamvit.dialects.model import Model
 from streamvit.errors import Error
 from streamvit.options import TensorOptions
-from streamvit.pipeline import Translation
+from streamvit.pipeline.building import Translation
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from streamvit import stages
 from streamvit.errors import Error, listing
 from streamvit.formats.headers import check_name
-from streamvit.ledger import Ledger
+from streamvit.pipeline.ledger import Ledger
 from streamvit.tensor import Tensor
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from streamvit import quantisation
 from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.model import Model, within
 from streamvit.dialects.reading import Hints, read_model
@@ -15,6 +14,7 @@ from streamvit.dialects.rules import Table
 from streamvit.errors import Error, listing
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.boxes import Shape
+from streamvit.pipeline import quantisation
 from streamvit.remote.paths import Location
 
 
