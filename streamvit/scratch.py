@@ -3,10 +3,14 @@
 import os
 import tempfile
 from contextlib import AbstractContextManager
+from itertools import repeat
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 
 from streamvit.errors import explaining
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 def read_at(descriptor: int, offset: int, out: memoryview) -> None:
@@ -23,6 +27,20 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
     while rest:
         count = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[count:], offset + count
+
+
+# A tile of a large matrix takes a call for each of its rows. These two keep that loop out of
+# Python, where it would cost more than the calls, and have the threads queue for the GIL.
+def read_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
+    if sum(map(os.preadv, repeat(descriptor), zip(rows), offsets)) < rows.nbytes:
+        for offset, row in zip(offsets, rows, strict=True):
+            read_at(descriptor, offset, row.data)
+
+
+def write_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
+    if sum(map(os.pwrite, repeat(descriptor), rows, offsets)) < rows.nbytes:
+        for offset, row in zip(offsets, rows, strict=True):
+            write_at(descriptor, offset, row.data)
 
 
 def scratch_file(folder: Path | None) -> IO[bytes]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from math import prod
 
+import numpy as np
 from zlib_ng import zlib_ng
 
 from streamvit.engine.plan import Placement, PlannedFile
@@ -14,7 +15,7 @@ from streamvit.lazy import boxes
 from streamvit.lazy.casts import CastOverflowError
 from streamvit.lazy.device import Device
 from streamvit.lazy.reader import Reader
-from streamvit.lazy.workspace import Buffer, bytes_of
+from streamvit.lazy.workspace import Buffer
 from streamvit.tensor import Tensor
 
 
@@ -33,7 +34,7 @@ class Slab:
     def offset(self) -> int:
         """Where it starts in the file."""
         tensor = self.placement.tensor
-        start = next(boxes.runs(tensor.shape, self.box)).start * tensor.dtype.size
+        start = next(boxes.runs(tensor.shape, self.box))[0].start * tensor.dtype.size
         return next(self.placement.extents.locate(start, 1))[0]
 
 
@@ -72,15 +73,29 @@ def read_box(
 
 def write_slab(slab: Slab, out: Buffer, writer: Writer, wants_crc: bool) -> int:
     """Returns the slab's share of its tensor's CRC-32, which is the XOR of all the shares."""
-    tensor = slab.placement.tensor
-    share = 0
-    rest = bytes_of(out)
-    for run in boxes.runs(tensor.shape, slab.box):
-        start, length = run.start * out.itemsize, len(run) * out.itemsize
-        data, rest = rest[:length], rest[length:]
-        for offset, part in slab.placement.extents.locate(start, length):
-            writer.write(offset, data[part])
+    extents, size = slab.placement.extents, out.itemsize
+    share, rest = 0, out.reshape(-1).view(np.uint8)
+    for elements, length in boxes.runs(slab.placement.tensor.shape, slab.box):
+        starts = range(elements.start * size, elements.stop * size, elements.step * size)
+        count, width = len(starts), length * size
+        rows, rest = rest[: count * width].reshape(count, width), rest[count * width :]
+        if offsets := extents.locate_rows(starts, width):
+            writer.write_rows(offsets, rows)
+        else:
+            for start, row in zip(starts, rows, strict=True):
+                for offset, part in extents.locate(start, width):
+                    writer.write(offset, row[part].data)
         if wants_crc:
-            following = slab.placement.extents.size - start - length
-            share ^= zlib_ng.crc32_combine(zlib_ng.crc32(data), 0, following)
+            share ^= _shift(_crc_of_rows(rows, starts.step), extents.size - starts[-1] - width)
     return share
+
+
+def _crc_of_rows(rows: Buffer, step: int) -> int:
+    crc = 0
+    for each in list(map(zlib_ng.crc32, rows)):
+        crc = zlib_ng.crc32_combine(crc, each, step)
+    return crc
+
+
+def _shift(crc: int, following: int) -> int:
+    return zlib_ng.crc32_combine(crc, 0, following)

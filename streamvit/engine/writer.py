@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Self
 
 from streamvit.engine import system
-from streamvit.scratch import write_at
+from streamvit.lazy.workspace import Buffer
+from streamvit.scratch import write_at, write_rows
 
 _STEPS_AHEAD = 8
 _PAGE = 4096
@@ -32,6 +33,9 @@ class Writer:
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         write_at(self._descriptor, offset, data)
+
+    def write_rows(self, offsets: range, rows: Buffer) -> None:
+        write_rows(self._descriptor, offsets, rows)
 
     def complete_to(self, offset: int) -> None:
         """Say that the file is written up to `offset`. This waits while the disk is far behind."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 from math import isqrt, prod
+from operator import mul
 from types import EllipsisType
 
 Shape = tuple[int, ...]
@@ -64,17 +65,19 @@ def cover(box: Box, capacity: int, axis: int, thickness: int) -> Iterator[Box]:
         )
 
 
-def runs(shape: Shape, box: Box) -> Iterator[range]:
-    """The stretches of C order that make up a box of unit steps."""
-    partial = [axis for axis, size in enumerate(shape) if len(box[axis]) < size]
-    if not partial:
-        yield range(prod(shape))
-        return
-    axis = partial[-1]
+def runs(shape: Shape, box: Box) -> Iterator[tuple[range, int]]:
+    """The stretches of C order that make up a box of unit steps.
+
+    They come in series that are evenly spaced: the starts, and the length of each.
+    """
     strides = c_strides(shape)
-    for outer in product(*box[:axis]):
-        base = sum(index * stride for index, stride in zip(outer, strides, strict=False))
-        yield range(base + box[axis].start * strides[axis], base + box[axis].stop * strides[axis])
+    axis = max((axis for axis, size in enumerate(shape) if len(box[axis]) < size), default=0)
+    length = prod(shape_of(box)[axis:])
+    step, count = (strides[axis - 1], len(box[axis - 1])) if axis else (length, 1)
+    corner = [indices.start for indices in box]
+    for outer in product(*box[: max(axis - 1, 0)]):
+        start = sum(map(mul, (*outer, *corner[len(outer) :]), strides))
+        yield range(start, start + count * step, step), length
 
 
 def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:

@@ -17,6 +17,16 @@ ReadAt = Callable[[int, memoryview], None]  # Fills a buffer from an offset.
 
 
 @dataclass(frozen=True, slots=True)
+class Descriptor:
+    """The `ReadAt` of a local file."""
+
+    number: int
+
+    def __call__(self, offset: int, out: memoryview) -> None:
+        read_at(self.number, offset, out)
+
+
+@dataclass(frozen=True, slots=True)
 class File:
     """A source file, as it was when its header was read."""
 
@@ -49,7 +59,10 @@ class File:
             return
         # pread is as fast as a mapping, and a file that shrinks gives an error instead of SIGBUS.
         with explaining(f"read {self}"), self.path.open("rb", buffering=0) as stream:
-            yield partial(read_at, stream.fileno())
+            try:
+                yield Descriptor(stream.fileno())
+            except EOFError:
+                raise self.changed() from None
             # Checked last, so that it vouches for all that was read.
             status = os.fstat(stream.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from streamvit.lazy.boxes import Shape, c_strides
-from streamvit.lazy.workspace import Buffer, Read
+from streamvit.lazy.workspace import Buffer, Read, RowRead
 
 # Reading through a gap of up to this many bytes costs less than another call.
 _WIDEST_GAP = 32 * 1024
@@ -38,6 +38,9 @@ def _gather_rows(read: Read, offset: int, strides: Shape, out: Buffer, window: B
         return
 
     far_apart = (stride - row_span) * out.itemsize > _WIDEST_GAP
+    if far_apart and out.flags.c_contiguous and inner == c_strides(out.shape[1:]):
+        _read_rows(read, offset, stride, out.reshape(len(out), -1))
+        return
     pitch = row_span if far_apart else stride
     batch = 1 + (len(window) - row_span) // max(pitch, 1)
     window_strides = [step * out.itemsize for step in (pitch, *inner)]
@@ -45,11 +48,17 @@ def _gather_rows(read: Read, offset: int, strides: Shape, out: Buffer, window: B
         rows = out[first : first + batch]
         start = offset + first * stride
         if far_apart:
-            for index in range(len(rows)):
-                read(start + index * stride, window[index * pitch : (index + 1) * pitch])
+            _read_rows(read, start, stride, window[: len(rows) * pitch].reshape(-1, pitch))
         else:
             read(start, window[: (len(rows) - 1) * pitch + row_span])
         copy(np.ndarray(rows.shape, out.dtype, window, strides=window_strides), rows)
+
+
+def _read_rows(read: Read, offset: int, stride: int, out: Buffer) -> None:
+    starts = range(offset, offset + len(out) * stride, stride)
+    if not (isinstance(read, RowRead) and read.rows(starts, out)):
+        for start, row in zip(starts, out, strict=True):
+            read(start, row)
 
 
 def copy(source: Buffer, out: Buffer) -> None:

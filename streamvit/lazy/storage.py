@@ -11,12 +11,14 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, BinaryIO, Self
 
+import numpy as np
 from zlib_ng import zlib_ng
 
-from streamvit.lazy.files import File, ReadAt
-from streamvit.lazy.workspace import Buffer, Read, Source, Workspace, bytes_of
+from streamvit.lazy.files import Descriptor, File, ReadAt
+from streamvit.lazy.workspace import Buffer, Read, RowRead, Source, Workspace, bytes_of
 from streamvit.remote.fetcher import Fetcher
 from streamvit.remote.paths import HEADER_READ, RemotePath
+from streamvit.scratch import read_rows
 from streamvit.sizes import KIB
 
 _CHECKED_AT_ONCE = 256 * KIB
@@ -49,6 +51,12 @@ class Extents:
             yield self.offsets[piece] + within, slice(done, reached)
             done = reached
             piece += 1
+
+    def locate_rows(self, starts: range, length: int) -> range | None:
+        """The file offsets of evenly spaced rows, if they all lie in one piece."""
+        span = starts[-1] + length - starts[0]
+        offset, part = next(self.locate(starts[0], span))
+        return range(offset, offset + span, starts.step) if part.stop == span else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +130,7 @@ class FileBytes:
     @contextmanager
     def reader(self, workspace: Workspace) -> Iterator[Read]:
         with self.file.open(workspace.fetcher) as read:
-            yield lambda start, out: self._read(read, start * out.itemsize, bytes_of(out))
+            yield _FileRead(self, read)
 
     @contextmanager
     def stream(self, fetcher: Fetcher | None = None) -> Iterator[BinaryIO]:
@@ -131,11 +139,26 @@ class FileBytes:
             yield io.BufferedReader(_Stream(partial(self._read, read), self.size), buffer)
 
     def _read(self, read: ReadAt, start: int, out: memoryview) -> None:
-        try:
-            for offset, part in self.extents.locate(start, len(out)):
-                read(offset, out[part])
-        except EOFError:
-            raise self.file.changed() from None
+        for offset, part in self.extents.locate(start, len(out)):
+            read(offset, out[part])
+
+
+@dataclass(frozen=True, slots=True)
+class _FileRead(RowRead):
+    data: FileBytes
+    read: ReadAt
+
+    def __call__(self, start: int, out: Buffer) -> None:
+        self.data._read(self.read, start * out.itemsize, bytes_of(out))
+
+    def rows(self, starts: range, out: Buffer) -> bool:
+        size, rows = out.itemsize, out.view(np.uint8)
+        first, last, step = starts.start * size, starts.stop * size, starts.step * size
+        offsets = self.data.extents.locate_rows(range(first, last, step), rows.shape[1])
+        if offsets and isinstance(self.read, Descriptor):
+            read_rows(self.read.number, offsets, rows)
+            return True
+        return False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """What a read may use. Readers carve their memory from one buffer, which therefore bounds them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -32,6 +33,14 @@ class Workspace:
         size = prod(shape) * dtype.itemsize
         rest = Workspace(self.memory[size + -size % _ALIGNMENT :], self.decoder, self.fetcher)
         return self.memory[:size].view(dtype).reshape(shape), rest
+
+
+class RowRead(ABC):
+    """A `Read` with a quicker way for many rows."""
+
+    @abstractmethod
+    def rows(self, starts: range, out: Buffer) -> bool:
+        """Fill each row of `out` from its start, or return False."""
 
 
 class Source(Protocol):

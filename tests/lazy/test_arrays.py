@@ -91,7 +91,12 @@ def test_tiles_cover_a_shape_once_and_their_runs_are_its_elements(shape, capacit
     positions = np.arange(prod(shape)).reshape(shape)
     covered, firsts = [], []
     for box in boxes.tiles(shape, capacity, fast_axis):
-        elements = [position for run in boxes.runs(shape, box) for position in run]
+        elements = [
+            start + step
+            for starts, length in boxes.runs(shape, box)
+            for start in starts
+            for step in range(length)
+        ]
         assert elements == positions[boxes.as_index(box)].ravel().tolist()
         assert len(elements) <= capacity
         covered += elements
