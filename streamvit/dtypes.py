@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any, Self
 
-import numpy as np
+from streamvit.deferred import np
 
 
 class DType(StrEnum):
@@ -42,7 +42,7 @@ class DType(StrEnum):
     FLOAT8_E8M0FNU = "float8_e8m0fnu", 1
 
     @property
-    def carrier(self) -> np.dtype[Any]:
+    def carrier(self) -> "np.dtype[Any]":
         """The plain type that moves these bits unchanged, with no need for ml_dtypes."""
         return np.dtype(f"<u{self.size}" if self.size <= 8 else f"V{self.size}")
 
@@ -54,7 +54,7 @@ class DType(StrEnum):
     def is_in_numpy(self) -> bool:
         return not (self.is_float8 or self is DType.BFLOAT16)
 
-    def to_numpy(self) -> np.dtype[Any]:
+    def to_numpy(self) -> "np.dtype[Any]":
         if self.is_in_numpy:
             return np.dtype(self.value)
         import ml_dtypes  # Its import takes a second.

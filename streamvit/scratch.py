@@ -5,12 +5,10 @@ import tempfile
 from contextlib import AbstractContextManager
 from itertools import repeat
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO
 
+from streamvit.deferred import Buffer
 from streamvit.errors import explaining
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 def read_at(descriptor: int, offset: int, out: memoryview) -> None:
@@ -31,13 +29,13 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
 
 # A tile of a large matrix takes a call for each of its rows. These two keep that loop out of
 # Python, where it would cost more than the calls, and have the threads queue for the GIL.
-def read_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
+def read_rows(descriptor: int, offsets: range, rows: Buffer) -> None:
     if sum(map(os.preadv, repeat(descriptor), zip(rows), offsets)) < rows.nbytes:
         for offset, row in zip(offsets, rows, strict=True):
             read_at(descriptor, offset, row.data)
 
 
-def write_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
+def write_rows(descriptor: int, offsets: range, rows: Buffer) -> None:
     if sum(map(os.pwrite, repeat(descriptor), rows, offsets)) < rows.nbytes:
         for offset, row in zip(offsets, rows, strict=True):
             write_at(descriptor, offset, row.data)

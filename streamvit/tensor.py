@@ -9,8 +9,7 @@ from pathlib import Path
 from types import EllipsisType
 from typing import Any, SupportsIndex
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.lazy import boxes
@@ -19,7 +18,7 @@ from streamvit.lazy.boxes import Shape
 from streamvit.lazy.casts import CastOverflowError
 from streamvit.lazy.device import Device
 from streamvit.lazy.reader import Reader
-from streamvit.lazy.workspace import Buffer, Workspace, allocate
+from streamvit.lazy.workspace import Workspace, allocate
 from streamvit.sizes import KIB, MIB
 
 Index = SupportsIndex | slice | EllipsisType

@@ -9,13 +9,14 @@ from streamvit.dialects import positions
 from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.model import Model
 from streamvit.dialects.reading import Hints, Reading, read_model
+from streamvit.dialects.recipes import catalogue_with
 from streamvit.dialects.recognition import recognise
 from streamvit.engine.budget import MemoryUse
 from streamvit.engine.progress import OnProgress
 from streamvit.errors import Error, listing
 from streamvit.formats.sources import Source, open_source
 from streamvit.lazy.deviation import Tolerance
-from streamvit.options import ResourceOptions, TensorOptions
+from streamvit.options import ResourceOptions
 from streamvit.remote.paths import Location
 from streamvit.tensor import Tensor
 from streamvit.values import parse_location, parse_tolerance
@@ -35,7 +36,7 @@ def diff(
 ) -> Comparison:
     paths = [parse_location("checkpoint", each) for each in (a, b)]
     tolerance = Tolerance(parse_tolerance("--atol", atol), parse_tolerance("--rtol", rtol))
-    catalogue = TensorOptions.parse(recipe=recipe).catalogue
+    catalogue = catalogue_with(recipe)
     resources = ResourceOptions.parse(max_memory, threads)
     earlier = MemoryUse.now()
     sources = _open(paths, key or [])

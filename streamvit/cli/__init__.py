@@ -1,5 +1,6 @@
 """The command line. Nothing outside this package prints."""
 
+import gc
 import io
 import os
 import signal
@@ -24,6 +25,8 @@ def main() -> None:
         app(prog_name="streamvit")
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    finally:
+        gc.freeze()  # Spares the exit a last search for garbage.
 
 
 def _interrupt(*details: object) -> NoReturn:

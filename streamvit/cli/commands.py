@@ -85,10 +85,10 @@ def inspect(source: str, *, key: str | None, recipe: str | None, as_json: bool) 
     """Show a checkpoint's format, model and tensors, from its headers."""
     from streamvit.checking import inspection
     from streamvit.cli.inspection import print_inspection
-    from streamvit.options import TensorOptions
+    from streamvit.dialects.recipes import catalogue_with
     from streamvit.values import parse_location
 
-    catalogue = TensorOptions.parse(recipe=recipe).catalogue
+    catalogue = catalogue_with(recipe)
     found = inspection.inspect(parse_location("source", source), key, catalogue)
     _show(found, print_inspection, as_json)
 
@@ -151,9 +151,9 @@ def batch(jobs: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
 def targets(*, recipe: str | None, as_json: bool) -> None:
     """List the dialects, their settings and the formats."""
     from streamvit.cli.targets import list_targets, print_targets
-    from streamvit.options import TensorOptions
+    from streamvit.dialects.recipes import catalogue_with
 
-    _show(list_targets(TensorOptions.parse(recipe=recipe).catalogue), print_targets, as_json)
+    _show(list_targets(catalogue_with(recipe)), print_targets, as_json)
 
 
 def _show(

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-import numpy as np
-
+from streamvit.deferred import np
 from streamvit.dialects.model import Facts
 from streamvit.dtypes import DType
 from streamvit.errors import Error

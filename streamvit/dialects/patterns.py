@@ -36,11 +36,13 @@ def expand(*patterns: str) -> list[tuple[str, ...]]:
 
 def spellings(pattern: str) -> list[str]:
     """The pattern with each choice of its aliases."""
-    return _variants(_ALIASES.split(pattern), "|")
+    return _variants(_ALIASES.split(pattern), "|") if "|" in pattern else [pattern]
 
 
 def _variants(pieces: list[str], separator: str) -> list[str]:
     """Every second piece is a list of choices."""
+    if len(pieces) == 1:
+        return pieces
     choices = [
         [word.strip() for word in piece.split(separator)] if place % 2 else [piece]
         for place, piece in enumerate(pieces)

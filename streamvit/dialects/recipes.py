@@ -19,10 +19,15 @@ from streamvit.dialects.syntax import Document
 from streamvit.documents import load_document, parse_toml
 from streamvit.errors import Error, choose
 from streamvit.sizes import KIB
+from streamvit.values import parse_path
 
 _MOST_BYTES = 256 * KIB
 _MOST_MODELS = 32
 _LONGEST_LINE = 2048
+
+
+def catalogue_with(recipe: str | None) -> Catalogue:
+    return built_in() if recipe is None else with_recipe(parse_path("recipe", recipe))
 
 
 def with_recipe(path: Path) -> Catalogue:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from math import prod
 
+from streamvit.deferred import Buffer
 from streamvit.engine.budget import Budget
 from streamvit.engine.progress import OnProgress, Progress
 from streamvit.engine.slabs import TensorOverflowError, read_box
@@ -14,7 +15,6 @@ from streamvit.lazy import boxes
 from streamvit.lazy.deviation import Deviation, Tolerance, measure
 from streamvit.lazy.reader import Reader
 from streamvit.lazy.storage import Checksum, checksums_of
-from streamvit.lazy.workspace import Buffer
 from streamvit.tensor import Tensor, overflow_error
 
 Pair = tuple[Tensor, Tensor]  # Of one name and shape.

@@ -4,6 +4,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from itertools import islice
 
+from streamvit.deferred import Buffer
 from streamvit.engine import plan
 from streamvit.engine.budget import Budget
 from streamvit.engine.checksums import checks_for
@@ -14,7 +15,7 @@ from streamvit.engine.workers import Workers
 from streamvit.engine.writer import Writer
 from streamvit.lazy.device import Device
 from streamvit.lazy.reader import Reader
-from streamvit.lazy.workspace import Buffer, allocate
+from streamvit.lazy.workspace import allocate
 from streamvit.tensor import overflow_error
 
 

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 from zlib_ng import zlib_ng
 
+from streamvit.deferred import Buffer
 from streamvit.engine.plan import Placement, PlannedFile
 from streamvit.engine.workers import Turn, Workers
 from streamvit.engine.writer import Writer
@@ -15,7 +16,6 @@ from streamvit.lazy import boxes
 from streamvit.lazy.casts import CastOverflowError
 from streamvit.lazy.device import Device
 from streamvit.lazy.reader import Reader
-from streamvit.lazy.workspace import Buffer
 from streamvit.tensor import Tensor
 
 

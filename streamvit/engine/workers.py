@@ -9,9 +9,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
+from streamvit.deferred import Buffer
 from streamvit.engine.budget import Budget
 from streamvit.errors import Error
-from streamvit.lazy.workspace import Buffer, allocate
+from streamvit.lazy.workspace import allocate
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Self
 
+from streamvit.deferred import Buffer
 from streamvit.engine import system
-from streamvit.lazy.workspace import Buffer
 from streamvit.scratch import write_at, write_rows
 
 _STEPS_AHEAD = 8

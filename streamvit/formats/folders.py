@@ -133,7 +133,8 @@ def read_index(index: Location) -> tuple[list[Location], Collection[str]]:
     placed = headers.read_json(file).get("weight_map")
     if not (isinstance(placed, dict) and placed):
         raise file.damaged("it has no weight_map from tensors to shards")
-    for shard in placed.values():
+    # Each once. What is no text cannot be hashed, and is refused.
+    for shard in {repr(each): each for each in placed.values()}.values():
         headers.path_inside(index.parent, shard, file)
     return _present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
 

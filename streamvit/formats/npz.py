@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from tokenize import TokenError
 
-from numpy.lib import format as npy
-
+from streamvit.deferred import np
 from streamvit.dtypes import DType
 from streamvit.errors import Error
 from streamvit.formats import headers, numpy_types, zip
@@ -35,7 +34,7 @@ def read(file: File) -> Contents:
 
 
 def _describe(name: str, member: FileBytes | Encoded) -> Array:
-    file = member.file
+    file, npy = member.file, np.lib.format
     first = headers.head(member, _USUAL_HEADER_BYTES)
     is_whole = 12 + int.from_bytes(first[8:10], "little") <= _USUAL_HEADER_BYTES
     head = io.BytesIO(first if is_whole else headers.head(member, _MOST_HEADER_BYTES))
@@ -63,7 +62,7 @@ def _member(tensor: Tensor) -> zip.Member:
         raise Error(f"NumPy would cut the name {tensor.name!r} short. Choose another format.")
     head = io.BytesIO()
     description = _DESCRIPTIONS[tensor.dtype]
-    npy.write_array_header_1_0(
+    np.lib.format.write_array_header_1_0(
         head, {"descr": description, "fortran_order": False, "shape": tensor.shape}
     )
     return zip.Member(tensor.name + _SUFFIX, head.getvalue(), tensor)

@@ -7,7 +7,12 @@ from streamvit.formats import headers
 from streamvit.formats.base import TextArrayError
 from streamvit.lazy.files import File
 
-CODES = {dtype: dtype.to_numpy().str for dtype in DType if dtype.is_in_numpy}
+# The byte order, the kind's initial and the size.
+CODES = {
+    dtype: f"{'|' if dtype.size == 1 else '<'}{dtype[0]}{dtype.size}"
+    for dtype in DType
+    if dtype.is_in_numpy
+}
 
 # NumPy stores bfloat16 as two bytes of no type, and JAX's loaders read those as bfloat16.
 _DTYPES = {code[1:]: dtype for dtype, code in CODES.items()} | BY_NAME | {"V2": DType.BFLOAT16}

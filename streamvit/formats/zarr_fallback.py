@@ -5,8 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any, BinaryIO
 
-import numpy as np
-
+from streamvit.deferred import np
 from streamvit.dtypes import DType
 from streamvit.formats import headers
 from streamvit.formats.stores import brief

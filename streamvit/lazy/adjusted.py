@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import DType
-from streamvit.lazy.workspace import Buffer, Read, Source, Workspace
+from streamvit.lazy.workspace import Read, Source, Workspace
 
 Adjustment = Literal["swap bytes", "negate", "conjugate"]
 

@@ -13,12 +13,13 @@ from itertools import accumulate, pairwise
 from math import prod
 from typing import Protocol, Self
 
+from streamvit.deferred import Buffer
 from streamvit.dtypes import DType
 from streamvit.lazy import boxes
 from streamvit.lazy.boxes import Box, Shape
 from streamvit.lazy.casts import cast
 from streamvit.lazy.gather import copy, gather
-from streamvit.lazy.workspace import Buffer, Read, Source, Workspace
+from streamvit.lazy.workspace import Read, Source, Workspace
 from streamvit.sizes import MIB
 
 _WINDOW = 1 * MIB

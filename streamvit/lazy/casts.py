@@ -7,11 +7,8 @@ holds one, an infinity or a value near overflow goes through NumPy, which is ten
 from functools import cache
 from typing import Literal
 
-import numkong
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import DType
-from streamvit.lazy.workspace import Buffer
 
 # Elements at a time: few enough for the cache, and enough for threads to share the GIL.
 _PIECE = 1 << 18
@@ -62,6 +59,8 @@ def cast(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
 
 
 def _cast_by_vectors(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
+    import numkong  # It imports NumPy.
+
     source, result = (
         numkong.from_pointer(buffer.ctypes.data, buffer.shape, _NAMES[dtype], owner=buffer)
         for buffer, dtype in [(bits, old), (out, new)]

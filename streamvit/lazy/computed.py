@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import BY_NAME, DType
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array, Cast, Strided
 from streamvit.lazy.boxes import Box, Shape
 from streamvit.lazy.interpolation import Taps
-from streamvit.lazy.workspace import Buffer, Read, Source, Workspace
+from streamvit.lazy.workspace import Read, Source, Workspace
 
 # Elements at a time, so that the temporaries fit in a thread's allowance.
 _PIECE = 1 << 14

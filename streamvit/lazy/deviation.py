@@ -3,11 +3,9 @@
 import sys
 from dataclasses import dataclass, replace
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import CASTABLE, DType
 from streamvit.lazy.casts import has_special_values, values_of
-from streamvit.lazy.workspace import Buffer
 
 _PIECE = 1 << 14  # Elements at a time, so that the temporaries fit in a thread's allowance.
 _SKIMMED = 1 << 18  # Elements at a time, while the bits are equal.

@@ -13,15 +13,14 @@ from math import inf, prod
 from queue import SimpleQueue
 from typing import Any
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import DType
 from streamvit.errors import Error, TransientError
 from streamvit.extras import require
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array, Cast, Joined, Strided
 from streamvit.lazy.casts import QUIET_NAN, CastOverflowError
-from streamvit.lazy.workspace import Buffer, Workspace, allocate
+from streamvit.lazy.workspace import Workspace, allocate
 
 # A piece takes at most 40 bytes an element on the device, and a slab 8 MiB. With one of each in
 # every stream, that is under 200 MiB.

@@ -2,10 +2,9 @@
 
 from itertools import product
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.lazy.boxes import Shape, c_strides
-from streamvit.lazy.workspace import Buffer, Read, RowRead
+from streamvit.lazy.workspace import Read, RowRead
 
 # Reading through a gap of up to this many bytes costs less than another call.
 _WIDEST_GAP = 32 * 1024

@@ -7,20 +7,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from streamvit.deferred import Buffer, np
 
-Kernel = Callable[[NDArray[Any]], NDArray[Any]]
+Kernel = Callable[[Buffer], Buffer]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Taps:
     """Element `n` of the result is the sum of `weights[n] * source[indices[n]]`."""
 
-    indices: NDArray[Any]
-    weights: NDArray[Any]
+    indices: Buffer
+    weights: Buffer
 
 
 def unchanged(size: int) -> Taps:
@@ -36,11 +34,11 @@ def nearest(old: int, new: int) -> list[int]:
     return [min(int(position), old - 1) for position in positions]
 
 
-def _triangle(distance: NDArray[Any]) -> NDArray[Any]:
+def _triangle(distance: Buffer) -> Buffer:
     return np.asarray(np.maximum(1 - distance, 0))
 
 
-def _cubic(slope: float, distance: NDArray[Any]) -> NDArray[Any]:
+def _cubic(slope: float, distance: Buffer) -> Buffer:
     near = ((slope + 2) * distance - (slope + 3)) * distance**2 + 1
     far = slope * (((distance - 5) * distance + 8) * distance - 4)
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from streamvit.deferred import Buffer, np
 from streamvit.dtypes import BY_NAME
 from streamvit.errors import Error
 from streamvit.lazy import boxes
 from streamvit.lazy.arrays import Array, Strided
-from streamvit.lazy.workspace import Buffer, Read, Source, Workspace
+from streamvit.lazy.workspace import Read, Source, Workspace
 
 
 def is_array(value: object) -> bool:

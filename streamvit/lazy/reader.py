@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from streamvit.deferred import Buffer
 from streamvit.lazy.arrays import Array
 from streamvit.lazy.decoder import Decoder
 from streamvit.lazy.encoded import encodings_of
 from streamvit.lazy.footprint import regions_to_hold
 from streamvit.lazy.storage import are_remote
-from streamvit.lazy.workspace import Buffer, Workspace
+from streamvit.lazy.workspace import Workspace
 from streamvit.remote.fetcher import Fetcher
 
 

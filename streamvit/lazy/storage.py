@@ -11,11 +11,11 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, BinaryIO, Self
 
-import numpy as np
 from zlib_ng import zlib_ng
 
+from streamvit.deferred import Buffer, np
 from streamvit.lazy.files import Descriptor, File, ReadAt
-from streamvit.lazy.workspace import Buffer, Read, RowRead, Source, Workspace, bytes_of
+from streamvit.lazy.workspace import Read, RowRead, Source, Workspace, bytes_of
 from streamvit.remote.fetcher import Fetcher
 from streamvit.remote.paths import HEADER_READ, RemotePath
 from streamvit.scratch import read_rows

@@ -7,14 +7,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+from streamvit.deferred import Buffer, np
 from streamvit.lazy.boxes import Shape
 from streamvit.lazy.decoder import Decoder
 from streamvit.remote.fetcher import Fetcher
-
-Buffer = NDArray[Any]
 
 # Fills a flat, contiguous buffer with a source's elements, from the given one on.
 Read = Callable[[int, Buffer], None]
@@ -28,7 +24,7 @@ class Workspace:
     decoder: Decoder
     fetcher: Fetcher | None = None
 
-    def carve(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Buffer, "Workspace"]:
+    def carve(self, shape: Shape, dtype: "np.dtype[Any]") -> tuple[Buffer, "Workspace"]:
         """An array from the front of the memory, and the workspace that is left."""
         size = prod(shape) * dtype.itemsize
         rest = Workspace(self.memory[size + -size % _ALIGNMENT :], self.decoder, self.fetcher)

@@ -182,6 +182,15 @@ def test_a_conversion_imports_no_framework():
     assert imported & {"numpy", "torch", "mindspore", "ml_dtypes"} == {"numpy"}
 
 
+@pytest.mark.parametrize("arguments", ["--help", "inspect in.safetensors", "inspect in.pth"])
+def test_quick_commands_import_nothing_heavy(arguments):
+    assert streamvit("run", save(llava()), "in.pth").returncode == 0
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert {name.partition(".")[0] for name in imported} & {"click", "numpy", "rich"} == {"click"}
+
+
 def test_the_options_for_models_reach_the_conversion():
     weights = under("teacher.", timm_vit(4)) | {"centre": np.ones(2)}
     options = ["--target", "MMSEG", "--source", "timm", "--only", "teacher.*", "--drop", "*head.*"]
