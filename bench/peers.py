@@ -76,7 +76,8 @@ def mindspore_converter(job: str, source: Path, folder: Path) -> None:
     """It neither fuses nor casts."""
     import mindspore
 
-    mindspore.safetensors_to_ckpt(str(source), str(folder))
+    for shard in sorted(source.glob("*.safetensors")):
+        mindspore.safetensors_to_ckpt(str(shard), str(folder))
 
 
 PEERS = {

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from errno import EACCES, EDQUOT, EFBIG, ENOENT, ENOSPC, EPERM, EROFS
 from itertools import islice
 
@@ -56,11 +55,16 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
 
 
+def nearest(text: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(text, list(choices), n=1, cutoff=likeness)), None)
+
+
 def choose(option: str, given: str, choices: Collection[str]) -> str:
     """The choice that `given` spells in any letter case."""
     spelled = str(given).strip().lower()
     if spelled in choices:
         return spelled
-    nearest = get_close_matches(spelled, choices, n=1)
-    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    hint = f" Did you mean {meant}?" if (meant := nearest(spelled, choices)) else ""
     raise Error(f"Unknown {option} {given!r}.{hint} The choices are: {', '.join(choices)}.")

@@ -15,6 +15,7 @@ _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def main() -> None:
     system.limit_address_space()
+    gc.set_threshold(20_000)  # Imports and plans make many objects, and little garbage.
     _prepare_streams()
     for number in _STOPPING_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.

@@ -24,6 +24,7 @@ from streamvit.dialects.syntax import ASIDES, Document
 from streamvit.errors import Error
 
 _MOST_NESTING = 8
+_SYNTAX = re.compile(r"[{}()|]")
 _MOST_PARTS = 100
 _MOST_RULES = 10_000
 
@@ -219,5 +220,5 @@ def _rules(pattern: str, value: Document, place: _Place, kind: Kind) -> Iterator
 
 def _check_pattern(pattern: str) -> None:
     for spelling in patterns.spellings(pattern):
-        if not spelling or re.search(r"[{}()|]", spelling.replace(patterns.INDEX, "")):
+        if not spelling or _SYNTAX.search(spelling.replace(patterns.INDEX, "")):
             raise Error("the name must be text with {i}, {a,b} and (a|b), none within another")

@@ -28,6 +28,8 @@ _MOST_VARIANTS = 64
 
 def expand(*patterns: str) -> list[tuple[str, ...]]:
     """The patterns once for each word of their lists."""
+    if not any("," in pattern for pattern in patterns):
+        return [patterns]
     pieces = [_WORDS.split(pattern) for pattern in patterns]
     if len({tuple(words.count(",") for words in each[1::2]) for each in pieces}) > 1:
         raise Error("its two sides must have lists of the same length")

@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 from streamvit.dialects import patterns
 from streamvit.dialects.model import Model
 from streamvit.dialects.rules import Condition, Table
-from streamvit.errors import Error, listing
+from streamvit.errors import Error, listing, nearest
 
 # torch.compile, FSDP and activation checkpointing put these at any level of a name.
 _WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|(fsdp|checkpoint)_wrapped_module|fpw_module)\.")
@@ -82,7 +81,7 @@ def _stranger_error(names: Sequence[str], closest: Recognition, names_known: int
     table = closest.tables[0]
     if not names_known:  # Then all the tables are tied, and a likeness must decide.
         owners = {each: table for table in closest.tables[::-1] for each in _examples(table)}
-        table = owners[get_close_matches(names[0], owners, n=1, cutoff=0)[0]] if owners else table
+        table = owners.get(nearest(names[0], owners, likeness=0) or "", table)
     unknown = [name for name in names if not table.by_name.find(closest.unwrap(name))] or names
     return Error(
         f"The names in this checkpoint fit no model that streamvit knows. The closest is the "
@@ -94,7 +93,7 @@ def _stranger_error(names: Sequence[str], closest: Recognition, names_known: int
 
 def nearest_rule(table: Table, name: str) -> str:
     examples = _examples(table)
-    return next((examples[each] for each in get_close_matches(name, examples, n=1, cutoff=0)), "")
+    return examples.get(nearest(name, examples, likeness=0) or "", "")
 
 
 def _examples(table: Table) -> dict[str, str]:

@@ -10,8 +10,8 @@ from typing import Literal
 from streamvit.deferred import Buffer, np
 from streamvit.dtypes import DType
 
-# Elements at a time: few enough for the cache, and enough for threads to share the GIL.
-_PIECE = 1 << 18
+# Elements at a time: few enough for the last cache, and enough for threads to share the GIL.
+_PIECE = 1 << 21
 _CAREFUL_PIECE = 1 << 16  # Its temporaries must fit in a thread's allowance.
 
 _INFINITY = {
@@ -130,6 +130,8 @@ def _reaches(bits: Buffer, limit: int) -> bool:
     """Is any value NaN, or at least as large in magnitude as the one whose bits are `limit`?"""
     sign = 1 << (8 * bits.itemsize - 1)
     # Most weights are all below 2, which one quick pass shows by their exponents' top bit.
-    if not np.bitwise_or.reduce(bits) & sign >> 1:
-        return False
+    if bits.nbytes % 8 == 0:
+        merged = np.bitwise_or.reduce(bits.view(np.uint64), keepdims=True).view(bits.dtype)
+        if not (merged & sign >> 1).any():
+            return False
     return bool(bits.view(f"i{bits.itemsize}").max() >= limit or bits.max() >= sign | limit)
