@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
 from streamvit.dialects.canonical import MODELS
 from streamvit.dialects.constants import OPERATIONS
-from streamvit.errors import Error
+from streamvit.errors import Error, nearest
 from streamvit.lazy.interpolation import METHODS
 
 Document = Mapping[str, Any]
@@ -132,7 +131,7 @@ def _type_of(form: Any) -> type:
 
 
 def _unknown_key(key: str, form: Document) -> str:
-    if nearest := get_close_matches(key, form, n=1):
-        return f"has the unknown key {key!r}, perhaps for {nearest[0]!r}"
+    if meant := nearest(key, form):
+        return f"has the unknown key {key!r}, perhaps for {meant!r}"
     hint = "; a name with dots needs quotes" if form is _RULE else ""
     return f"has the unknown key {key!r} (the keys are {', '.join(form)}{hint})"

@@ -1,0 +1,107 @@
+"""The manual's examples run, on small checkpoints under the names that they use."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+import streamvit
+from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes
+from streamvit.cli.commands import app
+from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+_COMMAND = re.compile(r"(?:^    |`|- run: )streamvit ((?:run|inspect|verify|diff|batch|targets)\b[^`\n]*)", re.M)
+_NO_EXAMPLE = re.compile(r"SOURCE|\[|\.\.\.| A B|tcp://|^\w+$")
+
+
+def commands(page):
+    return [line for line in _COMMAND.findall(PAGES[page]) if not _NO_EXAMPLE.search(line)]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
+
+
+def to_torch(weights):
+    return {name: torch.from_numpy(values) for name, values in weights.items()}
+
+
+def module_like(source, **options):
+    """A stand-in for a model, which has the tensors that these options give."""
+    root = torch.nn.Module()
+    for tensor in streamvit.stream(source, **options):
+        *path, last = tensor.name.split(".")
+        module = root
+        for name in path:
+            module = module._modules.setdefault(name, torch.nn.Module())
+        module.register_buffer(last, torch.zeros(tensor.shape))
+    return root
+
+
+@pytest.fixture
+def checkpoints():
+    stack = Stack(12, 24, 48, 12)
+    vit = filled(timm_vit_shapes(stack, image=64, patch=16, classes=5))
+    llava = Llava(Stack(8, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
+    save_shards(filled(llava_shapes(llava)), "llava-hf", config={"model_type": "llava"})
+    save(vit, "vit.safetensors")
+    torch.save(to_torch(vit), "vit.pth")
+    torch.save({"model": to_torch(vit), "model_ema": to_torch(vit)}, "last.pth")
+    torch.save({"model": to_torch(vit)}, "mae_finetuned_vit_base.pth")
+    torch.save({"model": to_torch(mae_pretraining())}, "mae_pretrain_vit_base.pth")
+    torch.save(to_torch(clip()), "ViT-B-16.pt")
+    Path("jax").mkdir()
+    for name, patch in [("ViT-B_16", 16), ("jax/ViT-B_16", 16), ("ViT-H_14", 14)]:
+        np.savez(f"{name}.npz", **filled(jax_vit_shapes(stack, image=4 * patch, patch=patch)))
+    streamvit.convert("vit.pth", "vit-hf/", target="hf", heads=12)
+    streamvit.convert("vit.pth", "model.ckpt")
+    streamvit.convert("ViT-B-16.pt", "lavila-4-frames.pth", target="timesformer", frames=4)
+    for page in PAGES:
+        for block in blocks(page, "toml"):
+            Path(block[2:].partition("\n")[0] if block.startswith("#") else "jobs.toml").write_text(block)
+
+
+@pytest.mark.usefixtures("checkpoints")
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.network] * ("hf://" in str(commands(page))))
+        for page in PAGES
+        if commands(page)
+    ],
+)
+def test_commands(page):
+    for line in commands(page):
+        arguments = shlex.split(line, comments=True)
+        if arguments[0] == "run":  # A page's examples stand alone, and share their names.
+            arguments.append("--overwrite")
+        if arguments[0] == "verify" and not Path(arguments[2]).exists():
+            CliRunner().invoke(app, ["run", *arguments[1:]])
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, f"{line}\n{result.output}"
+
+
+@pytest.mark.usefixtures("checkpoints")
+@pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "python")], ids=lambda block: "")
+def test_python(block):
+    loaded = re.search(r"load_into\(model, (.*)\)", block)
+    model = eval(f"module_like({loaded[1] if loaded else repr('vit.pth')})")
+    exec(block, {"streamvit": streamvit, "model": model})
+    assert any(each.any() for each in model.buffers()) == bool(loaded)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        assert not target or (ROOT / ("" if page == "README.md" else "docs") / target).exists(), target
+        headings = re.findall(r"^#+ (.*)", PAGES.get(Path(target).name or page, ""), re.M)
+        slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
+        assert anchor in ["", *slugs], (target, anchor)
+    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"]
