@@ -1,6 +1,6 @@
 """Draw peak memory against checkpoint size, from the results of `python -m bench`.
 
-    python -m bench.plot [RESULTS [PICTURE]]
+python -m bench.plot [RESULTS [PICTURE]]
 """
 
 import argparse
@@ -43,7 +43,7 @@ def draw(results: dict, picture: Path) -> None:
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper left", frameon=False)
+    axes.legend(loc="upper left", framealpha=1, fontsize="small")
     figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
 
 

@@ -15,9 +15,13 @@ from streamvit.cli.commands import app
 from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
-_COMMAND = re.compile(r"(?:^    |`|- run: )streamvit ((?:run|inspect|verify|diff|batch|targets)\b[^`\n]*)", re.M)
+_COMMAND = re.compile(
+    r"(?:^    |`|- run: )streamvit ((?:run|inspect|verify|diff|batch|targets)\b[^`\n]*)", re.M
+)
 _NO_EXAMPLE = re.compile(r"SOURCE|\[|\.\.\.| A B|tcp://|^\w+$")
 
 
@@ -65,7 +69,9 @@ def checkpoints():
     streamvit.convert("ViT-B-16.pt", "lavila-4-frames.pth", target="timesformer", frames=4)
     for page in PAGES:
         for block in blocks(page, "toml"):
-            Path(block[2:].partition("\n")[0] if block.startswith("#") else "jobs.toml").write_text(block)
+            Path(block[2:].partition("\n")[0] if block.startswith("#") else "jobs.toml").write_text(
+                block
+            )
 
 
 @pytest.mark.usefixtures("checkpoints")
@@ -89,7 +95,9 @@ def test_commands(page):
 
 
 @pytest.mark.usefixtures("checkpoints")
-@pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "python")], ids=lambda block: "")
+@pytest.mark.parametrize(
+    "block", [block for page in PAGES for block in blocks(page, "python")], ids=lambda block: ""
+)
 def test_python(block):
     loaded = re.search(r"load_into\(model, (.*)\)", block)
     model = eval(f"module_like({loaded[1] if loaded else repr('vit.pth')})")
@@ -100,7 +108,9 @@ def test_python(block):
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        assert not target or (ROOT / ("" if page == "README.md" else "docs") / target).exists(), target
+        assert not target or (ROOT / ("" if page == "README.md" else "docs") / target).exists(), (
+            target
+        )
         headings = re.findall(r"^#+ (.*)", PAGES.get(Path(target).name or page, ""), re.M)
         slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
         assert anchor in ["", *slugs], (target, anchor)
