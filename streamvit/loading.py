@@ -19,7 +19,7 @@ from streamvit.lazy.storage import checksums_of
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, overflow_error
 
-_BUFFER = 16 * MIB
+_BUFFER = 8 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A digest of all that decides an output's bytes: the layout, each tensor's making, the sources."""
 
+from _blake2 import blake2b  # hashlib's own, without the 4 MiB of OpenSSL that it would load.
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from functools import partial
@@ -26,9 +27,7 @@ def check_unchanged(stamps: Stamps) -> None:
 
 
 def fingerprint(plan: Plan, stamps: Stamps) -> str:
-    import hashlib  # It loads OpenSSL, which a short conversion can do without.
-
-    digest = hashlib.sha256()
+    digest = blake2b(digest_size=32)
     for file in plan:
         placed = [(each.tensor.name, each.tensor.array, each.extents) for each in file.placements]
         for token in _tokens((file.name, file.size, file.literals, placed), stamps):

@@ -57,7 +57,7 @@ def test_the_peak_grows_with_neither_the_model_nor_its_largest_tensor(sources, j
     small, deep, wide = (
         peak_mebibytes(*arguments(sources, size, job)) for size in ("small", "deep", "wide")
     )
-    assert max(deep, wide) <= min(small + 6, 100)
+    assert max(deep, wide) <= min(small + 6, 64 if job == "llava" else 100)
 
 
 @pytest.mark.parametrize("threads", [1, 16])

@@ -246,7 +246,7 @@ def test_checksums_that_an_earlier_run_did_not_reach_are_verified(monkeypatch):
 
 
 JOURNAL = """\
-db0f78f0 {"version": 1, "plan": "db94272fb00a70ee59163d1b872f9e7638f59946d68c05974b5dc6c13cf48b43"}
+f61f127d {"version": 1, "plan": "6163ff8c75f16c92c3195f4ddc642cd559d5e63f45db389ffe9770fb36c825d2"}
 7e2e6ed2 {"file": 0, "units": 8, "checksums": 22, "crcs": {"norm.bias": 207383763, \
 "norm.weight": 207383763, "blocks.0.norm1.bias": 207383763, "blocks.0.norm1.weight": 207383763, \
 "blocks.0.norm2.bias": 207383763, "blocks.0.norm2.weight": 207383763, \

@@ -119,7 +119,9 @@ class _Handler(BaseHTTPRequestHandler):
                 part, self.close_connection = part[: len(part) // 2], True
             self.server.sent[path].append(part)
             with path.open("rb") as file:
-                self.wfile.write(os.pread(file.fileno(), len(part), part.start))
+                body = os.pread(file.fileno(), len(part), part.start)
+            self.wfile.write(body)
+            self.close_connection |= len(body) < len(part)  # The file has shrunk.
             if fault == "drop":
                 time.sleep(0.05)  # For the client to take what has come.
         return None
