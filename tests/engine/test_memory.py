@@ -54,10 +54,14 @@ def arguments(sources, size, job):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_the_peak_grows_with_neither_the_model_nor_its_largest_tensor(sources, job):
+    # With more threads, it is chance whether a small source touches all of every buffer.
     small, deep, wide = (
-        peak_mebibytes(*arguments(sources, size, job)) for size in ("small", "deep", "wide")
+        peak_mebibytes(*arguments(sources, size, job), "--threads", 1)
+        for size in ("small", "deep", "wide")
     )
-    assert max(deep, wide) <= min(small + 6, 64 if job == "llava" else 100)
+    assert max(deep, wide) <= small + 6
+    for size in ("deep", "wide"):
+        assert peak_mebibytes(*arguments(sources, size, job)) <= (64 if job == "llava" else 100)
 
 
 @pytest.mark.parametrize("threads", [1, 16])
