@@ -84,7 +84,7 @@ def load_into(
     opened = _open(source, options.key)
     pipeline = _pipeline(opened, options)
     notes = describe(pipeline.translation, None, options).notes
-    missing, unexpected = loading.load(model, pipeline.tensors, strict, device)
+    missing, unexpected = loading.load(model, parameters, pipeline.tensors, strict, device)
     return LoadReport(
         missing_keys=missing,
         unexpected_keys=unexpected,

@@ -67,10 +67,9 @@ def in_the_models_spelling(dialect: Dialect, names: Collection[str]) -> Dialect:
 
 
 def load(
-    model: Any, source: Sequence[Tensor], strict: bool, device: Any
+    model: Any, parameters: Mapping[str, Any], source: Sequence[Tensor], strict: bool, device: Any
 ) -> tuple[list[str], list[str]]:
     """Returns the missing and the unexpected names. Every check comes before the first copy."""
-    parameters = parameters_of(model)
     tensors = {tensor.name: tensor for tensor in source}
     loaded = {id(parameters[name]) for name in tensors if name in parameters}
     # A tied parameter has several names, and one of them is enough.

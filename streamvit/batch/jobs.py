@@ -130,7 +130,7 @@ def _matches(pattern: str, folder: Path, own: Set[Path]) -> list[str] | None:
         base = pattern[: wildcard.start()].rpartition("/")[0]
         paths: Iterator[Location] = parse_address(base).glob(pattern[len(base) :].strip("/"))
         found: Iterator[str] = map(str, paths)
-    elif os.path.lexists(folder / os.path.expanduser(pattern)):
+    elif os.path.lexists(_absolute(pattern, folder)):
         return None
     else:
         found = glob.iglob(os.path.expanduser(pattern), root_dir=folder, recursive=True)

@@ -69,19 +69,16 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
     if _reads(conversion) != task.reads:
         raise Error("Its source is made of other files than when it was planned. Run it again.")
     digest = _digest(conversion)
-
-    def is_in_the_way() -> bool:
-        return not (conversion.job.output.overwrite or _is_ours(_stamps(conversion), task.record))
-
-    if is_in_the_way():
+    if is_in_the_way := _is_in_the_way(conversion, task.record):
         clear_stages(conversion.destination)  # It may put a half-replaced folder right.
-    if is_in_the_way() and verification.verify(conversion, on_progress).same:
+        is_in_the_way = _is_in_the_way(conversion, task.record)
+    if is_in_the_way and verification.verify(conversion, on_progress).same:
         report = carry_out(_with(conversion, dry_run=True, overwrite=True))
         peak = system.peak_memory()
         report = replace(report, plan=None, bytes_resumed=report.bytes_written, peak_memory=peak)
     else:
         report = carry_out(
-            _with(conversion, dry_run=False, overwrite=not is_in_the_way()), on_progress
+            _with(conversion, dry_run=False, overwrite=not is_in_the_way), on_progress
         )
     return Performed(report, Record(digest, _stamps(conversion)))
 
@@ -116,6 +113,10 @@ def _stamps(conversion: Conversion) -> Stamps:
         str(path.relative_to(output.parent)): f"{status.st_size} {status.st_mtime_ns}"
         for path, status in found.items()
     }
+
+
+def _is_in_the_way(conversion: Conversion, record: Record) -> bool:
+    return not (conversion.job.output.overwrite or _is_ours(_stamps(conversion), record))
 
 
 def _is_ours(stamps: Stamps, record: Record) -> bool:

@@ -49,13 +49,18 @@ class CastOverflowError(Exception):
 
 def cast(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
     """Fill `out` from `bits`. Both are flat and contiguous, and of their dtype's carrier."""
-    can_hurry, limit = _vectors_are_exact(old, new), _LARGEST.get((old, new), _INFINITY[old])
+    can_hurry, limit = _vectors_are_exact(old, new), _limit(old, new)
     for start in range(0, len(bits), _PIECE):
         piece, result = bits[start : start + _PIECE], out[start : start + _PIECE]
         if can_hurry and not _reaches(piece, limit):
             _cast_by_vectors(piece, old, result, new)
         else:
             _cast_with_care(piece, old, result, new)
+
+
+def _limit(old: DType, new: DType) -> int:
+    """The bits of the least magnitude that needs care."""
+    return _LARGEST.get((old, new), _INFINITY[old])
 
 
 def _cast_by_vectors(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
@@ -73,11 +78,10 @@ def _vectors_are_exact(old: DType, new: DType) -> bool:
     """Each processor gets another kernel, and some instructions flush subnormals. So try it."""
     if old not in _NAMES or new not in _NAMES:
         return False
-    limit = _LARGEST.get((old, new), _INFINITY[old])
     bits = np.arange(0, 1 << 16, 29, dtype=old.carrier)
     if old is DType.FLOAT32:  # At and beside the ties of both 16-bit types.
         bits = (bits[:, None] << 16 | np.array([0x1000, 0x3000, 0x8000, 0x8001], "u4")).ravel()
-    bits = bits[bits << 1 < limit << 1]
+    bits = bits[bits << 1 < _limit(old, new) << 1]
     found, expected = np.empty((2, len(bits)), new.carrier)
     _cast_by_vectors(bits, old, found, new)
     _cast_with_care(bits, old, expected, new)

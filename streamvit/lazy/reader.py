@@ -26,10 +26,11 @@ class Reader:
     ) -> None:
         self.fetcher = Fetcher(folder, stopping)
         self._decoder = Decoder(folder, self.fetcher)
-        self._arrays = arrays
         self._current: str | None = None
         remote = {name: each for name, each in arrays.items() if are_remote(each.sources())}
         self._regions = regions_to_hold(remote)
+        encoded = (name for name, each in arrays.items() if any(encodings_of(each.sources())))
+        self._taking_turns = {*self._regions, *encoded}
         self._places = {name: place for place, name in enumerate(remote)}
         self._last_uses = {
             region: self._places[name] for name in remote for region in self._regions.get(name, ())
@@ -44,7 +45,7 @@ class Reader:
 
     def takes_turns(self, name: str) -> bool:
         """Must the reads of this array, and of all like it, come one after another?"""
-        return name in self._regions or any(encodings_of(self._arrays[name].sources()))
+        return name in self._taking_turns
 
     def workspace(self, name: str, memory: Buffer) -> Workspace:
         """For one read of an array. In a turn, it first makes the scratch files this array's."""

@@ -14,7 +14,7 @@ from typing import IO
 
 from zlib_ng import zlib_ng
 
-from streamvit.remote.paths import RemotePath
+from streamvit.remote.paths import RemotePath, writing_into
 from streamvit.scratch import read_at, scratch_file, using_scratch, write_at
 
 
@@ -30,6 +30,10 @@ class _Held:
     scratch: IO[bytes]
     offset: int
 
+    def place_of(self, offset: int) -> int:
+        """Where a byte of the remote file lies in the scratch file."""
+        return self.offset + offset - self.region.part.start
+
 
 class Fetcher:
     """Any thread may read, and one at a time may `hold`."""
@@ -44,18 +48,12 @@ class Fetcher:
         self.hold([], lambda region: False)
 
     def read(self, path: RemotePath, offset: int, out: memoryview) -> None:
-        held = self._held.get(path, [])
-        place = bisect_right(held, offset, key=lambda each: each.region.part.start)
-        if place and offset + len(out) <= (nearest := held[place - 1]).region.part.stop:
-            start = nearest.offset + offset - nearest.region.part.start
+        nearest = _last_from(self._held.get(path, []), offset)
+        if nearest and offset + len(out) <= nearest.region.part.stop:
             with using_scratch(self._folder):
-                read_at(nearest.scratch.fileno(), start, out)
-            return
-
-        def put(start: int, data: bytes) -> None:
-            out[start - offset :][: len(data)] = data
-
-        self._fetch(path, [range(offset, offset + len(out))], put)
+                read_at(nearest.scratch.fileno(), nearest.place_of(offset), out)
+        else:
+            self._fetch(path, [range(offset, offset + len(out))], writing_into(out, offset))
 
     def hold(self, regions: Collection[Region], is_wanted: Callable[[Region], bool]) -> None:
         """Free what is no longer wanted, and then fetch these regions, unless they are held."""
@@ -98,9 +96,6 @@ class Fetcher:
             crcs[part] = zlib_ng.crc32(data, crcs[part])
 
         path.download(parts, deliver, self._stopping)
-        for part in parts:
-            for offset, data in path.kept(part):
-                deliver(range(offset, offset + len(data)), offset, data)
         self._crcs[path].update({part.start: (len(part), crc) for part, crc in crcs.items()})
 
     def crc(self, path: RemotePath, part: range) -> int:
@@ -115,10 +110,16 @@ class Fetcher:
         return crc
 
 
+def _last_from(held: Sequence[_Held], offset: int) -> _Held | None:
+    """The last that starts at `offset` or before it."""
+    place = bisect_right(held, offset, key=lambda each: each.region.part.start)
+    return held[place - 1] if place else None
+
+
 def _writing_to(held: Sequence[_Held]) -> Callable[[int, bytes], None]:
     def put(offset: int, data: bytes) -> None:
-        nearest = held[bisect_right(held, offset, key=lambda each: each.region.part.start) - 1]
-        start = nearest.offset + offset - nearest.region.part.start
-        write_at(nearest.scratch.fileno(), start, data)
+        nearest = _last_from(held, offset)
+        assert nearest  # Only their own bytes are fetched.
+        write_at(nearest.scratch.fileno(), nearest.place_of(offset), data)
 
     return put

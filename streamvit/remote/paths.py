@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -117,11 +117,11 @@ class RemotePath:
 
     def download(
         self,
-        parts: Iterable[range],
+        parts: Sequence[range],
         deliver: Callable[[range, int, bytes], None],
         stopping: threading.Event | None = None,
     ) -> None:
-        """All of the parts that did not come with the headers, in ranges of a few MiB."""
+        """Deliver the parts, in ranges of a few MiB. What came with the headers is not fetched."""
         from streamvit.remote.transfer import download, wait_for
 
         ranges = [
@@ -133,15 +133,14 @@ class RemotePath:
         if ranges:
             store, version = self.site.store, self.version()
             wait_for(download(store, self._text, version, ranges, deliver), stopping)
-
-    def kept(self, part: range) -> Iterator[tuple[int, bytes]]:
-        """The rest of a part: the bytes that came with the headers, each with its offset."""
-        return self.site.kept.within(self._text, part)
+        for part in parts:
+            for offset, data in self.site.kept.within(self._text, part):
+                deliver(range(offset, offset + len(data)), offset, data)
 
     def keep(self, parts: Iterable[range]) -> None:
         """Fetch these pieces of header together, as many as there is room for."""
         pieces: dict[range, bytearray] = {}
-        wanted = self.site.kept.fitting(self._text, parts)
+        wanted = list(self.site.kept.fitting(self._text, parts))
         self.download(
             wanted, lambda part, _, data: pieces.setdefault(part, bytearray()).extend(data)
         )
@@ -156,16 +155,20 @@ class RemotePath:
             run = self.site.kept.run_to(self._text, offset) if len(out) <= HEADER_READ else 0
             stop = max(part.stop, offset + min(run // 2, _LONGEST_READ_AHEAD))
             self.keep([range(offset, min(stop, self.version().size))])
-
-        def put(start: int, data: bytes) -> None:
-            out[start - offset :][: len(data)] = data
-
+        put = writing_into(out, offset)
         self.download([part], lambda _, start, data: put(start, data))
-        for start, data in self.kept(part):
-            put(start, data)
 
 
 Location = Path | RemotePath
+
+
+def writing_into(out: memoryview, offset: int) -> Callable[[int, bytes], None]:
+    """For a buffer that stands for a file's bytes from `offset` on."""
+
+    def put(start: int, data: bytes) -> None:
+        out[start - offset :][: len(data)] = data
+
+    return put
 
 
 def is_listed(path: Location) -> bool:
