@@ -2,14 +2,26 @@ PYTHON ?= python3
 MICROMAMBA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-vision lint bench bench-scaling fuzz clean
+PYTEST := $(BIN)/python -m pytest
+IN_PARALLEL := --numprocesses auto --maxprocesses 2 --dist worksteal
+
+.PHONY: demo check test test-all test-extra test-vision lint bench bench-scaling fuzz clean
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
 	$(BIN)/streamvit run scratch/llava-hf/ scratch/llava.ckpt --target mindspore --overwrite
 
-test: .venv/.installed-test .seaweedfs/bin/weed
-	$(BIN)/python -m pytest $(ARGS)
+check: lint
+	$(PYTEST) $(IN_PARALLEL) -m 'not (slow or network or large or conda)' $(ARGS)
+
+test: .venv/.installed-test
+	$(PYTEST) $(IN_PARALLEL) -m 'not (large or conda)' $(ARGS)
+
+test-all: test test-extra
+
+# All that `test` leaves out. The large cases run one at a time, for the sake of memory.
+test-extra: .venv/.installed-test .seaweedfs/bin/weed test-vision
+	$(PYTEST) -m 'large or conda' $(ARGS)
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -m pytest tests/vision $(ARGS)

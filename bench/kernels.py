@@ -14,9 +14,8 @@ from itertools import permutations
 import numpy as np
 import torch
 
-from streamvit.dtypes import DType
-from streamvit.lazy.casts import cast
-from streamvit.lazy.gather import copy
+from streamvit.tensor.dtypes import DType
+from streamvit.tensor.kernels import cast, copy
 
 _SHAPE = (1280, 1280)
 _REPEATS = 200

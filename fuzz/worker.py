@@ -20,7 +20,7 @@ import atheris
 
 with atheris.instrument_imports(include=["streamvit"]):
     import streamvit.api
-    from streamvit.formats import headers
+    from streamvit.io import limits
 
 from fuzz import mutations
 from fuzz.targets import TARGETS
@@ -94,14 +94,14 @@ def _mutate(data: bytes, longest: int, seed: int) -> bytes:
 def _dictionary(target: str) -> str:
     """The words that the parsers look for."""
     package = Path(streamvit.__file__).parent / ("dialects" if target == "recipe" else "formats")
-    source = "".join(path.read_text() for path in sorted(package.glob("*.py")))
+    source = "".join(path.read_text() for path in sorted(package.rglob("*.py")))
     return "\n".join(sorted(set(re.findall(r'"[\w.{}-]{2,40}"', source, re.ASCII))))
 
 
 def main(target: str, folder: Path, seconds: float) -> None:
     (folder / "findings").mkdir(exist_ok=True)
     (folder / "dictionary").write_text(_dictionary(target))
-    headers.MOST_ENTRIES = _MOST_ENTRIES
+    limits.MOST_ENTRIES = _MOST_ENTRIES
     signal.signal(signal.SIGPROF, _interrupt)
     # Memory that is claimed and never touched raises MemoryError. libFuzzer watches the rest.
     resource.setrlimit(resource.RLIMIT_DATA, (4 * _MOST_MEBIBYTES << 20,) * 2)

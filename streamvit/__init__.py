@@ -22,16 +22,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from streamvit.api import (
-        Checkpoint,
-        LoadReport,
-        Report,
-        Tensor,
-        convert,
-        load_into,
-        open,
-        stream,
-    )
+    from streamvit.api import Checkpoint, convert, load_into, open, stream
+    from streamvit.jobs.load import LoadReport
+    from streamvit.jobs.report import Report
+    from streamvit.tensor import Tensor
 else:
     # Loaded on first use: the command line has settings to make before NumPy is imported.
     def __getattr__(name: str) -> object:

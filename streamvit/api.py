@@ -1,21 +1,17 @@
-"""The public functions."""
+"""The public functions. Their keywords are the options that `jobs/options.py` declares."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, Self, Unpack
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, Self
 
-from streamvit import conversion, loading
-from streamvit.formats import mappings
-from streamvit.formats.selection import Selection, select
-from streamvit.formats.sources import Source, open_source
-from streamvit.loading import LoadReport
-from streamvit.options import Job, TensorKeywords, TensorOptions
-from streamvit.pipeline.building import Pipeline, build_pipeline
-from streamvit.pipeline.describing import describe
-from streamvit.report import Report
+from streamvit.checkpoint.source import open_source
+from streamvit.io.remote.paths import Location
+from streamvit.jobs import convert as conversion
+from streamvit.jobs.load import LoadReport, load
+from streamvit.jobs.options import TensorOptions, parse_location, parse_options
+from streamvit.jobs.report import Report
+from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
-from streamvit.values import parse_location
 
 __all__ = ["Checkpoint", "LoadReport", "Report", "Tensor", "convert", "load_into", "open", "stream"]
 
@@ -52,15 +48,20 @@ def open(source: _Location | Mapping[str, Any], *, key: str | None = None) -> Ch
 
     Only headers are read, and nothing is copied.
     """
-    return Checkpoint(_open(source, key).tensors)
+    return Checkpoint(open_source(_located(source), key, Ledger()).tensors)
 
 
-def stream(
-    source: _Location | Mapping[str, Any], **keywords: Unpack[TensorKeywords]
-) -> Iterator[Tensor]:
-    """The converted tensors, lazy and one at a time, with no file between."""
-    options = TensorOptions.parse(**keywords)
-    return iter(_pipeline(_open(source, options.key), options).tensors)
+def stream(source: _Location | Mapping[str, Any], **keywords: Any) -> Generator[Tensor, None, None]:
+    """Generate the converted tensors, lazy and one at a time, with no file between.
+
+    The keywords are those options of `streamvit run` that say which tensors come out.
+    """
+    options, ledger = parse_options(keywords, TensorOptions), Ledger()
+    opened = open_source(_located(source), options.key, ledger)
+    converted, _ = conversion.convert_tensors(opened, options, ledger)
+    # The handles pass the stages now, so that a refusal comes at the call and not midway.
+    tensors = list(converted)
+    return (tensor for tensor in tensors)
 
 
 def load_into(
@@ -69,72 +70,20 @@ def load_into(
     *,
     strict: bool = True,
     device: Any = "cpu",
-    **keywords: Unpack[TensorKeywords],
+    **keywords: Any,
 ) -> LoadReport:
     """Stream a checkpoint into a torch module, whose names are those of `target`.
 
     Its tensors are filled where they are. Those on the meta device are first made on `device`.
+    The other keywords are those of `stream`.
     """
-    parameters = loading.parameters_of(model)
-    options = TensorOptions.parse(**keywords)
-    if options.target:
-        options = replace(
-            options, target=loading.in_the_models_spelling(options.target, parameters)
-        )
-    opened = _open(source, options.key)
-    pipeline = _pipeline(opened, options)
-    notes = describe(pipeline.translation, None, options).notes
-    missing, unexpected = loading.load(model, parameters, pipeline.tensors, strict, device)
-    return LoadReport(
-        missing_keys=missing,
-        unexpected_keys=unexpected,
-        generated=pipeline.generated,
-        changed=pipeline.changed,
-        dropped={**opened.left_out, **pipeline.ledger.dropped},
-        notes=[*opened.notes, *pipeline.ledger.notes, *notes, *loading.left_on_meta(model)],
-    )
+    return load(model, _located(source), parse_options(keywords, TensorOptions), strict, device)
 
 
-def convert(
-    source: _Location,
-    output: _Location,
-    *,
-    format: str | None = None,
-    max_shard_size: int | str | None = None,
-    pipeline: str | Iterable[int] | None = None,
-    max_memory: int | str | None = None,
-    threads: int | None = None,
-    device: str | None = None,
-    overwrite: bool = False,
-    like: _Location | None = None,
-    dry_run: bool = False,
-    **keywords: Unpack[TensorKeywords],
-) -> Report:
+def convert(source: _Location, output: _Location, **keywords: Any) -> Report:
     """Convert a checkpoint. The keywords are the options of `streamvit run`."""
-    job = Job.parse(
-        source,
-        output,
-        format=format,
-        max_shard_size=max_shard_size,
-        pipeline=pipeline,
-        overwrite=overwrite,
-        max_memory=max_memory,
-        threads=threads,
-        device=device,
-        like=like,
-        dry_run=dry_run,
-        **keywords,
-    )
-    return conversion.run(job)
+    return conversion.convert(source, output, parse_options(keywords))
 
 
-def _open(source: _Location | Mapping[str, Any], key: str | None) -> Source | Selection:
-    if isinstance(source, Mapping):
-        entries = list(mappings.mapping_entries(source))
-        return select(mappings.SOURCE_NAME, entries, key, is_tree=False)
-    return open_source(parse_location("source", source), key)
-
-
-def _pipeline(source: Source | Selection, options: TensorOptions) -> Pipeline:
-    read_config = source.read_config if isinstance(source, Source) else dict
-    return build_pipeline(source.tensors, read_config, options)
+def _located(source: _Location | Mapping[str, Any]) -> Location | Mapping[str, Any]:
+    return source if isinstance(source, Mapping) else parse_location("source", source)

@@ -1,15 +1,26 @@
-"""The one exception that callers see, and the wording that its messages share."""
+"""The one exception that callers see, its kinds, and the wording that its messages share."""
 
+import errno
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from errno import EACCES, EDQUOT, EFBIG, ENOENT, ENOSPC, EPERM, EROFS
+from difflib import get_close_matches
+from importlib import import_module
 from itertools import islice
+from typing import Any
 
 _REMEDIES = {
-    ENOENT: "Check the path.",
-    **dict.fromkeys([EACCES, EPERM, EROFS], "Check its permissions, or choose another path."),
-    **dict.fromkeys([ENOSPC, EDQUOT], "Free some space, or write to another disk."),
-    EFBIG: "Write a folder of smaller files, with --max-shard-size.",
+    errno.ENOENT: "Check the path.",
+    **dict.fromkeys(
+        [errno.EACCES, errno.EPERM, errno.EROFS], "Check its permissions, or choose another path."
+    ),
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT], "Free some space, or write to another disk."),
+    errno.EFBIG: "Write a folder of smaller files, with --max-shard-size.",
+}
+# What a busy system or a network disk may get over by itself. A missing file or a full disk stays.
+_PASSING = {
+    *(errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.EMFILE, errno.ENFILE, errno.ENOMEM),
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ECONNABORTED, errno.ECONNRESET),
+    *(errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
 }
 
 
@@ -17,12 +28,27 @@ class Error(Exception):
     """A refusal or a failure. The message says what is wrong, where, and what to do."""
 
 
-class TransientError(Error):
-    """The fault is the system's and not the input's, so the same job may succeed later."""
-
-
 class DamagedError(Error):
     """A file contradicts itself."""
+
+
+class ExistsError(Error):
+    """An older output is in the way. A batch file spells the remedy otherwise."""
+
+    def __init__(self, path: object, remedy: str = "Use --overwrite") -> None:
+        super().__init__(f"{path} exists. {remedy} to replace it, or choose another output.")
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Error, self.args  # Unpickling would take the message for a path.
+
+
+class ExternalError(Error):
+    """The fault is the system's and not the input's, so the work that is done stays good."""
+
+
+class TransientError(ExternalError):
+    """It may pass by itself, so the same job is worth another try."""
 
 
 @contextmanager
@@ -33,7 +59,23 @@ def explaining(action: str) -> Iterator[None]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the path and its disk, and try again.")
         message = f"Cannot {action}: {error.strerror or error}. {remedy}"
-        raise TransientError(" ".join([message, *getattr(error, "__notes__", ())])) from error
+        kind = TransientError if error.errno in _PASSING else ExternalError
+        raise kind(" ".join([message, *getattr(error, "__notes__", ())])) from error
+
+
+def changed_error(source: object) -> Error:
+    return Error(f"{source} changed while it was being read. Run again once it is complete.")
+
+
+def require(module: str, extra: str, needed_by: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"{needed_by} needs the {extra} extra ({error}). In a clone of streamvit, run: "
+            f"pip install '.[{extra}]'"
+        ) from None
 
 
 def message_of(error: BaseException) -> str:
@@ -55,10 +97,8 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
 
 
-def nearest(text: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
-    from difflib import get_close_matches
-
-    return next(iter(get_close_matches(text, list(choices), n=1, cutoff=likeness)), None)
+def nearest(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(text, list(choices), n=1, cutoff=cutoff)), None)
 
 
 def choose(option: str, given: str, choices: Collection[str]) -> str:

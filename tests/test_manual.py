@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
+from typer.testing import CliRunner
 
 import streamvit
 from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes

@@ -8,6 +8,8 @@ import streamvit
 from bench.scaling import JOBS, Job, bytes_per_tensor, cost, prepare
 from tests.support.work import calls
 
+pytestmark = pytest.mark.slow
+
 TARGETS = {f"target-{name}": Job(target=name) for name in ("mmseg", "mindspore", "timesformer")}
 
 

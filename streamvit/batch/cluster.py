@@ -13,15 +13,13 @@ from multiprocessing import resource_tracker
 from queue import SimpleQueue
 from typing import Any
 
-from streamvit.batch.runners import Failure, OnTaskProgress, Result, Runner, Step
-from streamvit.batch.tasks import Task
-from streamvit.engine import system
-from streamvit.engine.progress import Progress
-from streamvit.errors import Error, TransientError, message_of
-from streamvit.extras import require
-from streamvit.remote.addresses import without_secrets
+from streamvit.batch.tasks import Failure, OnTaskProgress, Result, Runner, Step, Task
+from streamvit.engine.loop import Progress
+from streamvit.errors import Error, TransientError, message_of, require
+from streamvit.io import system
+from streamvit.io.remote.addresses import without_secrets
 
-_RETRIES = 2  # After a fault of the system's. A lost worker has Dask's own count.
+_RETRIES = 2  # After a fault that may pass. A lost worker has Dask's own count.
 _MOST_LOCAL_WORKERS = 4
 _SECONDS_TO_CONNECT = 10
 _SECONDS_FOR_A_WORKER = 600
@@ -94,7 +92,7 @@ def _result_of(future: Any) -> Any:
     try:
         return future.result()
     except Error as error:
-        return Failure(message_of(error))
+        return Failure.of(error)
     except Exception as error:
         return Failure(
             f"The cluster failed to run it ({type(error).__name__}). Check the workers' logs and "
@@ -120,4 +118,4 @@ def _attempt(step: Step[Result], task: Task, topic: str) -> Result | Failure:
     except TransientError as error:
         raise TransientError(message_of(error)) from None
     except Exception as error:
-        return Failure(message_of(error))
+        return Failure.of(error)

@@ -1,24 +1,23 @@
 """The two steps of one job. They run wherever its storage is, so all is plain data."""
 
 import gc
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
-from streamvit import likeness
-from streamvit.batch.records import Record, Stamps
-from streamvit.checking import verification
-from streamvit.conversion import carry_out
-from streamvit.engine import system
-from streamvit.engine.fingerprint import fingerprint, stamp_sources
-from streamvit.engine.output import clear_stages, present_files
-from streamvit.engine.plan import tensors_of
-from streamvit.engine.progress import OnProgress
-from streamvit.errors import Error, explaining
-from streamvit.options import Job
-from streamvit.planning import Conversion, prepare
-from streamvit.report import Report
+from streamvit.batch.ledger import FileStamps, Record
+from streamvit.engine.loop import OnProgress, Progress
+from streamvit.engine.plan import DIGEST_VERSION, digest_of, stamp_sources, tensors_of
+from streamvit.engine.publish import clear_work, present_files
+from streamvit.errors import Error, ExistsError, explaining, message_of
+from streamvit.io import system
+from streamvit.jobs.convert import carry_out, prepare
+from streamvit.jobs.options import parse_options
+from streamvit.jobs.report import Conversion, Report
+from streamvit.jobs.verify import verify
+
+Result = TypeVar("Result")
 
 
 # Without a repr, which Dask would log: an address may be signed.
@@ -27,7 +26,7 @@ class Task:
     number: int
     source: str  # This and the output are as the batch file has them, and fit to be shown.
     output: str
-    keywords: Mapping[str, Any]  # For `Job.parse`, with absolute paths.
+    keywords: Mapping[str, Any]  # The source, the output and the options, with absolute paths.
     mistake: str | None = None  # That the file itself shows.
     record: Record = field(default_factory=Record)
     reads: Set[Path] = frozenset()  # As planned.
@@ -48,17 +47,40 @@ class Performed:
     record: Record
 
 
+@dataclass(frozen=True)
+class Failure:
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, ExistsError):
+            error = ExistsError(error.path, remedy="Set overwrite = true")
+        return cls(message_of(error))
+
+
+Step = Callable[[Task, OnProgress], Result]
+OnTaskProgress = Callable[[Task, Progress], None]
+
+
+class Runner(Protocol):
+    def __call__(
+        self, step: Step[Result], tasks: Sequence[Task], on_progress: OnTaskProgress
+    ) -> Iterator[tuple[Task, Result | Failure]]:
+        """Each task as it ends."""
+
+
 def plan(task: Task, on_progress: OnProgress) -> Planned:
     """Refuses all that headers can reveal."""
     conversion = _prepare(task)
     size = sum(tensor.nbytes for tensor in tensors_of(conversion.plan))
-    stamps, record, is_dry = _stamps(conversion), task.record, conversion.job.dry_run
-    if not is_dry and stamps and stamps == record.files and _digest(conversion) == record.plan:
+    stamps, record, is_dry = _stamps(conversion), task.record, conversion.options.dry_run
+    is_untouched = not is_dry and stamps and stamps == record.files
+    if is_untouched and _digest(conversion, record.version) == record.plan:
         return Planned(size, _reads(conversion), is_finished=True)
     may_replace = record.is_started or _is_ours(stamps, record)
     report = carry_out(_with(conversion, dry_run=True, overwrite=may_replace))
     if report.like and not is_dry:
-        likeness.insist(report.like, conversion.job.like)
+        report.like.insist(conversion.options.like)
     replaces = {path.resolve() for path in present_files(conversion.destination)}
     return Planned(size, _reads(conversion), replaces, report=report if is_dry else None)
 
@@ -68,11 +90,11 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
     conversion = _prepare(task)
     if _reads(conversion) != task.reads:
         raise Error("Its source is made of other files than when it was planned. Run it again.")
-    digest = _digest(conversion)
+    made_from = _digest(conversion)
     if is_in_the_way := _is_in_the_way(conversion, task.record):
-        clear_stages(conversion.destination)  # It may put a half-replaced folder right.
+        clear_work(conversion.destination)  # It may put a half-replaced folder right.
         is_in_the_way = _is_in_the_way(conversion, task.record)
-    if is_in_the_way and verification.verify(conversion, on_progress).same:
+    if is_in_the_way and verify(conversion, on_progress).same:
         report = carry_out(_with(conversion, dry_run=True, overwrite=True))
         peak = system.peak_memory()
         report = replace(report, plan=None, bytes_resumed=report.bytes_written, peak_memory=peak)
@@ -80,7 +102,7 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
         report = carry_out(
             _with(conversion, dry_run=False, overwrite=not is_in_the_way), on_progress
         )
-    return Performed(report, Record(digest, _stamps(conversion)))
+    return Performed(report, Record(made_from, _stamps(conversion)))
 
 
 def _prepare(task: Task) -> Conversion:
@@ -88,25 +110,26 @@ def _prepare(task: Task) -> Conversion:
     if task.keywords["max_memory"]:
         gc.collect()
     system.return_free_memory()
-    return prepare(Job.parse(**task.keywords))
+    keywords = dict(task.keywords)
+    return prepare(keywords.pop("source"), keywords.pop("output"), parse_options(keywords))
 
 
 def _with(conversion: Conversion, *, dry_run: bool, overwrite: bool) -> Conversion:
-    job = conversion.job
-    output = replace(job.output, overwrite=overwrite or job.output.overwrite)
-    return replace(conversion, job=replace(job, dry_run=dry_run, output=output))
+    overwrite = overwrite or conversion.options.overwrite
+    options = replace(conversion.options, dry_run=dry_run, overwrite=overwrite)
+    return replace(conversion, options=options)
 
 
 def _reads(conversion: Conversion) -> set[Path]:
     return {path.resolve() for path in conversion.source.parts}
 
 
-def _digest(conversion: Conversion) -> str:
-    return fingerprint(conversion.plan, stamp_sources(conversion.plan))
+def _digest(conversion: Conversion, version: int = DIGEST_VERSION) -> str:
+    return digest_of(conversion.plan, stamp_sources(conversion.plan), version)
 
 
-def _stamps(conversion: Conversion) -> Stamps:
-    output: Path = conversion.job.output.path
+def _stamps(conversion: Conversion) -> FileStamps:
+    output = conversion.output.path
     with explaining(f"read {output}"):
         found = {path: path.stat() for path in present_files(conversion.destination)}
     return {
@@ -116,9 +139,9 @@ def _stamps(conversion: Conversion) -> Stamps:
 
 
 def _is_in_the_way(conversion: Conversion, record: Record) -> bool:
-    return not (conversion.job.output.overwrite or _is_ours(_stamps(conversion), record))
+    return not (conversion.options.overwrite or _is_ours(_stamps(conversion), record))
 
 
-def _is_ours(stamps: Stamps, record: Record) -> bool:
+def _is_ours(stamps: FileStamps, record: Record) -> bool:
     """Did this batch write all that the output would replace, and has nobody touched it since?"""
     return stamps.items() <= record.files.items()

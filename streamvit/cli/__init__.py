@@ -7,7 +7,8 @@ import signal
 import sys
 from typing import NoReturn
 
-from streamvit.engine import system
+from streamvit.cli.printing import exit_statuses
+from streamvit.io import system
 
 # A cancelled CI job and a closed terminal deserve the same clean-up as Ctrl-C.
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -21,11 +22,10 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _interrupt)
     try:
-        from streamvit.cli.commands import app
+        with exit_statuses():
+            from streamvit.cli.commands import app  # NumPy must find the limits in place.
 
-        app(prog_name="streamvit")
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+            app(prog_name="streamvit")
     finally:
         gc.freeze()  # Spares the exit a last search for garbage.
 

@@ -1,159 +1,204 @@
-"""The commands. Each imports what it needs when it runs, so that help comes at once."""
+"""The commands. The options of a conversion come from `jobs/options.py`."""
 
 import json
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from inspect import Parameter, signature
+from typing import Annotated, Any, TypeVar
 
-import click
+import typer
 
-from streamvit import Error, __version__
-from streamvit.cli.flags import (
-    BATCH,
-    CONVERSION,
-    DIFFERENCE,
-    JSON,
-    KEY,
-    QUIET,
-    RECIPE,
-    RESOURCES,
-    WRITING,
+from streamvit import __version__
+from streamvit.batch.run import run_batch
+from streamvit.cli import results
+from streamvit.cli.printing import exit_statuses, flushing
+from streamvit.cli.progress import BatchDisplay, screen, showing_progress
+from streamvit.cli.results import list_targets
+from streamvit.engine.sinks.comparison import Tolerance
+from streamvit.errors import explaining
+from streamvit.jobs import convert, diff, inspect, verify
+from streamvit.jobs.options import (
+    OPTIONS,
+    OutputOptions,
+    names_of,
+    parse_options,
+    parse_path,
+    parse_tolerance,
 )
-from streamvit.cli.streams import flushing, log
-from streamvit.errors import explaining, message_of
 
 Result = TypeVar("Result")
 Body = Callable[..., None]
 
+app = typer.Typer(
+    help="Convert vision and vision-language checkpoints between frameworks, in about 100 MiB.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # An argument that an error quotes must stay text.
+)
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__, message="streamvit %(version)s", help="Show the version.")
-def app() -> None:
-    """Convert vision and vision-language checkpoints between frameworks, in about 100 MiB."""
+# Paths are taken as text, since Path would drop a trailing slash and spoil an address. The shell
+# completes them itself, as it does wherever a command offers no choices.
+_Source = Annotated[str, typer.Argument(metavar="SOURCE", help="The checkpoint to read.")]
+_Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The converted checkpoint.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress or summary.")]
 
 
-def _command(arguments: str, *options: click.Option, example: str) -> Callable[[Body], object]:
-    parameters = [*(click.Argument([name]) for name in arguments.split()), *options]
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"streamvit {__version__}")
+        raise typer.Exit
 
-    def register(body: Body) -> object:
-        return app.command(params=parameters, epilog=f"Example: streamvit {example}")(
-            _exit_statuses()(body)
-        )
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
+def _command(name: str, *options: str, example: str) -> Callable[[Body], Body]:
+    """typer reads a function's signature, so these options take the place of its `**given`."""
+
+    def register(body: Body) -> Body:
+        own = [
+            each
+            for each in signature(body).parameters.values()
+            if each.kind is not each.VAR_KEYWORD
+        ]
+        arguments = [each for each in own if each.kind is not each.KEYWORD_ONLY]
+        parameters = [*arguments, *map(_parameter, options), *own[len(arguments) :]]
+        command = exit_statuses()(body)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        vars(command)["__signature__"] = signature(body).replace(parameters=parameters)
+        return app.command(name, epilog=f"Example: streamvit {example}")(command)
 
     return register
 
 
-@contextmanager
-def _exit_statuses() -> Iterator[None]:
-    try:
-        yield
-    except (Error, MemoryError) as error:
-        log(f"error: {message_of(error)}")
-        sys.exit(2)
-    except KeyboardInterrupt as interrupt:
-        log(message_of(interrupt))
-        sys.exit(130)
+def _parameter(name: str) -> Parameter:
+    option = OPTIONS[name]
+    value, is_switch = option.value, option.value.types == (bool,)
+    declaration = typer.Option(
+        option.flag,
+        metavar=option.metavar or None,
+        help=option.help + " Repeatable." * value.is_repeatable,
+        autocompletion=lambda: list(value.choices()),
+    )
+    kind = bool if is_switch else list[str] | None if value.is_repeatable else str | None
+    default = False if is_switch else None
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declaration]
+    )
 
 
-@_command(
-    "source output",
-    *(*CONVERSION, *WRITING, *RESOURCES, JSON, QUIET),
-    example="run llava-hf/ out.ckpt --target mindspore",
-)
-def run(source: str, output: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
+@_command("run", *OPTIONS, example="run llava-hf/ out.ckpt --target mindspore")
+def run_command(
+    source: _Source, output: _Output, *, as_json: _Json = False, quiet: _Quiet = False, **given: Any
+) -> None:
     """Convert a checkpoint, or resume a conversion.
 
     SOURCE is a file, a model folder, an index of shards, or an address (hf://, https://, s3://).
     OUTPUT is a file, whose suffix picks the format, or a folder/ for shards.
     """
-    from streamvit import conversion
-    from streamvit.cli.progress import showing_progress
-    from streamvit.cli.summary import print_summary
-    from streamvit.options import Job
-
-    job = Job.parse(source, output, **options)
+    options = parse_options(given)
     with showing_progress(quiet) as on_progress:
-        report = conversion.run(job, on_progress)
-    subject = "the plan" if job.dry_run else f"the summary of {output}, which is complete"
-    _show(report, print_summary, as_json, quiet, subject)
+        report = convert.convert(source, output, options, on_progress)
+    subject = "the plan" if options.dry_run else f"the summary of {output}, which is complete"
+    _show(report, results.print_summary, as_json, quiet, subject)
     sys.exit(1 if report.like and not report.like.holds else 0)
 
 
-@_command("source", KEY, RECIPE, JSON, example="inspect llava-hf/")
-def inspect(source: str, *, key: str | None, recipe: str | None, as_json: bool) -> None:
+@_command("inspect", "key", "recipe", example="inspect llava-hf/")
+def inspect_command(source: _Source, *, as_json: _Json = False, **given: Any) -> None:
     """Show a checkpoint's format, model and tensors, from its headers."""
-    from streamvit.checking import inspection
-    from streamvit.cli.inspection import print_inspection
-    from streamvit.dialects.recipes import catalogue_with
-    from streamvit.values import parse_location
-
-    catalogue = catalogue_with(recipe)
-    found = inspection.inspect(parse_location("source", source), key, catalogue)
-    _show(found, print_inspection, as_json)
+    _show(inspect.inspect(source, parse_options(given)), results.print_inspection, as_json)
 
 
 @_command(
-    "source output",
-    *(*CONVERSION, *RESOURCES, JSON, QUIET),
+    "verify",
+    *(*names_of(OutputOptions), "max_memory", "threads"),
     example="verify llava-hf/ out.ckpt --target mindspore",
 )
-def verify(source: str, output: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
+def verify_command(
+    source: _Source, output: _Output, *, as_json: _Json = False, quiet: _Quiet = False, **given: Any
+) -> None:
     """Check that OUTPUT holds, bit for bit, what `run` gives."""
-    from streamvit.checking import verification
-    from streamvit.cli.comparison import print_comparison
-    from streamvit.cli.progress import showing_progress
-    from streamvit.options import Job
-    from streamvit.planning import prepare
-
-    job = Job.parse(source, output, **options)
+    options = parse_options(given)
     with showing_progress(quiet) as on_progress:
-        comparison = verification.verify(prepare(job), on_progress)
-    _show(comparison, print_comparison, as_json, quiet)
+        comparison = verify.verify(convert.prepare(source, output, options), on_progress)
+    _show(comparison, results.print_comparison, as_json, quiet)
     sys.exit(0 if comparison.same else 1)
 
 
 @_command(
-    "a b",
-    *(*DIFFERENCE, *RESOURCES, JSON, QUIET),
-    example="diff vit-hf/ vit_timm_fp16.pth --atol 1e-3",
+    "diff", "recipe", "max_memory", "threads", example="diff vit-hf/ vit_timm_fp16.pth --atol 1e-3"
 )
-def diff(a: str, b: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
+def diff_command(
+    a: Annotated[str, typer.Argument(metavar="A", help="One checkpoint.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The other.")],
+    *,
+    atol: Annotated[
+        float, typer.Option(metavar="X", help="The absolute error that is no difference.")
+    ] = 0,
+    rtol: Annotated[
+        float, typer.Option(metavar="X", help="The same, as a share of B's value. The two add up.")
+    ] = 0,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Which weights: once for both, or A's and then B's."),
+    ] = None,
+    as_json: _Json = False,
+    quiet: _Quiet = False,
+    **given: Any,
+) -> None:
     """Compare two checkpoints, across formats and dialects."""
-    from streamvit.checking import difference
-    from streamvit.cli.comparison import print_comparison
-    from streamvit.cli.progress import showing_progress
-
+    tolerance = Tolerance(parse_tolerance("--atol", atol), parse_tolerance("--rtol", rtol))
+    options = parse_options(given)
     with showing_progress(quiet) as on_progress:
-        comparison = difference.diff(a, b, on_progress, **options)
-    _show(comparison, print_comparison, as_json, quiet)
+        comparison = diff.diff(a, b, key or [], tolerance, options, on_progress)
+    _show(comparison, results.print_comparison, as_json, quiet)
     sys.exit(0 if comparison.same else 1)
 
 
-@_command("jobs", *BATCH, JSON, QUIET, example="batch jobs.toml --max-memory 128MiB")
-def batch(jobs: str, *, as_json: bool, quiet: bool, **options: Any) -> None:
+@_command("batch", "max_memory", "dry_run", example="batch jobs.toml --max-memory 128MiB")
+def batch_command(
+    jobs: Annotated[str, typer.Argument(metavar="JOBS", help="The batch file.")],
+    *,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS|local", help="Run the jobs on Dask.")
+    ] = None,
+    as_json: _Json = False,
+    quiet: _Quiet = False,
+    **given: Any,
+) -> None:
     """Run the conversions of a TOML file.
 
     JOBS has [defaults] and [[job]] tables, whose keys are source, output and the options of `run`.
     A rerun skips the jobs that are finished, and resumes the rest.
     """
-    from streamvit.batch.running import run_batch
-    from streamvit.cli.batch import print_batch, showing_batch
-    from streamvit.values import parse_path
-
-    with showing_batch(quiet) as display:
-        report = run_batch(parse_path("batch file", jobs), display, **options)
-    _show(report, print_batch, as_json, quiet)
+    path, options = parse_path("batch file", jobs), parse_options(given)
+    with screen(quiet) as shown:
+        report = run_batch(
+            path,
+            BatchDisplay(shown),
+            address=cluster,
+            max_memory=options.max_memory,
+            dry_run=options.dry_run,
+        )
+    _show(report, results.print_batch, as_json, quiet)
     sys.exit(1 if report.failed else 0)
 
 
-@_command("", RECIPE, JSON, example="targets --json")
-def targets(*, recipe: str | None, as_json: bool) -> None:
+@_command("targets", "recipe", example="targets --json")
+def targets_command(*, as_json: _Json = False, **given: Any) -> None:
     """List the dialects, their settings and the formats."""
-    from streamvit.cli.targets import list_targets, print_targets
-    from streamvit.dialects.recipes import catalogue_with
-
-    _show(list_targets(catalogue_with(recipe)), print_targets, as_json)
+    _show(list_targets(parse_options(given).catalogue), results.print_targets, as_json)
 
 
 def _show(

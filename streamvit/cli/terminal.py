@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from streamvit.cli.screens import Bar, Bars, Screen
-from streamvit.cli.streams import printable
+from streamvit.cli.printing import printable
+from streamvit.cli.progress import Bar, Bars, Screen
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _LABEL = 30

@@ -1,7 +1,7 @@
-"""Reversible rearrangements in einops' notation: "(heads size) in -> in heads size".
+"""A rule's reversible edits to a shape: zeros for padding, and a layout in einops' notation.
 
-einops itself works on whole arrays. Here a layout becomes a reshape, a permutation and another
-reshape of a lazy one.
+einops itself works on whole arrays. Here a layout such as "(heads size) in -> in heads size"
+becomes a reshape, a permutation and another reshape of a lazy one.
 """
 
 import re
@@ -11,18 +11,21 @@ from functools import cache
 from math import prod
 
 from streamvit.errors import Error
-from streamvit.tensor import Tensor
+from streamvit.tensor import Tensor, boxes, computed
+from streamvit.tensor.arrays import Joined
+from streamvit.tensor.boxes import Shape
 
 # The named factors of each axis. An axis of size 1 has none.
-Side = tuple[tuple[str, ...], ...]
+Axes = tuple[tuple[str, ...], ...]
 
 _SIDE = re.compile(r"(\s*(\([\w\s]*\)|\b\w+\b)){0,32}\s*")
+_READ_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
 class Layout:
-    before: Side
-    after: Side
+    before: Axes
+    after: Axes
 
     @classmethod
     @cache
@@ -81,12 +84,44 @@ class Layout:
         )
 
 
-def _parse_side(side: str) -> Side:
+def _parse_side(side: str) -> Axes:
     return tuple(
         tuple(name for name in axis.strip("()").split() if name != "1")
         for axis in re.findall(r"\([^)]*\)|\w+", side)
     )
 
 
-def _factors(side: Side) -> list[str]:
+def _factors(side: Axes) -> list[str]:
     return [name for axis in side for name in axis]
+
+
+def pad(tensor: Tensor, axis: int, sizes: Shape) -> Tensor:
+    """With zeros along the axis, up to the next of these sizes."""
+    size = tensor.shape[axis]
+    padded = next((each for each in sizes if each >= size), size)
+    if padded == size:
+        return tensor
+    shape = (*tensor.shape[:axis], padded - size, *tensor.shape[axis + 1 :])
+    array = Joined((tensor.array, computed.filled(0, tensor.dtype, shape)), axis)
+    return tensor.altered(array, f"padded with zeros from {size} channels to {padded}")
+
+
+def strip(tensor: Tensor, axis: int, sizes: Shape) -> Tensor:
+    """Only the values tell padding from weights, so this reads some of them."""
+    if axis >= len(tensor.shape) or tensor.shape[axis] not in sizes:
+        return tensor
+    before = (slice(None),) * axis
+    size = padded = tensor.shape[axis]
+    while size - 1 not in (0, *sizes) and _is_zero(tensor[(*before, size - 1)]):
+        size -= 1
+    if size == padded:
+        return tensor
+    array = tensor[(*before, slice(size))].array
+    return tensor.altered(array, f"stripped of zeros from {padded} channels to {size}")
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return not any(
+        any(replace(tensor, array=tensor.array.crop(box)).numpy().tobytes().strip(b"\0"))
+        for box in boxes.tiles(tensor.shape, _READ_AT_ONCE, tensor.array.fast_axis)
+    )

@@ -1,1 +1,1 @@
-"""Moves the bytes of a plan, in slabs, on threads. It knows neither formats nor models."""
+"""Moves bytes to a sink, in slabs, on threads. It knows no particular format, and no models."""

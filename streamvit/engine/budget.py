@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from streamvit.engine import container, system
 from streamvit.errors import Error
-from streamvit.lazy.encoded import Encoded, encodings_of
-from streamvit.lazy.storage import are_remote
+from streamvit.io import system
+from streamvit.io.compression import Encoded, encodings_of
+from streamvit.io.files import are_remote
 from streamvit.sizes import KIB, MIB, show_size
 from streamvit.tensor import Tensor
 
@@ -28,12 +28,16 @@ _CONNECTIONS = 16 * MIB  # The buffers of their sockets, and of TLS.
 
 @dataclass(frozen=True)
 class Budget:
-    """Each thread has one slab, and as much again for scratch."""
+    """Each thread has one slab, as much again for scratch, and a mapped window of half that."""
 
     threads: int
     slab: int
     peak: int  # Of the whole process, as predicted.
     unwritten: int  # The output that may wait for the disk, which counts against a container.
+
+    @property
+    def window(self) -> int:
+        return self.slab // 2
 
 
 @dataclass(frozen=True)
@@ -64,16 +68,16 @@ def choose_budget(
     reached = now.peak if now.peak > earlier.peak else 0
 
     # Threads that wait for a server need no processor.
-    if any(are_remote(tensor.array.sources()) for side in sides for tensor in side):
+    if any(are_remote(tensor.array.storages()) for side in sides for tensor in side):
         threads = threads or _MOST_DEFAULT_THREADS
         taken += _CONNECTIONS
 
     # What opening the source took, such as tensorstore's import, comes out of the default.
-    per_thread = 2 * _EFFICIENT_SLAB + _PER_THREAD
+    per_thread = _thread_memory(_EFFICIENT_SLAB)
     memory = _DEFAULT_MEMORY - decoding - max(now.resident - earlier.resident, 0)
     memory = max(memory, (threads or _FEWEST_DEFAULT_THREADS) * per_thread)
-    least, unwritten = 2 * _SMALLEST_SLAB + _PER_THREAD, _MOST_UNWRITTEN
-    if limit := container.memory_limit():
+    least, unwritten = _thread_memory(_SMALLEST_SLAB), _MOST_UNWRITTEN
+    if limit := system.container_memory():
         unwritten = min(unwritten, limit // 8)
         memory = min(memory, max(limit - unwritten - taken, least))
     if ceiling is not None:
@@ -82,20 +86,24 @@ def choose_budget(
             raise _ceiling_error(ceiling, lowest, costliest)
         memory = min(memory, ceiling - taken)
 
-    allowed = container.processor_limit() or _MOST_DEFAULT_THREADS
+    allowed = system.container_processors() or _MOST_DEFAULT_THREADS
     threads = threads or min(system.processors(), allowed, _MOST_DEFAULT_THREADS)
     threads = max(1, min(threads, memory // per_thread))
-    slab = min(_LARGEST_SLAB, (memory // threads - _PER_THREAD) // 2)
+    slab = min(_LARGEST_SLAB, (memory // threads - _PER_THREAD) * 2 // 5)
     slab -= slab % (64 * KIB)
     # Pages that are never touched cost nothing, and a cast's source may be four times as wide.
     largest = max((tensor.nbytes for side in sides for tensor in side), default=0)
-    working = threads * (min(2 * slab, 6 * largest) + _PER_THREAD)
+    working = threads * min(_thread_memory(slab), 7 * largest + _PER_THREAD)
     return Budget(threads, slab, max(taken + working, now.peak), unwritten)
 
 
+def _thread_memory(slab: int) -> int:
+    return 2 * slab + slab // 2 + _PER_THREAD
+
+
 def _costliest_encoding(tensors: Sequence[Tensor]) -> Encoded | None:
-    sources = (source for tensor in tensors for source in tensor.array.sources())
-    return max(encodings_of(sources), key=lambda each: each.memory, default=None)
+    storages = (each for tensor in tensors for each in tensor.array.storages())
+    return max(encodings_of(storages), key=lambda each: each.memory, default=None)
 
 
 def _ceiling_error(ceiling: int, lowest: int, encodings: Sequence[Encoded]) -> Error:

@@ -12,15 +12,11 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
-from streamvit.engine.fingerprint import Stamps, fingerprint
-from streamvit.engine.plan import Plan
-from streamvit.engine.stage import Stage
-from streamvit.engine.system import sync_folder
-
-_VERSION = 1
+from streamvit.engine.plan import DIGEST_VERSION, Plan, Stamps, digest_of
+from streamvit.engine.work_folder import WorkFolder
+from streamvit.io.system import sync_folder
 
 
 @dataclass(frozen=True)
@@ -33,44 +29,46 @@ class Mark:
 
 @dataclass(frozen=True)
 class Journal:
-    stage: Stage
+    folder: WorkFolder
     plan: Plan
     stamps: Stamps
 
-    @cached_property
-    def _heading(self) -> dict[str, Any]:
-        return {"version": _VERSION, "plan": fingerprint(self.plan, self.stamps)}
+    def _heading(self, version: int = DIGEST_VERSION) -> dict[str, Any]:
+        """The versions differ only in their digests."""
+        return {"version": version, "plan": digest_of(self.plan, self.stamps, version)}
 
     def begin(self) -> Mark:
         """Where to start. The work of another plan, or of another source, is thrown away."""
         mark, length = self._read()
         if mark != Mark() and self._files_bear_out(mark):
-            os.truncate(self.stage.journal, length)
+            os.truncate(self.folder.journal, length)
             return mark
         # The journal must not outlast its files, even through a power cut.
-        self.stage.journal.unlink(missing_ok=True)
-        sync_folder(self.stage.path)
-        shutil.rmtree(self.stage.new, ignore_errors=True)
-        self.stage.new.mkdir()
+        self.folder.journal.unlink(missing_ok=True)
+        sync_folder(self.folder.path)
+        shutil.rmtree(self.folder.new, ignore_errors=True)
+        self.folder.new.mkdir()
         return Mark()
 
     def record(self, mark: Mark) -> None:
         """`mark.crcs` need hold only those that have changed since the last mark."""
-        with self.stage.journal.open("ab") as journal:
+        with self.folder.journal.open("ab") as journal:
             is_new = journal.tell() == 0
-            for entry in [self._heading, asdict(mark)] if is_new else [asdict(mark)]:
+            for entry in [self._heading(), asdict(mark)] if is_new else [asdict(mark)]:
                 journal.write(_line(json.dumps(entry).encode()))
             journal.flush()
             os.fsync(journal.fileno())
         if is_new:
-            sync_folder(self.stage.path)
+            sync_folder(self.folder.path)
 
     def _read(self) -> tuple[Mark, int]:
         """The last mark, with all the CRCs of its file, and where its line ends."""
         mark, crcs, length = Mark(), dict[str, int](), 0
         entries = self._entries()
-        heading, _ = next(entries, (None, 0))
-        if heading is not None and heading == self._heading:
+        heading: Any
+        heading, _ = next(entries, ({}, 0))
+        version = heading.get("version")
+        if version in range(1, DIGEST_VERSION + 1) and heading == self._heading(version):
             for entry, end in entries:
                 if entry["file"] != mark.file:
                     crcs.clear()
@@ -79,14 +77,14 @@ class Journal:
         return replace(mark, crcs=crcs), length
 
     def _entries(self) -> Iterator[tuple[Any, int]]:
-        with suppress(FileNotFoundError), self.stage.journal.open("rb") as journal:
+        with suppress(FileNotFoundError), self.folder.journal.open("rb") as journal:
             while (line := journal.readline()) == _line(text := line[9:-1]):
                 yield json.loads(text), journal.tell()
 
     def _files_bear_out(self, mark: Mark) -> bool:
         try:
             for file in self.plan[: mark.file + bool(mark.units)]:
-                status = (self.stage.new / file.name).lstat()
+                status = (self.folder.new / file.name).lstat()
                 if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
                     return False
         except OSError:

@@ -1,19 +1,34 @@
 """The plan: the offset of every byte of the output, known before the first is written."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, fields
+from hashlib import blake2b
+from itertools import count
 from math import prod
+from typing import Any
 
-from streamvit.formats.base import Data, Late, Segment, size_of
-from streamvit.lazy import boxes
-from streamvit.lazy.storage import Extents
-from streamvit.lazy.workspace import Source
+import numpy as np
+
+from streamvit.errors import changed_error
+from streamvit.formats import Data, Late, Segment, size_of
+from streamvit.io.files import Extents, File, files_of
+from streamvit.io.workspace import Storage
 from streamvit.sizes import MIB
-from streamvit.tensor import Tensor
+from streamvit.tensor import Tensor, boxes
 
 # A journal counts units, so to change these is to change its format.
 UNIT = 128 * MIB
 _UNIT_THICKNESS = 2048  # Keeps the reads of a transposed source a few pages long.
+
+# Journals and batch ledgers hold digests, so a change to one needs a new version, beside the older.
+DIGEST_VERSION = 2
+# Version 1 named no operation. These are all that it knew, so any other must keep its name.
+_UNNAMED_IN_VERSION_1 = {
+    *("stride", "join", "cast", "flatten", "adjust", "resample", "constant"),
+    *("file", "header", "decode"),
+}
+
+Stamps = Mapping[File, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +39,15 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    """A box of a tensor. Unlike a slab, it depends on the plan alone."""
+    """A box of a tensor, or of a pair to compare. Unlike a slab, it depends on the plan alone."""
 
-    placement: Placement
+    tensors: tuple[Tensor, ...]
     box: boxes.Box
+    number: int  # In its file, or in its comparison.
 
     @property
     def size(self) -> int:
-        return prod(boxes.shape_of(self.box)) * self.placement.tensor.dtype.size
+        return prod(boxes.shape_of(self.box)) * self.tensors[0].dtype.size
 
 
 @dataclass(frozen=True)
@@ -43,11 +59,12 @@ class PlannedFile:
     late: Sequence[tuple[int, Late]]
 
     def units(self) -> Iterator[Unit]:
-        for placement in self.placements:
-            array = placement.tensor.array
+        numbers = count()
+        for tensor in (placement.tensor for placement in self.placements):
+            array = tensor.array
             box, capacity = boxes.whole(array.shape), UNIT // array.dtype.size
             for part in boxes.cover(box, capacity, array.fast_axis, _UNIT_THICKNESS):
-                yield Unit(placement, part)
+                yield Unit((tensor,), part, next(numbers))
 
 
 Plan = Sequence[PlannedFile]
@@ -57,8 +74,8 @@ def tensors_of(plan: Plan) -> Iterator[Tensor]:
     return (placement.tensor for file in plan for placement in file.placements)
 
 
-def sources_of(plan: Plan) -> Iterator[Source]:
-    return (source for tensor in tensors_of(plan) for source in tensor.array.sources())
+def storages_of(plan: Plan) -> Iterator[Storage]:
+    return (each for tensor in tensors_of(plan) for each in tensor.array.storages())
 
 
 def plan_file(name: str, segments: Sequence[Segment]) -> PlannedFile:
@@ -76,3 +93,49 @@ def plan_file(name: str, segments: Sequence[Segment]) -> PlannedFile:
         offset += size_of(segment)
     placements = [Placement(tensor, Extents.of(places)) for tensor, places in pieces.values()]
     return PlannedFile(name, offset, literals, placements, late)
+
+
+def stamp_sources(plan: Plan) -> Stamps:
+    return {file: file.stamp() for file in files_of(storages_of(plan))}
+
+
+def check_unchanged(stamps: Stamps) -> None:
+    for file, stamp in stamps.items():
+        if file.stamp() != stamp:
+            raise changed_error(file)
+
+
+def digest_of(plan: Plan, stamps: Stamps, version: int = DIGEST_VERSION) -> str:
+    """Of all that decides the output's bytes: the layout, each tensor's making, the sources."""
+    digest = blake2b(digest_size=32)
+    unnamed = _UNNAMED_IN_VERSION_1 if version == 1 else set()
+    for file in plan:
+        placed = [(each.tensor.name, each.tensor.array, each.extents) for each in file.placements]
+        for token in _tokens((file.name, file.size, file.literals, placed), stamps, unnamed):
+            digest.update(b"%d:%s" % (len(token), token))
+    return digest.hexdigest()
+
+
+def _tokens(node: Any, stamps: Stamps, unnamed: Set[str]) -> Iterator[bytes]:
+    """No name of a class or a field is among them, so that a digest outlives a renaming."""
+    match node:
+        case bytes():
+            yield node
+        case str() | int() | float() | None:
+            yield str(node).encode(errors="surrogatepass")
+        case tuple() | list():
+            yield b"%d" % len(node)
+            for item in node:
+                yield from _tokens(item, stamps, unnamed)
+        case File():
+            yield from _tokens(stamps.get(node), stamps, unnamed)
+        case np.ndarray():
+            yield from _tokens((node.shape, node.tobytes()), stamps, unnamed)
+        case _:
+            # Arrays and storages are what has `storages`. The rest are their plain arguments.
+            if hasattr(node, "storages") and node.operation not in unnamed:
+                yield node.operation.encode()
+            yield b"%d" % len(fields(node))
+            for each in fields(node):
+                if each.metadata.get("digested", True):
+                    yield from _tokens(getattr(node, each.name), stamps, unnamed)

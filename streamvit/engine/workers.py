@@ -9,10 +9,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
-from streamvit.deferred import Buffer
 from streamvit.engine.budget import Budget
 from streamvit.errors import Error
-from streamvit.lazy.workspace import allocate
+from streamvit.io.workspace import Buffer, allocate
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -35,6 +34,9 @@ class Turn:
                 raise CancelledError
 
     def __exit__(self, *exception: object) -> None:
+        self.end()
+
+    def end(self) -> None:
         self.ended.set()
 
 

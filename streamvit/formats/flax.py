@@ -9,15 +9,14 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from streamvit.dtypes import DType
-from streamvit.formats import headers, msgpack, numpy_types
-from streamvit.formats.base import Contents, Data, Entry, FileFormat, Keys, Segment
-from streamvit.formats.trees import Tree, build_tree
-from streamvit.lazy.arrays import Array
-from streamvit.lazy.files import File
-from streamvit.lazy.storage import Extents, FileBytes
+from streamvit.formats import Data, Entry, FileFormat, Keys, Segment, Tree, build_tree
+from streamvit.formats.common import headers, msgpack
+from streamvit.io import limits
+from streamvit.io.files import Extents, File, FileBytes
 from streamvit.sizes import GIB
 from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Array
+from streamvit.tensor.dtypes import DType
 
 _ARRAY, _SCALAR = 1, 3
 _CHUNKED = "__msgpack_chunked_array__"
@@ -29,12 +28,12 @@ def recognise(head: bytes) -> bool:
     return _MAP_WITH_A_NAME.match(head) is not None
 
 
-def read(file: File) -> Contents:
+def read(file: File) -> list[Entry]:
     tree = msgpack.load(FileBytes.whole(file))
     entries = list(headers.bounded(file, _entries(file, (), tree)))
     tensors = sum(entry.describe is not None for entry in entries)
-    headers.check_limit(file, "tensors", tensors, headers.MOST_ENTRIES)
-    return Contents(entries)
+    limits.check_limit(file, "tensors", tensors, limits.MOST_ENTRIES)
+    return entries
 
 
 def _entries(file: File, keys: Keys, node: Any) -> Iterator[Entry]:
@@ -64,7 +63,7 @@ def _describe(file: File, name: str, node: Any) -> Array:
 def _unpack(file: File, name: str, node: Any) -> tuple[list[Any], DType, FileBytes]:
     match msgpack.load(node.data) if isinstance(node, msgpack.Extension) else None:
         case [list(shape), str(dtype), FileBytes() as data]:
-            return shape, numpy_types.parse(file, name, dtype)[0], data
+            return shape, headers.numpy_dtype(file, name, dtype)[0], data
     raise _invalid(file, name)
 
 

@@ -13,15 +13,15 @@ from functools import partial
 from itertools import groupby, islice
 from typing import BinaryIO
 
-from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.formats import headers, protobuf
-from streamvit.formats.base import Contents, Data, Entry, FileFormat, Segment
-from streamvit.lazy.arrays import Array
-from streamvit.lazy.files import File
-from streamvit.lazy.storage import Checksum, Extents, FileBytes
+from streamvit.formats import Data, Entry, FileFormat, Segment
+from streamvit.formats.common import headers, protobuf
+from streamvit.io import limits
+from streamvit.io.files import Checksum, Extents, File, FileBytes
 from streamvit.sizes import GIB, MIB, show_size
 from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Array
+from streamvit.tensor.dtypes import DType
 
 _LOADABLE = {
     DType.BOOL: "Bool",
@@ -49,7 +49,7 @@ _SLICE = 512 * MIB
 _CRC_MARK = b"crc_num"
 _TRAILER = len(_CRC_MARK) + 10
 _START = re.compile(rb"\x0a[\x80-\xff]{0,9}[\x01-\x7f]\x0a")
-_MOST_FIELDS = headers.MOST_AXES + 8
+_MOST_FIELDS = limits.MOST_AXES + 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +64,7 @@ def recognise(head: bytes) -> bool:
     return _START.match(head) is not None
 
 
-def read(file: File) -> Contents:
+def read(file: File) -> Iterator[Entry]:
     end, checksum = file.size, None
     with FileBytes.whole(file).stream() as stream:
         stream.seek(max(0, end - _TRAILER))
@@ -73,18 +73,16 @@ def read(file: File) -> Contents:
             expected = int.from_bytes(trailer.removeprefix(_CRC_MARK), "big")
             checksum = Checksum(file, 0, end, expected, "its data")
 
-        entries = []
         for name, group in groupby(_slices(file, stream, end), key=lambda entry: entry.name):
             slices = list(group)
             describe = partial(_join, file, slices, checksum)
-            entries.append(Entry((name,), None if slices[0].dtype == "str" else describe))
-    return Contents(entries)
+            yield Entry((name,), None if slices[0].dtype == "str" else describe)
 
 
 def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
     try:
         for count, (field, message) in enumerate(protobuf.fields(stream, range(end)), start=1):
-            headers.check_limit(file, "entries or more", count, headers.MOST_ENTRIES)
+            limits.check_limit(file, "entries or more", count, limits.MOST_ENTRIES)
             if field != 1 or isinstance(message, int):
                 raise protobuf.WireError(stream.tell())
             try:
@@ -99,7 +97,7 @@ def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
 
 def _slice(file: File, stream: BinaryIO, message: range) -> _Slice:
     def text(payload: range) -> str:
-        headers.check_limit(file, "bytes in a name", len(payload), headers.MOST_NAME_BYTES)
+        limits.check_limit(file, "bytes in a name", len(payload), limits.MOST_NAME_BYTES)
         stream.seek(payload.start)
         return stream.read(len(payload)).decode()
 

@@ -2,22 +2,23 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from tokenize import TokenError
 
-from streamvit.deferred import np
-from streamvit.dtypes import DType
-from streamvit.errors import Error
-from streamvit.formats import headers, numpy_types, zip
-from streamvit.formats.base import Contents, Entry, FileFormat, Segment
-from streamvit.lazy.arrays import Array
-from streamvit.lazy.encoded import Encoded
-from streamvit.lazy.files import File
-from streamvit.lazy.storage import FileBytes
-from streamvit.tensor import Tensor
+import numpy as np
 
-_DESCRIPTIONS = numpy_types.CODES | {DType.BFLOAT16: "|V2"}
+from streamvit.errors import Error
+from streamvit.formats import Entry, FileFormat, Segment
+from streamvit.formats.common import headers, zip
+from streamvit.io import documents
+from streamvit.io.compression import Encoded
+from streamvit.io.files import File, FileBytes
+from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Array
+from streamvit.tensor.dtypes import DType
+
+_DESCRIPTIONS = headers.NUMPY_CODES | {DType.BFLOAT16: "|V2"}
 _SUFFIX = ".npy"
 _USUAL_HEADER_BYTES = 192
 _MOST_HEADER_BYTES = 4096
@@ -27,17 +28,17 @@ def recognise(head: bytes) -> bool:
     return zip.first_name(head).endswith(_SUFFIX.encode())
 
 
-def read(file: File) -> Contents:
-    members = zip.members(FileBytes.whole(file))
-    names = [(name.removesuffix(_SUFFIX), member) for name, member in members.items()]
-    return Contents([Entry((name,), partial(_describe, name, member)) for name, member in names])
+def read(file: File) -> Iterator[Entry]:
+    for member_name, member in zip.members(FileBytes.whole(file)).items():
+        name = member_name.removesuffix(_SUFFIX)
+        yield Entry((name,), partial(_describe, name, member))
 
 
 def _describe(name: str, member: FileBytes | Encoded) -> Array:
     file, npy = member.file, np.lib.format
-    first = headers.head(member, _USUAL_HEADER_BYTES)
+    first = documents.head(member, _USUAL_HEADER_BYTES)
     is_whole = 12 + int.from_bytes(first[8:10], "little") <= _USUAL_HEADER_BYTES
-    head = io.BytesIO(first if is_whole else headers.head(member, _MOST_HEADER_BYTES))
+    head = io.BytesIO(first if is_whole else documents.head(member, _MOST_HEADER_BYTES))
     try:
         with warnings.catch_warnings(action="ignore"):
             major, _ = npy.read_magic(head)
@@ -46,7 +47,7 @@ def _describe(name: str, member: FileBytes | Encoded) -> Array:
     # NumPy evaluates the header as a Python literal, and lets the parser's errors through.
     except (ValueError, TypeError, LookupError, SyntaxError, TokenError, RecursionError):
         raise file.damaged(f"its member {name!r} is not a NumPy array") from None
-    dtype, big_endian = numpy_types.parse(file, name, described.str)
+    dtype, big_endian = headers.numpy_dtype(file, name, described.str)
     data = member.after(head.tell())
     return headers.dense(
         name, dtype, shape, data, fortran_order=fortran_order, big_endian=big_endian

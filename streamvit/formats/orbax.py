@@ -1,21 +1,19 @@
 """Orbax: a folder whose `_METADATA` lists a tree, with a zarr array for each leaf.
 
-An array's name in the store is its keys joined by dots. Keys may hold dots themselves, so that
-name is never split.
+The arrays lie in plain files, or in tensorstore's OCDBT store. An array's name there is its keys
+joined by dots. Keys may hold dots themselves, so that name is never split.
 """
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
-from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.formats import headers, stores, zarr
-from streamvit.formats.base import (
-    Contents,
+from streamvit.formats import (
     Data,
     Entry,
     Files,
@@ -23,12 +21,17 @@ from streamvit.formats.base import (
     FolderWriter,
     Keys,
     Segment,
+    build_tree,
 )
-from streamvit.formats.trees import build_tree
-from streamvit.lazy.files import File
-from streamvit.remote.paths import Location
+from streamvit.formats.common import headers, zarr
+from streamvit.io import documents, limits
+from streamvit.io.files import File, FileBytes, HeldBytes, Seekable
+from streamvit.io.remote.paths import Location, is_listed
+from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
+from streamvit.tensor.dtypes import DType
 
+_MANIFEST = "manifest.ocdbt"
 _METADATA = "_METADATA"
 _ALL_CHUNKS_STORED = "store_array_data_equal_to_fill_value"
 _STEP = re.compile(r"(?!.*-tmp)(?:.+_)?([0-9]+)")  # An unfinished step has "-tmp" in its name.
@@ -47,7 +50,7 @@ def recognise(folder: Location) -> bool:
 
 
 def _is_tree(folder: Location) -> bool:
-    return (folder / _METADATA).is_file() or (folder / stores.MANIFEST).is_file()
+    return (folder / _METADATA).is_file() or (folder / _MANIFEST).is_file()
 
 
 def _items(folder: Location) -> list[Location]:
@@ -71,39 +74,38 @@ def _steps(folder: Location) -> dict[int, Location]:
     return {int(match[1]): path for match, path in numbered if match and _items(path)}
 
 
-def read(folder: Location) -> Contents:
-    notes = []
+def choose_step(folder: Location, ledger: Ledger) -> Location:
     if not _items(folder):
         steps = _steps(folder)
         folder = steps[max(steps)]
-        notes.append(f"Took the latest step, {folder}. For another, name its folder.")
+        ledger.note(f"Took the latest step, {folder}. For another, name its folder.")
     items = _items(folder)
-    chunks = zarr.Chunks(str(folder))
-    entries = (
-        Entry((item.name, *entry.keys), entry.describe) if len(items) > 1 else entry
-        for item in items
-        for entry in _read_tree(item, chunks)
-    )
-    found_in = items[0] if len(items) == 1 else folder
-    return Contents(list(headers.bounded(str(folder), entries)), notes, found_in)
+    return items[0] if len(items) == 1 else folder
+
+
+def read(folder: Location) -> Iterator[Entry]:
+    items, chunks = _items(folder), zarr.Chunks(str(folder))
+    for item in items:
+        for entry in _read_tree(item, chunks):
+            yield Entry((item.name, *entry.keys), entry.describe) if len(items) > 1 else entry
 
 
 def _read_tree(folder: Location, chunks: zarr.Chunks) -> Iterator[Entry]:
-    values = stores.ocdbt_values(folder) if (folder / stores.MANIFEST).exists() else None
+    values = _ocdbt_values(folder) if (folder / _MANIFEST).exists() else None
     if values is not None and not (folder / _METADATA).exists():  # Older releases wrote none.
-        manifest = File.at(folder / stores.MANIFEST)
+        manifest = File.at(folder / _MANIFEST)
         for name, _, last in (key.rpartition("/") for key in values):
             if last in zarr.METADATA_NAMES:
-                headers.check_name(manifest, name)
+                limits.check_name(manifest, name)
                 describe = partial(zarr.describe, values.get, name, manifest, False, chunks)
                 yield Entry((name,), describe)
         return
 
     file = File.at(folder / _METADATA)
-    metadata = headers.read_json(file)
+    metadata = documents.read_json(file)
     if values is None and metadata.get("use_ocdbt"):
-        raise file.damaged(f"the {stores.MANIFEST} that should be beside it is missing")
-    store = stores.plain_store(folder, file) if values is None else values.get
+        raise file.damaged(f"the {_MANIFEST} that should be beside it is missing")
+    store = _plain_store(folder, file) if values is None else values.get
     for keys, value in _leaves(file, metadata):
         name = ".".join(keys)
         if value["value_type"] in _NOT_ARRAYS:
@@ -130,7 +132,7 @@ def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Map
 def _key(file: File, step: Any) -> str:
     match step:
         case {"key": str(key) | int(key)}:
-            headers.check_name(file, str(key))
+            limits.check_name(file, str(key))
             return str(key)
     raise file.damaged("one of its keys is not valid")
 
@@ -140,6 +142,61 @@ def _refuse_aggregated(folder: Location, name: str) -> NoReturn:
         f"{name!r} is not among the arrays of {folder}: older releases kept some in a separate "
         "file. Restore the checkpoint and save it again with a current Orbax."
     )
+
+
+def _plain_store(folder: Location, listed_by: File) -> zarr.KeyValues:
+    def get(key: str) -> Seekable | None:
+        path = headers.path_inside(folder, key, listed_by)
+        return FileBytes.whole(File.at(path)) if is_listed(path) else None
+
+    return get
+
+
+def _ocdbt_values(folder: Location) -> dict[str, Seekable]:
+    """Where each value lies, as tensorstore finds it.
+
+    Reading is left to us: its own reads take threads and copies, cannot give a size, and would
+    need their own way to each kind of server. So it sees one node at a time, in memory.
+    """
+    import tensorstore  # Its import takes 30 MiB and a second.
+
+    manifest = File.at(folder / _MANIFEST)
+    open_data = cache(lambda name: File.at(headers.path_inside(folder, name, manifest)))
+
+    keys = limits.Tally(manifest, "keys", limits.MOST_CHUNKS_IN_ALL + limits.MOST_ENTRIES_IN_ALL)
+
+    def locate(location: str) -> FileBytes:
+        _, base, relative, offset, size = map(unquote, location.split(":"))
+        return FileBytes.whole(open_data(base + relative)).part(int(offset), int(size))
+
+    def walk(location: str, depth: int) -> Iterator[tuple[bytes, Seekable]]:
+        limits.check_depth(manifest, depth)
+        kind, base, relative, _, size = location.split(":")
+        node = f"{kind}:{base}:{relative}:0:{size}"
+        entries = dump(unquote(base + relative), locate(location), node)["entries"]
+        keys.add(len(entries))
+        for entry in entries:
+            if "location" in entry:
+                prefix = entry["subtree_common_prefix"]
+                yield from (
+                    (prefix + key, value) for key, value in walk(entry["location"], depth + 1)
+                )
+            elif "inline_value" in entry:
+                yield entry["key"], HeldBytes(manifest, entry["inline_value"])
+            else:
+                yield entry["key"], locate(entry["indirect_value"])
+
+    def dump(name: str, data: FileBytes, location: str | None) -> Any:
+        memory = tensorstore.KvStore.open("memory://").result()
+        memory[name] = documents.load(data)
+        return tensorstore.ocdbt.dump(memory, location).result()
+
+    try:
+        versions = dump(_MANIFEST, FileBytes.whole(manifest), None)["versions"]
+        root = versions[-1]["root"].get("location")
+        return {key.decode(): value for key, value in walk(root, 0)} if root else {}
+    except (ValueError, LookupError) as error:
+        raise manifest.damaged(f"its store cannot be read ({zarr.brief(error)})") from None
 
 
 def lay_out(tensors: Sequence[Tensor]) -> Files:
@@ -183,11 +240,11 @@ def _can_name_a_folder(name: str) -> bool:
 def older(folder: Path) -> list[Path]:
     if not _is_tree(folder):
         return []
-    if (folder / stores.MANIFEST).exists():
+    if (folder / _MANIFEST).exists():
         data = {_OCDBT_DATA}
     else:
         file = File.at(folder / _METADATA)
-        data = {".".join(keys) for keys, _ in _leaves(file, headers.read_json(file))}
+        data = {".".join(keys) for keys, _ in _leaves(file, documents.read_json(file))}
     found = [
         path for path in folder.iterdir() if path.name in data or _OWN_FILES.fullmatch(path.name)
     ]
@@ -195,5 +252,10 @@ def older(folder: Path) -> list[Path]:
 
 
 FORMAT = FolderFormat(
-    "orbax", recognise, read, FolderWriter(tuple(DType), lay_out, older), is_tree=True
+    "orbax",
+    recognise,
+    read,
+    FolderWriter(tuple(DType), lay_out, older),
+    is_tree=True,
+    choose=choose_step,
 )

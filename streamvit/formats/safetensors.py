@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.formats import headers
-from streamvit.formats.base import Contents, Data, Entry, FileFormat, Segment
-from streamvit.lazy.arrays import Array
-from streamvit.lazy.files import File
-from streamvit.lazy.storage import FileBytes
+from streamvit.formats import Data, Entry, FileFormat, Segment
+from streamvit.formats.common import headers
+from streamvit.io import documents, limits
+from streamvit.io.files import File, FileBytes
 from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Array
+from streamvit.tensor.dtypes import DType
 
 _CODES = {
     DType.BOOL: "BOOL",
@@ -49,34 +49,31 @@ def recognise(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")
 
 
-def read(file: File) -> Contents:
+def read(file: File) -> Iterator[Entry]:
     whole = FileBytes.whole(file)
-    [length] = _LENGTH.unpack(headers.head(whole, _LENGTH.size))
-    headers.check_limit(file, "bytes of header", length, headers.MOST_HEADER_BYTES)
-    header = headers.parse_json(file, headers.load(whole.part(_LENGTH.size, length)))
+    [length] = _LENGTH.unpack(documents.head(whole, _LENGTH.size))
+    limits.check_limit(file, "bytes of header", length, limits.MOST_HEADER_BYTES)
+    header = documents.parse_json(file, documents.load(whole.part(_LENGTH.size, length)))
     data = whole.after(_LENGTH.size + length)
 
     metadata = header.pop(_METADATA, None)
-    headers.check_limit(file, "tensors", len(header), headers.MOST_ENTRIES)
+    limits.check_limit(file, "tensors", len(header), limits.MOST_ENTRIES)
     spans = sorted((_span(file, name, entry), name) for name, entry in header.items())
     # A file that is cut short should say how long all of it would be.
     data_size = data.part(0, max((end for (_, end), _ in spans), default=0)).size
     if data.size > data_size:
         raise file.damaged(f"{data.size - data_size:,} bytes follow its last tensor")
 
-    entries = []
     position = 0
     for (begin, end), name in spans:
         if begin != position:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
         entry = header.pop(name)
         part = data.part(begin, end - begin)
-        entries.append(
-            Entry((name,), partial(_describe, name, entry["dtype"], entry["shape"], part))
-        )
+        yield Entry((name,), partial(_describe, name, entry["dtype"], entry["shape"], part))
         position = end
     texts = [key for key in metadata if key != "format"] if isinstance(metadata, dict) else []
-    return Contents([*entries, *(Entry((key,), None) for key in texts)])
+    yield from (Entry((key,), None) for key in texts)
 
 
 def _describe(name: str, code: str, shape: list[Any], data: FileBytes) -> Array:
@@ -111,7 +108,7 @@ def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
         position += tensor.nbytes
     header = f"{{{','.join(entries)}}}".encode()
     header += b" " * (-len(header) % 8)
-    if len(header) > headers.MOST_HEADER_BYTES:
+    if len(header) > limits.MOST_HEADER_BYTES:
         raise Error(
             f"{len(tensors):,} tensors are too many for one safetensors header. "
             "Write a folder, with a lower --max-shard-size."

@@ -7,15 +7,15 @@ other in one stream.
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from streamvit.dtypes import DType
 from streamvit.errors import Error
-from streamvit.formats import headers, pickler, torch_objects, unpickler, zip
-from streamvit.formats.base import Contents, Entry, FileFormat, Segment
-from streamvit.formats.torch_objects import Storages, pickled_entries
-from streamvit.lazy.encoded import Blob, Encoded
-from streamvit.lazy.files import File
-from streamvit.lazy.storage import FileBytes, HeldBytes
+from streamvit.formats import Entry, FileFormat, Segment
+from streamvit.formats.common import pickled_tensors, pickles, zip
+from streamvit.formats.common.pickled_tensors import Storages, pickled_entries
+from streamvit.io import documents
+from streamvit.io.compression import Blob, Encoded
+from streamvit.io.files import File, FileBytes, HeldBytes
 from streamvit.tensor import Tensor
+from streamvit.tensor.dtypes import DType
 
 # A pickle, perhaps with a frame, of torch's magic number.
 _LEGACY = re.compile(
@@ -31,10 +31,10 @@ def recognise(head: bytes) -> bool:
     return bool((first and not first.endswith(b".npy")) or _LEGACY.match(head))
 
 
-def read(file: File) -> Contents:
+def read(file: File) -> list[Entry]:
     data = FileBytes.whole(file)
-    is_legacy = _LEGACY.match(headers.head(data, 32))
-    return Contents(_read_legacy(data) if is_legacy else read_archive(data))
+    is_legacy = _LEGACY.match(documents.head(data, 32))
+    return _read_legacy(data) if is_legacy else read_archive(data)
 
 
 def read_archive(data: FileBytes) -> list[Entry]:
@@ -47,12 +47,12 @@ def read_archive(data: FileBytes) -> list[Entry]:
 
     description = members["data.pkl"]
     if isinstance(description, Encoded):
-        description = HeldBytes(file, headers.load(description))
-    elif isinstance(description, FileBytes):
-        description.verify()
-    big_endian = "byteorder" in members and headers.load(members["byteorder"]) == b"big"
+        description = HeldBytes(file, documents.load(description))
+    elif isinstance(description, FileBytes) and description.checksum:
+        description.checksum.verify()
+    big_endian = "byteorder" in members and documents.load(members["byteorder"]) == b"big"
     storages = Storages(file, _under("data/", members), big_endian)
-    return pickled_entries(storages, unpickler.load(description).value, _scripted_classes(members))
+    return pickled_entries(storages, pickles.load(description).value, _scripted_classes(members))
 
 
 def _under(prefix: str, members: Mapping[str, Blob]) -> dict[str, Blob]:
@@ -67,7 +67,7 @@ def _scripted_classes(members: Mapping[str, Blob]) -> dict[str, Collection[str]]
     for path, code in _under("code/", members).items():
         if path.endswith(".py"):
             module = path.removesuffix(".py").replace("/", ".")
-            source = headers.load(code).decode(errors="replace")
+            source = documents.load(code).decode(errors="replace")
             for name, parameters, buffers in _SCRIPTED_CLASS.findall(source):
                 classes[f"{module}.{name}"] = set(re.findall(r'"([^"]*)"', parameters + buffers))
     return classes
@@ -77,16 +77,16 @@ def _read_legacy(data: FileBytes) -> list[Entry]:
     file = data.file
     position = 0
     for _ in ("magic number", "protocol version", "system information"):
-        position = unpickler.load(data, position).end
-    contents = unpickler.load(data, position)
-    keys = unpickler.load(data, contents.end)
+        position = pickles.load(data, position).end
+    contents = pickles.load(data, position)
+    keys = pickles.load(data, contents.end)
 
     # A storage's length counts elements, whose size only the references to it tell.
     element_sizes = {}
     for reference in contents.persistent:
         match reference.identity:
             case ["storage", kind, str(key), *_]:
-                element_sizes[key] = torch_objects.dtype_of(file, key, kind).size
+                element_sizes[key] = pickled_tensors.dtype_of(file, key, kind).size
     if not isinstance(keys.value, list):
         raise file.damaged("it has no list of its storages")
     storages = {}
@@ -94,23 +94,24 @@ def _read_legacy(data: FileBytes) -> list[Entry]:
     for key in keys.value:
         if not (isinstance(key, str) and key in element_sizes):
             raise file.damaged("it lists a storage that no tensor uses")
-        count = int.from_bytes(headers.load(data.part(position, 8)), "little")
+        count = int.from_bytes(documents.load(data.part(position, 8)), "little")
         storages[key] = data.part(position + 8, count * element_sizes[key])
         position += 8 + storages[key].size
     return pickled_entries(Storages(file, storages), contents.value, {})
 
 
 def lay_out(tensors: Sequence[Tensor], wrapper: str | None = None) -> list[Segment]:
-    state = pickler.dictionary(
-        (tensor.name, torch_objects.pickled(tensor, str(key))) for key, tensor in enumerate(tensors)
+    state = pickles.dictionary(
+        (tensor.name, pickled_tensors.pickled(tensor, str(key)))
+        for key, tensor in enumerate(tensors)
     )
     if wrapper is not None:
-        state = pickler.dictionary([(wrapper, state)])
+        state = pickles.dictionary([(wrapper, state)])
     # Protocol 2 is the one that loads with weights_only=True. There is no .format_version: with
     # one, torch may predict offsets from its own writer's layout.
     return zip.lay_out(
         [
-            zip.Member("archive/data.pkl", pickler.protocol(2) + state + pickler.STOP),
+            zip.Member("archive/data.pkl", pickles.protocol(2) + state + pickles.STOP),
             zip.Member("archive/byteorder", b"little"),
             *(zip.Member(f"archive/data/{key}", tensor=each) for key, each in enumerate(tensors)),
             zip.Member("archive/version", b"3\n"),

@@ -12,16 +12,15 @@ from math import prod
 from typing import Any
 
 from streamvit.errors import Error
-from streamvit.formats import headers, torch, torch_objects, unpickler
-from streamvit.formats.base import Contents, Entry, FolderFormat, Keys
-from streamvit.formats.unpickler import Instance
-from streamvit.lazy import boxes
-from streamvit.lazy.arrays import Array, Strided
-from streamvit.lazy.boxes import Shape
-from streamvit.lazy.chunks import Chunk, assemble
-from streamvit.lazy.files import File
-from streamvit.lazy.storage import FileBytes, HeldBytes
-from streamvit.remote.paths import Location
+from streamvit.formats import Entry, FolderFormat, Keys, torch
+from streamvit.formats.common import headers, pickled_tensors, pickles
+from streamvit.formats.common.pickles import Instance
+from streamvit.io import limits
+from streamvit.io.files import File, FileBytes, HeldBytes
+from streamvit.io.remote.paths import Location
+from streamvit.tensor import boxes
+from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
+from streamvit.tensor.boxes import Shape
 
 _METADATA = ".metadata"
 
@@ -30,9 +29,9 @@ def recognise(folder: Location) -> bool:
     return (folder / _METADATA).is_file() or any(folder.glob("*.distcp"))
 
 
-def read(folder: Location) -> Contents:
+def read(folder: Location) -> Iterator[Entry]:
     file = File.at(folder / _METADATA)
-    match unpickler.load(FileBytes.whole(file)).value:
+    match pickles.load(FileBytes.whole(file)).value:
         case Instance(
             state={"state_dict_metadata": dict(tensors), "storage_data": dict(stored)} as state
         ) if all(isinstance(name, str) for name in tensors):
@@ -48,15 +47,11 @@ def read(folder: Location) -> Contents:
     _check_apart(file, (place for chunks in places.values() for place in chunks.values()))
 
     open_rank = cache(lambda name: File.at(headers.path_inside(folder, name, file)))
-    count = headers.Tally(file, "chunks", headers.MOST_CHUNKS_IN_ALL)
-
-    def entries() -> Iterator[Entry]:
-        for name, description in tensors.items():
-            is_tensor = isinstance(description, Instance) and isinstance(description.state, dict)
-            describe = partial(_describe, file, open_rank, count, name, description, places[name])
-            yield Entry(_keys(file, name, nesting), describe if is_tensor else None)
-
-    return Contents(list(headers.bounded(file, entries())), folder=folder)
+    count = limits.Tally(file, "chunks", limits.MOST_CHUNKS_IN_ALL)
+    for name, description in tensors.items():
+        is_tensor = isinstance(description, Instance) and isinstance(description.state, dict)
+        describe = partial(_describe, file, open_rank, count, name, description, places[name])
+        yield Entry(_keys(file, name, nesting), describe if is_tensor else None)
 
 
 def _span(place: Any) -> tuple[str, int, int] | None:
@@ -79,7 +74,7 @@ def _check_apart(file: File, places: Iterable[Any]) -> None:
 def _keys(file: File, name: str, nesting: Any) -> Keys:
     keys = nesting.get(name) if isinstance(nesting, dict) else None
     if keys and isinstance(keys, tuple):
-        headers.check_depth(file, len(keys))
+        limits.check_depth(file, len(keys))
         if all(isinstance(key, str | int) for key in keys):
             return tuple(map(str, keys))
     return (name,)
@@ -88,7 +83,7 @@ def _keys(file: File, name: str, nesting: Any) -> Keys:
 def _size(file: File, size: Any) -> Shape:
     match size:
         case Instance(arguments=[tuple(sizes)]):
-            headers.check_limit(file, "axes in a tensor", len(sizes), headers.MOST_AXES)
+            limits.check_limit(file, "axes in a tensor", len(sizes), limits.MOST_AXES)
             if all(map(headers.is_count, sizes)):
                 return sizes
     raise file.damaged("it has a size that is not valid")
@@ -97,7 +92,7 @@ def _size(file: File, size: Any) -> Shape:
 def _describe(
     file: File,
     open_rank: Callable[[str], File],
-    count: headers.Tally,
+    count: limits.Tally,
     name: str,
     description: Instance,
     places: Mapping[Shape, Any],
@@ -108,7 +103,7 @@ def _describe(
             "size": size,
             "chunks": list(listed),
         }:
-            dtype, shape = torch_objects.dtype_of(file, name, reference), _size(file, size)
+            dtype, shape = pickled_tensors.dtype_of(file, name, reference), _size(file, size)
         case _:
             raise file.damaged(f"{name!r} is not a valid tensor")
     headers.check_shape(file, name, dtype, shape)

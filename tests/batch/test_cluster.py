@@ -23,6 +23,8 @@ from tests.support.batches import batch, files_in, write_jobs
 from tests.support.checkpoints import jax_vit, llava, save, save_shards
 from tests.support.servers import free_ports
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def two_workers():

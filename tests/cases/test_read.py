@@ -491,6 +491,7 @@ def test_a_format_that_cannot_hold_a_tensor_says_so(value, output, cause):
 # Geometry
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saver", ONE_OF_EACH)
 def test_vit_huges_geometry_under_another_models_name(saver):
     weights = filled(jax_vit_shapes(Stack(32, 16, 8, 16), image=28, patch=14, classes=5))

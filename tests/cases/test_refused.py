@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import streamvit
-from streamvit.lazy.arrays import Strided
-from streamvit.pipeline import quantisation
+from streamvit.checkpoint import quantisation
+from streamvit.tensor.arrays import Strided
 from tests.support.checkpoints import (
     assert_same,
     clip,

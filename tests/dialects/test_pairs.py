@@ -17,6 +17,8 @@ from tests.support.checkpoints import (
     within,
 )
 
+pytestmark = pytest.mark.slow
+
 SCALES = {f"blocks.{block}.ls{number}.gamma": (12,) for block in (0, 1) for number in (1, 2)}
 FC_NORM = {"fc_norm.weight": (12,), "fc_norm.bias": (12,)}
 MODELS = {

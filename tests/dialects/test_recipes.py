@@ -138,6 +138,7 @@ def test_a_recipe_cannot_shadow_a_dialect_or_be_missing():
     assert "Check the path" in refusal(source, target="hf", recipe="absent.toml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["aitemplate", "timesformer", "big-vision", "mmpretrain"])
 @given(data=st.data())
 def test_a_mangled_dialect_works_or_is_refused(dialect, data):

@@ -12,6 +12,8 @@ from tests.support import processes
 from tests.support.formats import LOADERS, saved, with_zarr
 from tests.support.processes import peak_mebibytes
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (1 << 14, (1 << 15) + 1)
 
 
@@ -33,6 +35,7 @@ def assert_holds(found, large):
     )
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("saver", "format"),
     [
@@ -54,6 +57,7 @@ def test_one_tensor_of_2_gib(large, saver, format):
     assert_holds(load(f"out{suffix}")["x"], large)
 
 
+@pytest.mark.large
 def test_past_4_gib_from_each_format_to_the_next(large):
     source = saved("torch", {"x": large, "y": large[::-1], "z": np.arange(3)})
     for format in ["flax", "pickle", "mindspore", "safetensors", "orbax", "npz"]:
@@ -66,6 +70,7 @@ def test_past_4_gib_from_each_format_to_the_next(large):
         assert loaded["z"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.large
 def test_a_transpose_of_a_stream_goes_through_a_scratch_file(large):
     part = large[:4096]
     assert peak_mebibytes(saved("npz deflated", {"x": part.T}), "out.pth") <= 100

@@ -33,6 +33,7 @@ def corruptions(content, generator, count):
         yield variant
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saver", SAVERS)
 def test_a_cut_or_corrupted_checkpoint_is_refused_or_read(saver):
     source = saved(saver, WEIGHTS)

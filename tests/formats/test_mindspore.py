@@ -19,6 +19,7 @@ def save_checkpoint(weights, **options):
     return Path("in.ckpt")
 
 
+@pytest.mark.slow
 def test_a_tensor_past_512_mib_goes_both_ways_byte_for_byte():
     weights = {"large": np.arange(135_000_000, dtype=np.int32).reshape(-1, 1000)} | WEIGHTS
     streamvit.convert(save_checkpoint(weights), "between.npz")

@@ -139,6 +139,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_distributed_checkpoint_from_four_ranks():
     whole = {name: torch.randn(7, 9) for name in ("rows", "columns", "grid", "replicated")}
     whole["fewer rows than ranks"] = torch.randn(2, 3).to(torch.bfloat16)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from click.testing import CliRunner
+from typer.testing import CliRunner
 
 from streamvit.cli.commands import app
 

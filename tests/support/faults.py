@@ -15,7 +15,8 @@ from collections import defaultdict
 from contextlib import suppress
 
 import streamvit
-from streamvit.engine import budget, plan, system
+from streamvit.engine import budget, plan
+from streamvit.io import system
 
 SMALL_UNIT = 1 << 16
 CALLS = ["pwrite", "fsync", "ftruncate", "rename", "replace", "symlink", "mkdir", "unlink", "rmdir"]

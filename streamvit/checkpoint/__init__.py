@@ -1,0 +1,1 @@
+"""What the user pointed at: its files, the weights among their tensors, and its config."""

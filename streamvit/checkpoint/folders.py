@@ -1,0 +1,220 @@
+"""A model folder: numbered shards, an index in transformers' form, and the side files."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from streamvit.checkpoint import diagnosis
+from streamvit.errors import Error, listing
+from streamvit.formats import Data, FileFormat, Files
+from streamvit.formats.common import headers
+from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
+from streamvit.io import documents
+from streamvit.io.files import File, FileBytes
+from streamvit.io.remote.paths import Location
+from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Strided
+from streamvit.tensor.dtypes import DType
+
+INDEX_ENDING = ".index.json"
+NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)
+
+_MOST_MISSING = 200
+# transformers' Trainer and accelerate leave these beside the weights.
+_TRAINER_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)"
+    r"(_\d+)?\.\w+"
+)
+# What browsers, file managers and save_pretrained(variant=...) add to the name of a second copy.
+_COPY = re.compile(
+    r"( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?|\.(fp|bf)\d\d)(?=\.\w+\Z)", re.IGNORECASE
+)
+# The tokenizer's and the preprocessor's. Data alone: a model's own Python code does not come along.
+_SIDE_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "video_preprocessor_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+
+
+def _candidates(folder: Location) -> list[str]:
+    return sorted(
+        entry.name
+        for entry in folder.iterdir()
+        if not (
+            entry.name.startswith(".") or _TRAINER_STATE.fullmatch(entry.name) or entry.is_dir()
+        )
+    )
+
+
+def choose_files(folder: Location) -> list[Location]:
+    """An index wins over bare files, and an earlier format over a later one."""
+    names = _without_copies(_candidates(folder))
+    for ending in (INDEX_ENDING, ""):
+        for format in FILE_FORMATS:
+            found = [
+                name
+                for name in names
+                if name.lower().endswith(ending)
+                and format_by_suffix(Path(name.lower().removesuffix(ending))) is format
+            ]
+            if found and not (ending and _was_passed_over(format, names)):
+                return _one_checkpoint(folder, found)
+    if foreign := [name for name in names if name.lower().endswith(diagnosis.FOREIGN_SUFFIXES)]:
+        return [folder / foreign[0]]  # Reading it tells what it is.
+    raise _nothing_error(folder, names)
+
+
+def _without_copies(names: list[str]) -> list[str]:
+    originals = {name for name in names if not _COPY.search(name)}
+    return [name for name in names if name in originals or _COPY.sub("", name) not in originals]
+
+
+def _was_passed_over(format: FileFormat, names: list[str]) -> bool:
+    """A download of one format's weights and every JSON file brings the others' indexes too."""
+    held = [(name, each) for name in names if (each := format_by_suffix(Path(name)))]
+    is_absent = not any(each is format for _, each in held) and not _unfinished(names)
+    return is_absent and any(re.match(rf"{each.shard_stem}(\.|-\d)", name) for name, each in held)
+
+
+def _unfinished(names: Iterable[str]) -> str:
+    """A sentence on the downloads among these names that have not finished, if there are any."""
+    found = listing(name for name in names if name.lower().endswith(diagnosis.UNFINISHED))
+    return found and f"A download has not finished: {found}. "
+
+
+def _nothing_error(folder: Location, names: list[str]) -> Error:
+    # The Hub's client keeps its unfinished files out of sight.
+    hidden = [path.name for path in folder.glob(".cache/huggingface/download/*")]
+    if unfinished := _unfinished([*names, *hidden]):
+        return Error(f"{folder} holds no weights yet. {unfinished}Resume it, or start it again.")
+    inside = sorted(
+        str(path.parent)
+        for pattern in ("[!.]*/*", "snapshots/*/*")
+        for path in folder.glob(pattern)
+        if format_by_suffix(path)
+    )
+    return Error(
+        f"{folder} is no Orbax or distributed checkpoint, and has no index of shards and no file "
+        f"ending in {', '.join(SUFFIXES)}. Name the file"
+        + (f", or a folder that has one: {listing(dict.fromkeys(inside))}." if inside else ".")
+    )
+
+
+def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
+    """A single file, or a whole numbered series such as model-00001-of-00003.safetensors."""
+    if numbered := NUMBERED.fullmatch(names[0]):
+        stem, number, total, suffix = numbered.groups()
+        first = min(int(number), 1)  # Some writers count from zero.
+        numbers = range(first, first + int(total))
+        series = (f"{stem}-{each:0{len(number)}}-of-{total}{suffix}" for each in numbers)
+        paths = _present(folder, series, f"of the checkpoint in {folder}")
+    else:
+        paths = [folder / names[0]]
+    if {path.name for path in paths} != set(names):
+        raise Error(f"{folder} holds more than one checkpoint: {listing(names)}. Name one of them.")
+    if broken := diagnosis.broken_link(paths[0]):
+        raise Error(broken)
+    return paths
+
+
+def _present(folder: Location, names: Iterable[str], whose: str) -> list[Location]:
+    paths: list[Location] = []
+    missing: list[str] = []
+    for name in names:
+        if (folder / name).exists():
+            paths.append(folder / name)
+        elif len(missing) <= _MOST_MISSING:
+            missing.append(name)
+        else:
+            break
+    if missing:
+        raise Error(
+            f"Files {whose} are missing: {listing(missing, _MOST_MISSING)}. "
+            f"{_unfinished(_candidates(folder))}"
+            + (diagnosis.broken_link(folder / missing[0]) or "Copy or download them.")
+        )
+    return paths
+
+
+def read_index(index: Location) -> tuple[list[Location], Collection[str]]:
+    """The shards, and the names of the tensors that they should hold."""
+    file = File.at(index)
+    diagnosis.check_downloaded(file, diagnosis.head_of(file))
+    placed = documents.read_json(file).get("weight_map")
+    if not (isinstance(placed, dict) and placed):
+        raise file.damaged("it has no weight_map from tensors to shards")
+    # Each once. What is no text cannot be hashed, and is refused.
+    for shard in {repr(each): each for each in placed.values()}.values():
+        headers.path_inside(index.parent, shard, file)
+    return _present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
+
+
+def other_weights(folder: Location, known: Collection[str]) -> list[str]:
+    """The files of a folder, beyond those known, that a loader could take for its checkpoint."""
+    return [
+        name for name in _candidates(folder) if format_by_suffix(Path(name)) and name not in known
+    ]
+
+
+def shards_by_size(tensors: Sequence[Tensor], max_shard_size: int) -> list[list[Tensor]]:
+    """A tensor past the size gets a shard to itself."""
+    shards: list[list[Tensor]] = []
+    filled = 0
+    for tensor in tensors:
+        if not shards or filled + tensor.nbytes > max_shard_size:
+            shards.append([])
+            filled = 0
+        shards[-1].append(tensor)
+        filled += tensor.nbytes
+    return shards
+
+
+def lay_out_shards(format: FileFormat, shards: Sequence[Sequence[Tensor]]) -> Files:
+    stem, suffix = format.shard_stem, format.suffixes[0]
+    named = {
+        f"{stem}-{number:05}-of-{len(shards):05}{suffix}": shard
+        for number, shard in enumerate(shards, start=1)
+    }
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for shard in shards for tensor in shard)},
+        "weight_map": {tensor.name: name for name, shard in named.items() for tensor in shard},
+    }
+    files = {name: format.lay_out(shard) for name, shard in named.items()}
+    return files | {stem + suffix + INDEX_ENDING: json_file(index)}
+
+
+def json_file(content: object) -> list[bytes]:
+    return [f"{json.dumps(content, indent=2)}\n".encode()]
+
+
+def older_shards(format: FileFormat, folder: Path) -> list[Path]:
+    stem, suffix, ending = map(re.escape, (format.shard_stem, format.suffixes[0], INDEX_ENDING))
+    ours = re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
+    found = [path for path in folder.iterdir() if ours.fullmatch(path.name) and not path.is_dir()]
+    return sorted(found, key=lambda path: (not path.name.endswith(INDEX_ENDING), path))
+
+
+def side_files(folder: Location) -> Files:
+    """Copies of them, which are streamed as any tensor is."""
+    files = {name: File.at(folder / name) for name in _SIDE_FILES if (folder / name).is_file()}
+    return {name: [_as_data(name, file)] if file.size else [] for name, file in files.items()}
+
+
+def _as_data(name: str, file: File) -> Data:
+    array = Strided.in_c_order(FileBytes.whole(file), DType.UINT8, (file.size,))
+    return Data(Tensor(name, array, ()), file.size)

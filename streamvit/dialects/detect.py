@@ -1,0 +1,238 @@
+"""Tell a source's dialect and model from its names and shapes, and check that it is whole."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from streamvit.dialects.config import stated
+from streamvit.dialects.read import WRAPPERS, Detected, Tie, blocks_of, to_canonical, unwrap
+from streamvit.dialects.table import Aside, Condition, Rule, Table
+from streamvit.errors import Error, listing, nearest
+from streamvit.models import patterns, positions
+from streamvit.models.model import Geometry, Header, Model
+from streamvit.tensor import Tensor, stages
+
+_MOST_PREFIX_LEVELS = 6
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What is known beyond the tensors, and what is asked of them."""
+
+    config: Mapping[str, Any]
+    heads: Mapping[str, int] = field(default_factory=dict)  # By part, where "" is the main one.
+    grid: tuple[int, int] | None = None
+    allow_unmapped: bool = True
+    allow_absent_parts: bool = False
+    keep_padding: bool = False  # To tell it from weights, some values must be read.
+
+
+def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
+    """Where names fit several tables, shapes decide."""
+    candidates, prefix = recognise([tensor.name for tensor in tensors], tables)
+    trials, refusals = [], []
+    for table in candidates:
+        try:
+            trials.append(_try(tensors, table, prefix, hints))
+        except Error as error:
+            refusals.append(error)
+    if not trials:
+        raise refusals[0]
+    first, ours = trials[0]
+    for other, theirs in trials:
+        if other.table.dialect != first.table.dialect and (other.ties, theirs) != (
+            first.ties,
+            ours,
+        ):
+            raise Error(
+                f"These names fit both {first.table.dialect} and {other.table.dialect}, which "
+                "read them differently. Say which it is with --source."
+            )
+    return first
+
+
+def recognise(names: Sequence[str], tables: Sequence[Table]) -> tuple[list[Table], str]:
+    """The tables that know the most names and of those miss the least, and the names' prefix."""
+    candidates, best_prefix, names_known, share_of_rules = list[Table](), "", -1, 0.0
+    for prefix in _prefixes([unwrap(name, "") for name in names]):
+        unwrapped = (unwrap(name, prefix) for name in names)
+        counts = Counter(spelling for name in unwrapped for spelling, _ in patterns.readings(name))
+        scores = [_score(table, counts) for table in tables]
+        best = max(scores)
+        if best[0] > names_known:
+            best_prefix, (names_known, share_of_rules) = prefix, best
+            tied = [table for table, score in zip(tables, scores, strict=True) if score == best]
+            candidates = sorted(tied, key=lambda table: table.borrows)
+        if names_known == len(names):
+            break
+    # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
+    if names_known > len(names) / 2 or share_of_rules > 1 / 2:
+        return candidates, best_prefix
+    raise _unknown_model_error(names, candidates, best_prefix, names_known)
+
+
+def wrappers_of(source: Detected) -> str:
+    """Those that are taken off the model's names, quoted."""
+    origins = (header.origin for header in source.model.headers.values())
+    found = (wrapper[0] for origin in origins for wrapper in WRAPPERS.finditer(origin))
+    return listing(filter(None, dict.fromkeys([source.prefix, *found])))
+
+
+def _prefixes(names: Sequence[str]) -> list[str]:
+    """None, and then each that a third of the names have, the shortest first."""
+    counts = Counter(
+        name[: end.end()]
+        for name in names
+        for end, _ in zip(re.finditer(r"[./]", name), range(_MOST_PREFIX_LEVELS), strict=False)
+    )
+    return ["", *sorted((each for each in counts if 3 * counts[each] >= len(names)), key=len)]
+
+
+def _score(table: Table, counts: Counter[str]) -> tuple[int, float]:
+    """How many of the names it knows, and what share of the rules that it needs they meet."""
+    known = sum(counts[spelling] for spelling in table.by_name.exact_spellings)
+    if not known:
+        return 0, 0
+    met = {
+        slot.name
+        for rule in (*table.rules, *table.fallbacks)
+        if any(spelling in counts for spelling in patterns.spellings(rule.pattern))
+        for slot in rule.slots
+    }
+    needed = [rule for rule in table.rules if not rule.group and rule.condition == Condition()]
+    return known, sum(rule.slots[0].name in met for rule in needed) / max(len(needed), 1)
+
+
+def _try(
+    tensors: Sequence[Tensor], table: Table, prefix: str, hints: Hints
+) -> tuple[Detected, dict[str, Tensor]]:
+    """The model as this table has it, and the canonical tensors to tell two tables apart by."""
+    geometry = Geometry(table.family, table.facts)
+    for part, heads in hints.heads.items():
+        geometry.learn(f"{_scope_of(part, table)}heads", heads, "--heads")
+
+    measured: list[tuple[Tensor, Header]] = []
+    kept, unmapped = [], []
+    for tensor in tensors:
+        match table.by_name.find(unwrap(tensor.name, prefix)):
+            case (Rule() as rule, index):
+                for block, number in blocks_of(tensor, rule, index):
+                    measured += _measure(block, rule, number, geometry, hints.keep_padding)
+            case (Aside(action="keep"), _):
+                kept.append(tensor)
+            case (Aside(action="refuse", reason=reason), _):
+                raise Error(
+                    f"{tensor.name!r} belongs to {reason}, which no target can hold. "
+                    "Leave --target out to convert the checkpoint with its names unchanged."
+                )
+            case None | (Aside(action="unmapped"), _):
+                unmapped.append(tensor)
+    if unmapped and not hints.allow_unmapped:
+        raise _unmapped_error(table, unmapped, prefix)
+
+    for fact, value in stated(table, hints.config):
+        geometry.learn(fact, value, "config.json")
+    canonical = {tensor.name: tensor for tensor in stages.distinct(each for each, _ in measured)}
+    headers = {tensor.name: header for tensor, header in measured}
+    parts = table.family.parts if hints.allow_absent_parts and table.family.tower else ()
+    absent = tuple(part for part in parts if not any(name.startswith(part) for name in headers))
+    model = Model(table.family, headers, geometry.conclude(headers), absent)
+    ties = list(_ties(model, may_assume=not hints.allow_absent_parts))
+    slots = table.family.slots
+    model = model.holding(
+        {tie.name: replace(headers[tie.twin], slot=slots[tie.name]) for tie in ties}
+    )
+    if missing := listing(table.missing(model)):
+        raise Error(
+            f"This {table} is incomplete: it lacks {missing}. Convert a checkpoint that has "
+            "every part, name the parts that it has with --only, or leave --target out."
+        )
+    model = positions.with_grid(model, table.positions, hints.grid)
+    return Detected(table, prefix, model, ties, kept, unmapped), canonical
+
+
+def _scope_of(part: str, table: Table) -> str:
+    family = table.family
+    if not part:
+        return family.stack if family.tower is None else family.tower
+    if f"{part}." in family.parts:
+        return f"{part}."
+    if part == "vision" and family.tower == "":
+        return ""
+    parts = ", ".join(prefix.removesuffix(".") for prefix in family.parts) or "none"
+    raise Error(f"--heads names the part {part!r}, and a {family} has these: {parts}.")
+
+
+def _measure(
+    tensor: Tensor, rule: Rule, index: int | None, geometry: Geometry, keep_padding: bool
+) -> Iterator[tuple[Tensor, Header]]:
+    if rule.layout:
+        for factor, size in rule.layout.reverse().merged_sizes(tensor).items():
+            geometry.learn(rule.scope + factor, size, f"the shape of {tensor.name!r}")
+    parts = to_canonical(tensor, rule, index, keep_padding=keep_padding)
+    for part, slot in zip(parts, rule.slots, strict=True):
+        header = Header.of(part, slot, index)
+        geometry.measure(header, rule.padding.axis if rule.padding and keep_padding else None)
+        yield part, header
+
+
+def _ties(model: Model, *, may_assume: bool) -> Iterator[Tie]:
+    for slot in model.family.slots.values():
+        if slot.shares is None:
+            continue
+        tied = model.facts.get(f"{slot.scope}tied")
+        # transformers saves the embedding alone, and its config may omit a tie that is on.
+        # safetensors' save_model keeps whichever name sorts first.
+        for name, twin, allowed in [
+            (slot.name, slot.shares, tied or (tied is None and may_assume)),
+            (slot.shares, slot.name, tied),
+        ]:
+            if allowed and name not in model.headers and twin in model.headers:
+                how = (
+                    "tied" if tied else "taken to be tied: the source lacks it, and no config says"
+                )
+                reason = f"a copy of {model.headers[twin].origin}, to which it is {how}"
+                yield Tie(name, twin, reason)
+
+
+def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str) -> Error:
+    first = unwrap(unmapped[0].name, prefix)
+    match table.by_name.find(first):
+        case (Aside(reason=reason), _):
+            hint = f"{unmapped[0].name!r} is {reason}."
+        case _ if not first:
+            hint = f"The model is under {prefix!r}."
+        case _:
+            hint = f"The nearest rule is {_nearest_rule(table, first)!r}."
+    return Error(
+        f"No rule for {table} knows {listing(tensor.name for tensor in unmapped)}. {hint} "
+        "Use --unmapped keep to write such tensors under their own names, --unmapped drop "
+        "to leave them out, or --recipe to give them rules."
+    )
+
+
+def _unknown_model_error(
+    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int
+) -> Error:
+    table = closest[0]
+    if not names_known:  # Then all the tables are tied, and a likeness must decide.
+        owners = {each: table for table in closest[::-1] for each in _examples(table)}
+        table = owners.get(nearest(names[0], owners, cutoff=0) or "", table)
+    unknown = [name for name in names if not table.by_name.find(unwrap(name, prefix))] or names
+    return Error(
+        f"The names in this checkpoint fit no model that streamvit knows. The closest is the "
+        f"{table}, which knows {names_known} of the {len(names)}, and not {listing(unknown, 3)}. "
+        f"Its nearest rule is {_nearest_rule(table, unknown[0])!r}. Adapt the names with --rename, "
+        "--only or --recipe, or convert the checkpoint with its names unchanged, without --target."
+    )
+
+
+def _nearest_rule(table: Table, name: str) -> str:
+    examples = _examples(table)
+    return examples.get(nearest(name, examples, cutoff=0) or "", "")
+
+
+def _examples(table: Table) -> dict[str, str]:
+    return {patterns.spell(rule.pattern, 0): rule.pattern for rule in table.rules}

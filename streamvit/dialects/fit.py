@@ -1,0 +1,179 @@
+"""Choose the target's table for a model, and settle what is left out and what is made up."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from streamvit.dialects.catalogue import Catalogue, Dialect
+from streamvit.dialects.read import Detected
+from streamvit.dialects.table import Constant, Rule, Table, refusals
+from streamvit.errors import Error, listing
+from streamvit.ledger import Ledger
+from streamvit.models.model import Facts, Header, Model
+from streamvit.tensor import Tensor, computed
+
+_MOST_COUNTED = 50
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How the source's model goes into a table: the target's, or without a target its own."""
+
+    source: Detected
+    table: Table
+    model: Model  # As the table will write it.
+    keeps_names: bool = False
+    part: str = ""  # The prefix of the source's part that the table is for.
+    dropped: Mapping[str, str] = field(default_factory=dict)  # By canonical name, the reason.
+    generated: Sequence[Tensor] = ()
+
+    def block_of(self, name: str) -> int | None:
+        """The block that a name of the output goes with in a pipeline, if a rule knows it."""
+        stack = self.model.family.stack
+        match self.source.find(name) if self.keeps_names else self.table.by_name.find(name):
+            case (Rule(is_stacked=True), _):
+                raise Error(f"{name!r} holds all blocks in one. To divide them, give a --target.")
+            case (Rule() | Constant() as entry, int(index)) if entry.scope == stack:
+                return index
+            case (Rule() as rule, _):
+                return 0 if rule.slots[0].early else self.model.depth(stack) - 1
+            case (Constant(), _):
+                return 0
+        return None
+
+
+def fit_target(source: Detected, dialect: Dialect, settings: Facts, catalogue: Catalogue) -> Fit:
+    """The table that loses the least. `settings` hold for every part of the model."""
+    family = source.model.family
+    model = source.model.knowing(
+        {scope + name: value for scope in family.scopes for name, value in settings.items()}
+    )
+    trials = [
+        _try(source, model, prefix, table, catalogue)
+        for table in dialect.tables
+        for prefix, name in [("", family.name), *family.parts.items()]
+        if table.is_target and table.family.name == name and prefix not in model.absent
+    ]
+    if not trials:
+        raise Error(
+            f"The source is a {source.table}, and the {dialect.name} dialect has no {family}. "
+            f"The targets that have one are: {_able(model, catalogue)}."
+        )
+
+    def cost(trial: tuple[Fit, Sequence[str]]) -> tuple[int, ...]:
+        fit, objections = trial
+        return len(objections), len(fit.dropped), len(fit.generated), len(fit.model.absent)
+
+    best, objections = min(trials, key=cost)
+    if objections:
+        raise Error(objections[0])
+    return best
+
+
+def drop_and_generate(tensors: Iterable[Tensor], fit: Fit, ledger: Ledger) -> Iterator[Tensor]:
+    """The stage from the source's canonical tensors to the target's."""
+    for tensor in tensors:
+        if tensor.name in fit.dropped:
+            ledger.drop(tensor, fit.dropped[tensor.name])
+        else:
+            yield replace(tensor, name=tensor.name.removeprefix(fit.part)) if fit.part else tensor
+    yield from fit.generated
+
+
+def _able(model: Model, catalogue: Catalogue) -> str:
+    return ", ".join(
+        name
+        for name, dialect in catalogue.items()
+        if any(table.is_target and table.family is model.family for table in dialect.tables)
+    )
+
+
+def _try(
+    source: Detected, whole: Model, part: str, table: Table, catalogue: Catalogue
+) -> tuple[Fit, list[str]]:
+    """With one objection for each fault, so that the fewest mark the closest table."""
+    dropped, objections = {}, []
+    rest = [name for name in whole.headers if not name.startswith(part)]
+    if all(whole.headers[name].slot.spare for name in rest):
+        dropped = dict.fromkeys(rest, f"{table.dialect} takes the {part[:-1]} part alone")
+    else:
+        parts = " and ".join(dict.fromkeys(name.partition(".")[0] for name in rest))
+        objections += _MOST_COUNTED * [
+            f"{table.dialect} has no place for the {parts} parts of this {whole.family}. The "
+            f"targets that have are: {_able(whole, catalogue)}. Or take the {part[:-1]} part "
+            "with --only."
+        ]
+    model = whole.part(part) if part else whole
+
+    tower = model.family.tower
+    if f"{tower}global_pool" in model.facts:
+        norms = [name for name in model.headers if name.startswith(f"{tower}norm.")]
+        dropped |= {part + name: "--global-pool has no use for it" for name in norms}
+        model = model.without(norms)
+        if not any(rule.slots[0].name == f"{tower}pool_norm.weight" for rule in table.rules):
+            objections.append(
+                f"{table.dialect} has no norm after the mean of the patches for a {model.family}. "
+                "Leave --global-pool out, or choose another target."
+            )
+    defaults = {tensor.name: (tensor, header) for tensor, header in _defaults(model, table)}
+    model = model.holding({name: header for name, (_, header) in defaults.items()})
+
+    homeless = dict(_homeless(model, table))
+    dropped |= {part + name: reason for name, reason in homeless.items()}
+    needed: dict[str, str] = {}  # The first tensor of each slot.
+    for header in (model.headers[name] for name in homeless):
+        if not header.slot.spare:
+            needed.setdefault(header.slot.name, header.origin)
+    objections += [
+        f"{table.dialect} has no place for {origin!r}, and without it the model would "
+        "compute something else. Choose another target."
+        for origin in needed.values()
+    ]
+    model = model.without(homeless)
+    missing = list(islice(table.missing(model), _MOST_COUNTED))
+    objections += len(missing) * [
+        f"{table.dialect} needs {listing(missing)}, which this model lacks. Choose another target."
+    ]
+    generated = [tensor for name, (tensor, _) in defaults.items() if name not in homeless]
+    fit = Fit(source, table, model, part=part, dropped=dropped, generated=generated)
+    return fit, [*objections, *refusals(model, table)]
+
+
+def _homeless(model: Model, table: Table) -> Iterator[tuple[str, str]]:
+    """The tensors that the table does not write, with the reason."""
+    writers = table.writers(model)
+    # The settings under which a rule that is idle now would write.
+    switches = {
+        slot.name: term.removeprefix(table.family.tower or "")
+        for rule in table.rules
+        for term in rule.condition.when
+        for slot in rule.slots
+        if "=" in term
+    }
+    for name, header in model.headers.items():
+        slot = header.slot
+        lost = [each for each in slot.follows if each in model.headers and each not in writers]
+        if slot.name in switches and slot.name not in writers:
+            yield name, f"{table.dialect} takes it only with --set {switches[slot.name]}"
+        elif slot.name not in writers:
+            yield name, f"{table.dialect} has no place for it"
+        elif lost:
+            yield name, f"it needs {model.headers[lost[0]].origin}, which is left out"
+
+
+def _defaults(model: Model, table: Table) -> Iterator[tuple[Tensor, Header]]:
+    for rule in table.rules:
+        if not (
+            rule.default and rule.condition.holds(model) and rule.default.condition.holds(model)
+        ):
+            continue
+        for index in rule.indices(model):
+            for name, slot in zip(rule.canonical_names(index), rule.slots, strict=True):
+                shape = tuple(model.facts.get(size, 0) for size in slot.sizes)
+                if name not in model.headers and all(
+                    type(size) is int and size > 0 for size in shape
+                ):
+                    array = computed.filled(rule.default.value, model.weight_dtype, shape)
+                    reason = f"all {rule.default.value:g}, as a new model has it"
+                    tensor = Tensor(name, array, (), generated=reason)
+                    yield tensor, Header.of(tensor, slot, index)

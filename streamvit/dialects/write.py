@@ -1,0 +1,128 @@
+"""The stage from canonical tensors to a dialect's, with the constants that its consumer needs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from streamvit.dialects.layout import pad
+from streamvit.dialects.read import Detected, to_canonical
+from streamvit.dialects.table import Rule, Table
+from streamvit.errors import Error
+from streamvit.ledger import Ledger
+from streamvit.models import patterns, positions
+from streamvit.models.model import Facts, Model, within
+from streamvit.tensor import Tensor, computed, stages
+from streamvit.tensor.arrays import Array
+from streamvit.tensor.dtypes import DType
+
+_FLASH_HEAD_WIDTHS = (8, 16, 32, 64, 128)
+
+
+def write(
+    tensors: Iterable[Tensor], model: Model, table: Table, dtype: DType | None
+) -> Iterator[Tensor]:
+    """The table must have a place for every tensor. `dtype` is for the constants."""
+    writers = table.writers(model)
+    rules: dict[str, Rule] = {}
+
+    def members() -> Iterator[stages.Member]:
+        for tensor in tensors:
+            header = model.headers[tensor.name]
+            rule = writers[header.slot.name]
+            name = patterns.spell(rule.pattern, header.index)
+            if rules.setdefault(name, rule) is not rule or rule.is_stacked:
+                raise Error(f"{table.dialect} has more than one tensor for {name!r}. Correct it.")
+            yield stages.Member(tensor, name, rule.slots.index(header.slot), len(rule.slots))
+
+    for tensor in stages.fuse(members()):
+        yield _rearrange(tensor, rules[tensor.name], model)
+    yield from _constants(model, table, dtype or model.weight_dtype)
+
+
+def add_unmapped(
+    tensors: Iterable[Tensor], source: Detected, keep: bool, ledger: Ledger
+) -> Iterator[Tensor]:
+    """After the others, those that have no canonical form and stay under their own names."""
+    yield from tensors
+    yield from source.kept
+    for tensor in source.unmapped:
+        if keep:
+            ledger.kept.append(tensor.name)
+            yield tensor
+        else:
+            ledger.drop(tensor, "no rule knows it")
+
+
+def resize_in_place(
+    tensors: Iterable[Tensor], source: Detected, model: Model, method: str
+) -> Iterator[Tensor]:
+    """Without a target, the positions alone go through canonical form, and keep their names."""
+    origins = {model.headers[name].origin for name in positions.resized_names(source.model, model)}
+    for tensor in tensors:
+        match tensor.origin in origins and source.find(tensor.name):
+            case (Rule() as rule, index):
+                parts = to_canonical(tensor, rule, index)
+                resized = list(positions.resize(parts, source.model, model, method))
+                yield _rearrange(stages.join(tensor.name, resized), rule, model)
+            case _:
+                yield tensor
+
+
+def _rearrange(tensor: Tensor, rule: Rule, model: Model) -> Tensor:
+    if rule.padding and rule.padding.condition.holds(model):
+        tensor = pad(tensor, rule.padding.axis, rule.padding.sizes)
+    if rule.layout is None:
+        return tensor
+    facts = within(rule.scope, model.facts)
+    return rule.layout.apply(tensor, {name: n for name, n in facts.items() if type(n) is int})
+
+
+def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
+    for constant in table.constants:
+        if not constant.condition.holds(model):
+            continue
+        try:
+            facts = within(constant.scope, model.facts)
+            array = OPERATIONS[constant.operation](facts, dtype)
+        except KeyError as error:
+            raise Error(
+                f"{table.dialect} makes {constant.pattern!r} from the model's {error.args[0]}, "
+                "which is not known. Give its rule a `when`."
+            ) from None
+        if array is not None:
+            count = model.depth(constant.scope) if patterns.INDEX in constant.pattern else 1
+            for index in range(count):
+                name = patterns.spell(constant.pattern, index)
+                yield Tensor(name, array, (), generated=f"a constant that {table.dialect} needs")
+
+
+def _batch_of_zero_tokens(facts: Facts, dtype: DType) -> Array:
+    return computed.filled(0, dtype, (facts["batch"], 1, facts["width"]))
+
+
+def _flash_attention_offsets(facts: Facts, dtype: DType) -> Array | None:
+    """Where each image's tokens start, if AITemplate chooses flash attention.
+
+    It is an error to give AITemplate a constant that it does not use.
+    """
+    batch, tokens = facts["batch"], facts["sequence"]
+    if tokens % 2 == 0:
+        if tokens >= 512 and batch <= 2:
+            return None
+        if "heads" not in facts:
+            raise Error(
+                f"With {tokens} tokens, AITemplate's constants depend on the number of heads, "
+                "which the weights do not show. Give it with --heads."
+            )
+        if facts["head_width"] not in _FLASH_HEAD_WIDTHS:
+            return None
+    if batch * tokens >= 1 << 31:
+        raise Error(f"A batch of {batch} has too many tokens for 32 bits. Choose a smaller one.")
+    return computed.held(np.arange(batch + 1, dtype=np.int32) * tokens)
+
+
+# From the model's facts and the dtype of its weights. None where the target wants no such tensor.
+OPERATIONS: Mapping[str, Callable[[Facts, DType], Array | None]] = {
+    "batch-of-zero-tokens": _batch_of_zero_tokens,
+    "flash-attention-offsets": _flash_attention_offsets,
+}

@@ -1,0 +1,139 @@
+"""The one loop: cut tensors into slabs, hand them to a sink, and verify the source's checksums."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from math import inf
+from typing import Any, TypeVar
+
+from streamvit.engine.budget import Budget
+from streamvit.engine.plan import Unit
+from streamvit.engine.sinks import Sink, Slab
+from streamvit.engine.workers import Workers
+from streamvit.errors import DamagedError
+from streamvit.io.files import Checksum, checksums_of
+from streamvit.io.workspace import Buffer
+from streamvit.tensor import boxes, overflow_error
+from streamvit.tensor.kernels import CastOverflowError
+from streamvit.tensor.reader import Reader
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    done: int
+    total: int
+    tensor: str
+    resumed: int = 0  # The part of `done` that is an earlier run's.
+
+
+OnProgress = Callable[[Progress], None]
+
+
+def ignore(progress: Progress) -> None:
+    pass
+
+
+class _SlabOverflowError(Exception):
+    """Its message needs a pass over the whole tensor, once the threads have stopped."""
+
+    def __init__(self, slab: Slab) -> None:
+        self.slab = slab
+
+
+def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -> None:
+    done, total = sink.resumed, sum(tensor.nbytes for tensor in sink.sides[0])
+    workers = Workers(budget, sink.allocate)
+    readers = [
+        Reader({each.name: each.array for each in side}, sink.scratch_folder, workers.stopping)
+        for side in sink.sides
+    ]
+
+    def take(slab: Slab, memory: Buffer) -> Result:
+        try:
+            with slab.turn or nullcontext():
+                return sink.take(slab, memory)
+        except CastOverflowError:
+            raise _SlabOverflowError(slab) from None
+
+    try:
+        with ExitStack() as stack:
+            sections = stack.enter_context(closing(sink.sections()))
+            for reader in readers:
+                stack.enter_context(reader)
+            # The workers come last, so that they stop before anything closes under them.
+            stack.enter_context(workers)
+            checksums = _Checksums(sink, readers, workers)
+            for units in sections:
+                for slab, outcome in workers.in_order(take, _slabs(units, sink, readers, workers)):
+                    result = outcome.result()
+                    checksums.reach(slab.tensor.name)
+                    sink.record(slab, result)
+                    done += slab.size
+                    on_progress(Progress(done, total, slab.tensor.name, sink.resumed))
+            checksums.finish()
+    except _SlabOverflowError as overflow:
+        tensors = overflow.slab.unit.tensors
+        raise overflow_error(tensors, sink.scratch_folder, sink.overflow_remedy) from None
+
+
+def _slabs(
+    units: Iterable[Unit], sink: Sink[Result], readers: Sequence[Reader], workers: Workers
+) -> Iterator[Slab]:
+    for unit in units:
+        first = unit.tensors[0]
+        capacity = sink.slab_size // sum(tensor.dtype.size for tensor in unit.tensors)
+        fast_axis = min(tensor.array.fast_axis for tensor in unit.tensors)
+        takes_turns = any(reader.takes_turns(first.name) for reader in readers)
+        for box in boxes.tiles(first.shape, capacity, fast_axis, unit.box):
+            yield Slab(unit, box, readers, workers.next_turn() if takes_turns else None)
+
+
+class _Checksums:
+    """Each is a job for the workers, which starts when the loop has come far enough.
+
+    A local file is read a second time, from the first tensor that the checksum covers. A remote
+    one must not be, so there it waits for the last, and is put together from what was fetched.
+    """
+
+    def __init__(self, sink: Sink[Any], readers: Sequence[Reader], workers: Workers) -> None:
+        self._sink = sink
+        self._workers = workers
+        self._places: dict[str, int] = {}
+        self._running: deque[Future[None]] = deque()
+        due: dict[Checksum, tuple[int, Reader]] = {}
+        for place, tensors in enumerate(zip(*sink.sides, strict=True)):
+            self._places[tensors[0].name] = place
+            for tensor, reader in zip(tensors, readers, strict=True):
+                for checksum in checksums_of(tensor.array.storages()):
+                    if checksum.file.is_remote:
+                        due[checksum] = place + 1, reader
+                    else:
+                        due.setdefault(checksum, (0 if sink.checksums_first else place, reader))
+        self._waiting = deque(islice(due.items(), sink.checksums_passed, None))
+        if sink.checksums_first:
+            self._advance(0, wait=True)
+
+    def reach(self, name: str) -> None:
+        """All tensors before this one have been taken."""
+        self._advance(self._places[name], wait=False)
+
+    def finish(self) -> None:
+        self._advance(inf, wait=True)
+
+    def _advance(self, place: float, *, wait: bool) -> None:
+        while self._waiting and self._waiting[0][1][0] <= place:
+            checksum, (_, reader) = self._waiting.popleft()
+            verify = partial(checksum.verify, self._workers.stopping.is_set, reader.fetcher)
+            self._running.append(self._workers.submit(verify))
+        while self._running and (wait or self._running[0].done()):
+            try:
+                self._running.popleft().result()
+            except DamagedError as error:
+                self._sink.on_damage(error)
+            self._sink.checksums_passed += 1

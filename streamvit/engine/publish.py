@@ -1,0 +1,190 @@
+"""What an output may replace, and how it appears under its name: whole, and on disk."""
+
+import errno
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamvit.engine import work_folder
+from streamvit.engine.journal import Journal
+from streamvit.engine.plan import Plan, check_unchanged, stamp_sources
+from streamvit.engine.work_folder import WorkFolder
+from streamvit.errors import Error, ExistsError, ExternalError, explaining
+from streamvit.io.system import sync_folder
+from streamvit.sizes import show_size
+
+# The entries of a folder that make up an older checkpoint.
+Older = Callable[[Path], Sequence[Path]]
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    older: Older | None  # None for one file. In a folder, what it does not list stays.
+    overwrite: bool
+    protected: Sequence[Path]
+
+    @property
+    def beside(self) -> Path:
+        """Where the work folder of one file, or of a new folder, lies."""
+        return self.path.parent / f".streamvit-{zlib.crc32(os.fsencode(self.path.name)):08x}"
+
+    def work_path(self) -> Path:
+        # A folder that exists may be a mount point, or be the only one that can be written.
+        is_inside = self.older is not None and self.path.is_dir()
+        return self.path / ".streamvit-00000000" if is_inside else self.beside
+
+
+def check_destination(destination: Destination, plan: Plan) -> None:
+    """Refuse what `publishing` would refuse, and touch nothing."""
+    with explaining(f"write {destination.path}"):
+        work = WorkFolder(destination.work_path())
+        nearest = _nearest_folder(work.path.parent)
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        _replaced(destination, plan)
+        _check_space(destination.path, nearest, work, plan)
+
+
+@contextmanager
+def publishing(destination: Destination, plan: Plan) -> Iterator[Journal]:
+    """The journal of a work folder for the plan's files. They are published if all ends well."""
+    output, stamps = destination.path, stamp_sources(plan)
+    with explaining(f"write {output}"):
+        path = destination.work_path()
+        if path != destination.beside:  # One beside is from before the folder existed.
+            _clear(destination.beside, output)
+        with _parents_of(path.parent), work_folder.locked(path, output) as work:
+            _replaced(destination, plan)
+            _check_space(output, work.path, work, plan)
+            with _keeping_sound_work(work):
+                yield Journal(work, plan, stamps)
+                check_unchanged(stamps)
+            _publish(destination, plan, work)
+            work.journal.unlink(missing_ok=True)
+
+
+def clear_work(destination: Destination) -> None:
+    """Remove what a run has left that was killed once its output was published."""
+    with explaining(f"write {destination.path}"):
+        for path in (destination.beside, destination.work_path()):
+            _clear(path, destination.path)
+
+
+def _clear(path: Path, output: Path) -> None:
+    if os.path.isdir(path):
+        with work_folder.locked(path, output) as stale:
+            stale.journal.unlink(missing_ok=True)
+
+
+def present_files(destination: Destination) -> list[Path]:
+    """Those that publishing would replace."""
+    output, older = destination.path, destination.older
+    entries = older(output) if older and output.is_dir() else [output]
+    return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
+
+
+@contextmanager
+def _keeping_sound_work(work: WorkFolder) -> Iterator[None]:
+    """A fault of the input would only come again. After any other, the next run goes on."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Error) and not isinstance(error, ExternalError):
+            work.journal.unlink(missing_ok=True)
+        elif work.holds_work():
+            error.add_note(f"The same command goes on from the work that is kept in {work.path}.")
+        raise
+
+
+def _publish(destination: Destination, plan: Plan, work: WorkFolder) -> None:
+    output = destination.path
+    replaced = _replaced(destination, plan)
+    for path in replaced:
+        with suppress(OSError):
+            shutil.copymode(path, work.new / path.name)
+    for folder in {(work.new / file.name).parent for file in plan} | {work.new}:
+        sync_folder(folder)
+    if work.path == destination.beside:
+        (work.new if destination.older else work.new / output.name).replace(output)
+        sync_folder(output.parent)
+    else:
+        work.swap([path.name for path in replaced], _entries(plan))
+
+
+def _entries(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(Path(file.name).parts[0] for file in plan))
+
+
+def _replaced(destination: Destination, plan: Plan) -> Sequence[Path]:
+    """What publishing would replace, if it may."""
+    output, older, protected = destination.path, destination.older, destination.protected
+    if not os.path.lexists(output):
+        return []
+    if older is None:
+        paths: Sequence[Path] = [output]
+        if output.exists() and not output.is_file():
+            raise Error(f"{output} exists, and is not a regular file. Choose another output.")
+    elif output.is_dir():
+        if any(map(output.samefile, {path.parent for path in protected})):
+            raise Error(f"{output} is the source's own folder. Choose another output.")
+        paths = older(output)
+        for path in sorted({output / name for name in _entries(plan)}.difference(paths)):
+            if os.path.lexists(path):
+                raise Error(f"{path} is in the way, and is no part of a checkpoint. Move it first.")
+    else:
+        raise Error(f"{output} is not a folder. Name another, or end the name with a suffix.")
+
+    doomed = {_identity(path): path for path in paths if path.exists()}
+    for part in filter(Path.exists, protected):
+        for identity in doomed.keys() & map(_identity, [part, *part.resolve().parents]):
+            raise Error(
+                f"The output would replace {doomed[identity]}, which is the source. Choose another."
+            )
+    if paths and not destination.overwrite:
+        raise ExistsError(paths[0])
+    return paths
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _check_space(output: Path, disk: Path, work: WorkFolder, plan: Plan) -> None:
+    usage = shutil.disk_usage(disk)
+    size = sum(file.size for file in plan) - work.size_on_disk()
+    # Some network and FUSE file systems give no figures at all.
+    if usage.total and usage.free < size:
+        raise Error(
+            f"{output} needs {show_size(size)}, and its disk has {show_size(usage.free)} free. "
+            "Free some space, or write to another disk."
+        )
+
+
+def _nearest_folder(home: Path) -> Path:
+    nearest = next(filter(os.path.lexists, (home, *home.parents)), home)
+    if not nearest.is_dir():
+        raise Error(f"{nearest} is not a folder, so it cannot hold the output. Choose another.")
+    return nearest
+
+
+@contextmanager
+def _parents_of(home: Path) -> Iterator[None]:
+    """Make the missing folders down to `home`, and take them back after a failure."""
+    chain = [home, *home.parents]
+    missing = chain[: chain.index(_nearest_folder(home))]
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        for folder in missing:
+            sync_folder(folder.parent)
+        yield
+    except BaseException:
+        for folder in missing:
+            with suppress(OSError):
+                folder.rmdir()
+        raise

@@ -1,0 +1,81 @@
+"""A sink is where slabs go. Each kind is one module here, and `engine/loop.py` feeds them all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from streamvit.engine.plan import Unit
+from streamvit.engine.workers import Turn
+from streamvit.errors import DamagedError
+from streamvit.io.workspace import Buffer, allocate
+from streamvit.tensor import Tensor, boxes
+from streamvit.tensor.boxes import Box
+from streamvit.tensor.device import Device
+from streamvit.tensor.reader import Reader
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Slab:
+    """A box of a unit, of a few MiB."""
+
+    unit: Unit
+    box: Box
+    readers: Sequence[Reader]  # One for each of the unit's tensors.
+    turn: Turn | None  # Slabs that share the decoder, or a scratch file, read one after another.
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.unit.tensors[0]
+
+    @property
+    def size(self) -> int:
+        return prod(boxes.shape_of(self.box)) * self.tensor.dtype.size
+
+    def read(self, memory: Buffer, device: Device | None = None) -> list[Buffer]:
+        """The bits of the box in each tensor. It ends its turn, so the rest is done in parallel."""
+        found = []
+        for tensor, reader in zip(self.unit.tensors, self.readers, strict=True):
+            array, workspace = tensor.array.crop(self.box), reader.workspace(tensor.name, memory)
+            bits, rest = workspace.carve(array.shape, array.dtype.carrier)
+            if device:
+                device.read(array, bits, rest)
+            else:
+                array.read(bits, rest)
+            found.append(bits)
+            memory = rest.memory
+        if self.turn:
+            self.turn.end()
+        return found
+
+
+class Sink(ABC, Generic[Result]):
+    sides: Sequence[Sequence[Tensor]]  # The tensors in their order: one series, or two to compare.
+    slab_size: int
+    scratch_folder: Path | None = None  # None for the system's own.
+    resumed = 0  # The bytes that an earlier run has moved.
+    checksums_passed = 0  # The first so many of the source's own. The loop counts on from here.
+    checksums_first = False  # Must those of local files pass before the first slab is taken?
+    overflow_remedy = ""
+
+    @abstractmethod
+    def sections(self) -> Generator[Iterable[Unit], None, None]:
+        """The work, such as a file at a time. Each is finished before the next is asked for."""
+
+    @abstractmethod
+    def take(self, slab: Slab, memory: Buffer) -> Result:
+        """Put the slab where it goes. Several threads do so at once, each with its own memory."""
+
+    def record(self, slab: Slab, result: Result) -> None:
+        """On the caller's thread and in order, once this slab and all before it are taken."""
+
+    def allocate(self, size: int) -> Buffer:
+        return allocate(size)
+
+    def on_damage(self, error: DamagedError) -> None:
+        """One of the source's checksums does not match."""
+        raise error

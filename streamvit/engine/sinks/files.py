@@ -1,0 +1,200 @@
+"""The sink that fills the planned files from where the journal says, and marks the way in it."""
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from streamvit.engine import plan
+from streamvit.engine.budget import Budget
+from streamvit.engine.journal import Journal, Mark
+from streamvit.engine.sinks import Sink, Slab
+from streamvit.io import system
+from streamvit.io.system import write_at, write_rows
+from streamvit.io.workspace import Buffer, allocate
+from streamvit.sizes import KIB
+from streamvit.tensor import boxes
+from streamvit.tensor.device import Device
+from streamvit.tensor.reader import stored_bytes
+
+_STEPS_AHEAD = 8
+_PAGE = 4096
+_SMALLEST_WINDOW = 32 * KIB  # Less is quicker to read than to map.
+
+
+class FileSink(Sink[int]):
+    """A slab's result is its share of its tensor's CRC-32, which is the XOR of all the shares."""
+
+    def __init__(self, journal: Journal, budget: Budget, device: Device | None) -> None:
+        self._journal = journal
+        self._budget = budget
+        self._device = device
+        self._start = start = journal.begin()
+        files = journal.plan
+        self.sides = [list(plan.tensors_of(files))]
+        self.slab_size = budget.slab
+        self.scratch_folder = journal.folder.new
+        self.checksums_passed = start.checksums
+        self.resumed = sum(tensor.nbytes for tensor in plan.tensors_of(files[: start.file]))
+        self.resumed += sum(unit.size for unit in islice(files[start.file].units(), start.units))
+        self._unmarked_bytes = 0
+
+    def allocate(self, size: int) -> Buffer:
+        return self._device.allocate(size) if self._device else allocate(size)
+
+    def sections(self) -> Generator[Iterable[plan.Unit], None, None]:
+        for number, file in islice(enumerate(self._journal.plan), self._start.file, None):
+            start = self._start if number == self._start.file else Mark(number)
+            path = self._journal.folder.new / file.name
+            path.parent.mkdir(exist_ok=True)
+            with _Writer(path, self._budget.unwritten, resuming=start.units > 0) as writer:
+                self._begin(number, writer, start)
+                yield islice(file.units(), start.units, None)
+                for offset, late in file.late:
+                    writer.write(offset, late.render(self._crcs))
+                writer.sync()
+
+    def _begin(self, number: int, writer: "_Writer", start: Mark) -> None:
+        file = self._journal.plan[number]
+        self._number, self._writer, self._wants_crcs = number, writer, bool(file.late)
+        self._extents = {each.tensor.name: each.extents for each in file.placements}
+        self._crcs = defaultdict(int, start.crcs)
+        self._unmarked_crcs: dict[str, int] = {}
+        self._unit: plan.Unit | None = None
+        writer.reserve(file.size)
+        for offset, literal in file.literals:
+            writer.write(offset, literal)
+
+    def take(self, slab: Slab, memory: Buffer) -> int:
+        # For a CRC, our own code would have to touch the window.
+        if not self._wants_crcs and self._write_windows(slab):
+            return 0
+        [bits] = slab.read(memory, self._device)
+        return self._write_bits(slab, bits)
+
+    def record(self, slab: Slab, result: int) -> None:
+        name = slab.tensor.name
+        if slab.unit is not self._unit and self._unmarked_bytes >= plan.UNIT:
+            self._writer.sync()
+            mark = Mark(self._number, slab.unit.number, self.checksums_passed, self._unmarked_crcs)
+            self._journal.record(mark)
+            self._unmarked_bytes, self._unmarked_crcs = 0, {}
+        self._unit = slab.unit
+        self._unmarked_bytes += slab.size
+        if self._wants_crcs:
+            self._crcs[name] = self._unmarked_crcs[name] = self._crcs[name] ^ result
+        starts, _ = next(_byte_runs(slab))
+        self._writer.complete_to(next(self._extents[name].spans(starts[0], 1)).start)
+
+    def _write_windows(self, slab: Slab) -> bool:
+        """Bytes that pass unchanged go straight from the mapped source. False if these cannot."""
+        if slab.size < _SMALLEST_WINDOW:
+            return False
+        starts, width = next(_byte_runs(slab))
+        stretches = stored_bytes(slab.tensor.array.crop(slab.box)) if width == slab.size else None
+        if not stretches or any(file.is_remote for file, _ in stretches):
+            return False
+        position, step = starts[0], self._budget.window
+        for file, span in stretches:
+            for part in (span[start : start + step] for start in range(0, len(span), step)):
+                if not self._write_window(slab, position, file.window(part)):
+                    return False
+                position += len(part)
+        return True
+
+    def _write_window(self, slab: Slab, start: int, window: memoryview | None) -> bool:
+        if window is None:
+            return False
+        try:
+            self._write_run(slab, start, window)
+        except OSError as error:
+            # The source has shrunk under the window, or its disk fails. A read will say which.
+            if error.errno == errno.EFAULT:
+                return False
+            raise
+        return True
+
+    def _write_bits(self, slab: Slab, bits: Buffer) -> int:
+        extents = self._extents[slab.tensor.name]
+        share, rest = 0, bits.reshape(-1).view(np.uint8)
+        for starts, width in _byte_runs(slab):
+            count = len(starts)
+            rows, rest = rest[: count * width].reshape(count, width), rest[count * width :]
+            if offsets := extents.locate_rows(starts, width):
+                self._writer.write_rows(offsets, rows)
+            else:
+                for start, row in zip(starts, rows, strict=True):
+                    self._write_run(slab, start, row.data)
+            if self._wants_crcs:
+                share ^= _shift(_crc_of_rows(rows, starts.step), extents.size - starts[-1] - width)
+        return share
+
+    def _write_run(self, slab: Slab, start: int, data: memoryview) -> None:
+        """`start` counts the tensor's bytes, which a format may have cut into several pieces."""
+        for offset, part in self._extents[slab.tensor.name].locate(start, len(data)):
+            self._writer.write(offset, data[part])
+
+
+def _byte_runs(slab: Slab) -> Iterator[tuple[range, int]]:
+    """Where it lies in its tensor's bytes: series of evenly spaced starts, and their length."""
+    size = slab.tensor.dtype.size
+    for starts, length in boxes.runs(slab.tensor.shape, slab.box):
+        yield range(starts.start * size, starts.stop * size, starts.step * size), length * size
+
+
+def _crc_of_rows(rows: Buffer, step: int) -> int:
+    crc = 0
+    for each in list(map(zlib_ng.crc32, rows)):
+        crc = zlib_ng.crc32_combine(crc, each, step)
+    return crc
+
+
+def _shift(crc: int, following: int) -> int:
+    return zlib_ng.crc32_combine(crc, 0, following)
+
+
+class _Writer:
+    """One output file: written at any offset from any thread, and sent to disk as it grows."""
+
+    def __init__(self, path: Path, unwritten: int, *, resuming: bool) -> None:
+        """About `unwritten` bytes may wait for the disk."""
+        self._step = max(unwritten // _STEPS_AHEAD // _PAGE, 1) * _PAGE
+        if not resuming:
+            path.unlink(missing_ok=True)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        self._sent = self._settled = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._descriptor)
+
+    def reserve(self, size: int) -> None:
+        system.reserve(self._descriptor, size)
+        os.ftruncate(self._descriptor, size)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        write_at(self._descriptor, offset, data)
+
+    def write_rows(self, offsets: range, rows: Buffer) -> None:
+        write_rows(self._descriptor, offsets, rows)
+
+    def complete_to(self, offset: int) -> None:
+        """Say that the file is written up to `offset`. This waits while the disk is far behind."""
+        offset -= offset % self._step
+        if offset > self._sent:
+            system.start_write_back(self._descriptor, self._sent, offset)
+            self._sent = offset
+        if (behind := offset - _STEPS_AHEAD * self._step) > self._settled:
+            system.finish_write_back(self._descriptor, self._settled, behind)
+            self._settled = behind
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)

@@ -1,0 +1,46 @@
+"""The sink that fills the parameters and buffers of a live torch module, where they are."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+from streamvit.engine.budget import Budget
+from streamvit.engine.plan import Unit
+from streamvit.engine.sinks import Sink, Slab
+from streamvit.io.workspace import Buffer, allocate
+from streamvit.sizes import MIB
+from streamvit.tensor import Tensor, boxes
+from streamvit.tensor.device import Device
+
+# One thread, so that of two names for a tied parameter the later prevails, as in torch.
+BUDGET = Budget(threads=1, slab=4 * MIB, peak=0, unwritten=0)
+
+
+class ModuleSink(Sink[None]):
+    """`places` are the torch tensors to fill, by name. They have the tensors' shapes and dtypes."""
+
+    # A slab goes straight to its place, and the device cuts it into pieces that overlap in time.
+    slab_size = 128 * MIB
+    checksums_first = True  # A refusal must leave the module as it was.
+    overflow_remedy = "Build the model in a wider dtype."
+
+    def __init__(self, tensors: Sequence[Tensor], places: Mapping[str, Any]) -> None:
+        self.sides = [tensors]
+        self._places = places
+        self._devices = {name: Device(name) for name in {each.device for each in places.values()}}
+
+    def allocate(self, size: int) -> Buffer:
+        """Pinned, if any of it goes to a GPU."""
+        gpu = next((each for name, each in self._devices.items() if name.type == "cuda"), None)
+        return gpu.allocate(size) if gpu else allocate(size)
+
+    def sections(self) -> Generator[Iterable[Unit], None, None]:
+        for device in self._devices.values():
+            device.wait()  # The caller's stream may still be at work on the parameters.
+        tensors = enumerate(self.sides[0])
+        yield (Unit((each,), boxes.whole(each.shape), number) for number, each in tensors)
+
+    def take(self, slab: Slab, memory: Buffer) -> None:
+        tensor, place = slab.tensor, self._places[slab.tensor.name]
+        workspace = slab.readers[0].workspace(tensor.name, memory)
+        out = place.detach()[boxes.as_index(slab.box)]
+        self._devices[place.device].fill(tensor.array.crop(slab.box), out, workspace)

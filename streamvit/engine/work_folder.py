@@ -1,0 +1,150 @@
+"""The hidden folder in which an output is made, and the swap that brings its files out.
+
+It lies on the output's own file system. Its name is fixed and it is locked, so two runs cannot
+mix, and a run finds what a killed one left.
+
+In a folder that exists, several entries must change together. The older ones first move into
+`current`, and each leaves a link to there in its place. The new ones then become `current` in one
+step, and move out. So whenever the run is killed, the folder reads as one whole checkpoint, and
+to move out what `current` holds puts it right. A file system without links, or that cannot
+exchange two names, takes the same steps, and meanwhile shows entries as missing, never as mixed.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamvit.errors import Error, TransientError
+from streamvit.io import system
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    path: Path
+
+    @property
+    def new(self) -> Path:
+        return self.path / "new"
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "lock"
+
+    def holds_work(self) -> bool:
+        return self.journal.is_file() and any(path.exists() for path in self.new.glob("*"))
+
+    def size_on_disk(self) -> int:
+        return sum(path.lstat().st_blocks * 512 for path in self.new.rglob("*"))
+
+    def tidy(self) -> None:
+        """Remove all but the work that a later run can go on with."""
+        self._settle()
+        kept = {self.lock, self.journal, self.new} if self.holds_work() else {self.lock}
+        for path in sorted(self.path.iterdir()):
+            if path.is_symlink() or (path not in kept and not path.is_dir()):
+                path.unlink()
+            elif path not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def swap(self, leaving: Sequence[str], arriving: Sequence[str]) -> None:
+        """The entry that lists the others must be the first to leave and the last to arrive."""
+        home, current, coming = self.path.parent, self.path / "current", self.path / "next"
+        current.mkdir()
+        system.sync_folder(self.path)
+        for name in leaving:
+            self._leave_link(current / name)
+            _move(home / name, current / name)
+        for name in set(arriving).difference(leaving):
+            self._leave_link(home / name)
+        # Out of `new` first, or the journal would come to vouch for the older entries there.
+        self.new.rename(coming)
+        for folder in (current, home, self.path):
+            system.sync_folder(folder)
+        if not system.exchange(current, coming):
+            current.rename(self.path / "old")
+            coming.rename(current)
+        system.sync_folder(self.path)
+        self._move_out(arriving)
+
+    def _settle(self) -> None:
+        """Finish or undo a swap that broke off."""
+        self._settle_version_1()
+        current, coming = self.path / "current", self.path / "next"
+        if (self.path / "old").exists() and coming.exists() and not current.exists():
+            coming.rename(current)
+        if current.is_dir():
+            places = (self.path.parent / name for name in sorted(os.listdir(current)))
+            vacant = [
+                each for each in places if self._is_our_link(each) or not os.path.lexists(each)
+            ]
+            self._move_out(each.name for each in vacant)
+
+    def _move_out(self, names: Iterable[str]) -> None:
+        home = self.path.parent
+        for name in names:
+            _move(self.path / "current" / name, home / name)
+        for path in filter(self._is_our_link, sorted(home.iterdir())):
+            path.unlink()  # It leads nowhere: the checkpoint that stays has no such entry.
+        system.sync_folder(home)
+
+    def _leave_link(self, path: Path) -> None:
+        with suppress(OSError):
+            path.symlink_to(Path(self.path.name, "current", path.name))
+
+    def _is_our_link(self, path: Path) -> bool:
+        return path.is_symlink() and path.readlink() == Path(self.path.name, "current", path.name)
+
+    def _settle_version_1(self) -> None:
+        """Version 0.1 had links for `current` and `next`, or else a record of its renames."""
+        home, record = self.path.parent, self.path / "swap.json"
+        if record.exists():
+            leaving, arriving = json.loads(record.read_text())
+            moves = [(home / Path(name).name, self.new) for name in reversed(arriving)]
+            moves += [(self.path / "old" / Path(name).name, home) for name in reversed(leaving)]
+            for path, folder in moves:
+                if os.path.lexists(path) and not os.path.lexists(folder / path.name):
+                    path.rename(folder / path.name)
+            system.sync_folder(home)
+            record.unlink()
+        links = [path for path in (self.path / "next", self.path / "current") if path.is_symlink()]
+        if links and not any(map(self._is_our_link, home.iterdir())):
+            for link in links:
+                link.unlink()
+
+
+def _move(origin: Path, destination: Path) -> None:
+    """If one of our links is in the way, the two trade places, so that neither name is missing."""
+    if not (os.path.lexists(destination) and system.exchange(origin, destination)):
+        destination.unlink(missing_ok=True)
+        origin.rename(destination)
+
+
+@contextmanager
+def locked(path: Path, output: Path) -> Iterator[WorkFolder]:
+    busy = TransientError(
+        f"Another run is writing {output}. Wait for it, or choose another output."
+    )
+    folder = WorkFolder(path)
+    path.mkdir(exist_ok=True)
+    if path.is_symlink():
+        raise Error(f"{path} is a link, where streamvit needs a folder of its own. Remove it.")
+    with folder.lock.open("ab") as lock:
+        # Without a link, its owner removed it a moment ago.
+        if not system.try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_nlink == 0:
+            raise busy
+        try:
+            folder.tidy()
+            yield folder
+        finally:
+            folder.tidy()
+            folder.lock.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.rmdir()

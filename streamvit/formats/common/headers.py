@@ -1,0 +1,114 @@
+"""From what a header claims to an array, with the checks that every reader makes on the way."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO
+
+from streamvit.errors import Error
+from streamvit.formats import Entry, TextArrayError
+from streamvit.io import limits
+from streamvit.io.compression import Blob
+from streamvit.io.files import File, Seekable
+from streamvit.io.remote.paths import Location
+from streamvit.tensor.arrays import Adjusted, Array, Strided
+from streamvit.tensor.dtypes import BY_NAME, DType
+
+# NumPy's spellings, such as "<f4", which .npy, pickle and zarr all use: the byte order, the
+# kind's initial and the size.
+NUMPY_CODES = {
+    dtype: f"{'|' if dtype.size == 1 else '<'}{dtype[0]}{dtype.size}"
+    for dtype in DType
+    if dtype.is_in_numpy
+}
+
+# NumPy stores bfloat16 as two bytes of no type, and JAX's loaders read those as bfloat16.
+_NUMPY_DTYPES = (
+    {code[1:]: dtype for dtype, code in NUMPY_CODES.items()} | BY_NAME | {"V2": DType.BFLOAT16}
+)
+
+
+def bounded(source: object, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """A branch's key is stored once, and is a part of every name below it."""
+    count = limits.Tally(source, "entries", limits.MOST_ENTRIES_IN_ALL)
+    letters = limits.Tally(source, "characters in its names", limits.MOST_LETTERS_IN_ALL)
+    for entry in entries:
+        limits.check_depth(source, len(entry.keys))
+        count.add(1)
+        letters.add(sum(map(len, entry.keys)) + len(entry.keys))
+        yield entry
+
+
+def take(file: File, stream: BinaryIO, count: int) -> bytes:
+    taken = stream.read(count)
+    if len(taken) < count:
+        raise file.damaged("it is truncated, or a length in it is wrong")
+    return taken
+
+
+def skip(data: Seekable, stream: BinaryIO, count: int) -> Seekable:
+    """The next `count` bytes of a stream over `data`, left unread."""
+    skipped = data.part(stream.tell(), count)
+    stream.seek(count, os.SEEK_CUR)
+    return skipped
+
+
+def path_inside(folder: Location, name: object, named_by: File) -> Location:
+    """The name is checked as text. Links are followed: the Hub's cache is made of them."""
+    if isinstance(name, str) and name.isprintable():
+        path = PurePosixPath(name.replace("\\", "/"))
+        if not path.is_absolute() and ".." not in path.parts:
+            return folder / name
+    raise Error(f"{named_by} names {name!r}, which is not a file inside its folder. Correct it.")
+
+
+def check_shape(file: File, name: str, dtype: DType, shape: Sequence[Any]) -> None:
+    limits.check_limit(file, f"axes in {name!r}", len(shape), limits.MOST_AXES)
+    # An empty tensor's other sizes are bounded by nothing else.
+    if not all(map(is_count, shape)) or prod(filter(None, shape)) * dtype.size >= 1 << 63:
+        raise file.damaged(f"{name!r} has an impossible shape")
+
+
+def dense(
+    name: str,
+    dtype: DType,
+    shape: Sequence[int],
+    data: Blob,
+    *,
+    fortran_order: bool = False,
+    big_endian: bool = False,
+) -> Array:
+    """An array that fills its data, once its shape and that data's size are known to agree."""
+    check_shape(data.file, name, dtype, shape)
+    if (needed := prod(shape) * dtype.size) != data.size:
+        raise data.file.damaged(
+            f"{name!r} is {dtype} {list(shape)}, which takes {needed:,} bytes, "
+            f"but it has {data.size:,}"
+        )
+    storage = Adjusted(data, dtype, "swap bytes") if big_endian else data
+    if not fortran_order:
+        return Strided.in_c_order(storage, dtype, tuple(shape))
+    backwards = Strided.in_c_order(storage, dtype, tuple(reversed(shape)))
+    return backwards.permute(tuple(reversed(range(len(shape)))))
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def unknown_dtype(file: File, name: str, dtype: object) -> Error:
+    return Error(
+        f"{name!r} in {file} has the dtype {dtype!r}, which streamvit does not read. "
+        "Save it again in an ordinary float or integer type."
+    )
+
+
+def numpy_dtype(file: File, name: str, spelling: object) -> tuple[DType, bool]:
+    """The dtype for a code or a name, and whether it is stored big-endian."""
+    if isinstance(spelling, str) and re.fullmatch(r"[<>|][US]\d+", spelling):
+        raise TextArrayError(f"{name!r} in {file} holds text, where numbers are expected.")
+    if not (isinstance(spelling, str) and spelling.lstrip("<>|=") in _NUMPY_DTYPES):
+        raise unknown_dtype(file, name, spelling)
+    return _NUMPY_DTYPES[spelling.lstrip("<>|=")], spelling.startswith(">")

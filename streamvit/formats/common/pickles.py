@@ -1,0 +1,281 @@
+"""Pickles, read without importing or calling anything, and assembled by hand.
+
+A pickle is a program for a stack machine. This machine only records what each instruction asks
+for: a class or function becomes a `Global`, and a call or a new object an `Instance`. Large
+payloads stay in the file.
+"""
+
+import pickle
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from streamvit.formats.common import headers
+from streamvit.io import limits
+from streamvit.io.files import Seekable
+
+_LONGEST_HELD = 4096  # Longer texts stay in the file, as all bytes do.
+_LONGEST_GLOBAL = 256
+MOST_INSTRUCTIONS = 20_000_000  # A distributed checkpoint takes about 100 for each tensor.
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    name: str  # With its module, as in "torch.FloatStorage".
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Instance:
+    maker: Any
+    arguments: Any = ()
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)  # Appended ones go under their numbers.
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Persistent:
+    """A reference to something outside the pickle, such as a torch storage."""
+
+    identity: Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Payload:
+    data: Seekable
+    is_utf8: bool
+
+
+@dataclass(frozen=True)
+class Pickle:
+    value: Any
+    persistent: list[Persistent]
+    end: int
+
+
+def load(data: Seekable, start: int = 0) -> Pickle:
+    with data.stream() as stream:
+        stream.seek(start)
+        machine = _Machine(data, stream)
+        try:
+            return Pickle(machine.run(), machine.persistent, stream.tell())
+        # An instruction that finds the stack, the memo or its operands not as it needs them.
+        except (LookupError, TypeError, ValueError):
+            raise data.file.damaged(
+                f"its pickle is not valid near byte {stream.tell():,}"
+            ) from None
+
+
+_BYTE, _WORD, _QUAD = struct.Struct("<B"), struct.Struct("<I"), struct.Struct("<Q")
+_CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False}
+_NUMBERS = {
+    pickle.BININT1: _BYTE,
+    pickle.BININT2: struct.Struct("<H"),
+    pickle.BININT: struct.Struct("<i"),
+    pickle.BINFLOAT: struct.Struct(">d"),
+}
+# Each with the field that gives its length, and its encoding. Latin-1 is for Python 2's strings.
+_SIZED = {
+    pickle.SHORT_BINUNICODE: (_BYTE, "utf-8"),
+    pickle.BINUNICODE: (_WORD, "utf-8"),
+    pickle.BINUNICODE8: (_QUAD, "utf-8"),
+    pickle.SHORT_BINSTRING: (_BYTE, "latin-1"),
+    pickle.BINSTRING: (_WORD, "latin-1"),
+    pickle.SHORT_BINBYTES: (_BYTE, None),
+    pickle.BINBYTES: (_WORD, None),
+    pickle.BINBYTES8: (_QUAD, None),
+    pickle.BYTEARRAY8: (_QUAD, None),
+}
+_TUPLES = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
+# A set is read as a list, since to hash a deeply nested tuple would overflow the C stack.
+_EMPTY: dict[bytes, Callable[[], Any]] = {
+    pickle.EMPTY_DICT: dict,
+    pickle.EMPTY_LIST: list,
+    pickle.EMPTY_SET: list,
+}
+
+
+class _Machine:
+    def __init__(self, data: Seekable, stream: BinaryIO) -> None:
+        self.persistent: list[Persistent] = []
+        self._data = data
+        self._stream = stream
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+
+    def run(self) -> Any:
+        instructions = limits.Tally(self._data.file, "instructions", MOST_INSTRUCTIONS)
+        while (code := self._take(1)) != pickle.STOP:
+            instructions.add(1)
+            if not self._change(code):
+                self._stack.append(self._make(code))
+        return self._stack.pop()
+
+    def _change(self, code: bytes) -> bool:
+        """Follow an instruction that makes no new value, if this is one."""
+        match code:
+            case pickle.BINPUT | pickle.LONG_BINPUT:
+                slot = self._number(_BYTE if code == pickle.BINPUT else _WORD)
+                self._memo[slot] = self._stack[-1]
+            case pickle.MEMOIZE:
+                self._memo[len(self._memo)] = self._stack[-1]
+            case pickle.MARK:
+                self._marks.append(len(self._stack))
+            case pickle.SETITEM | pickle.SETITEMS:
+                self._set_items(self._pop(2) if code == pickle.SETITEM else self._pop_marked())
+            case pickle.APPEND | pickle.APPENDS | pickle.ADDITEMS:
+                self._append(self._pop(1) if code == pickle.APPEND else self._pop_marked())
+            case pickle.BUILD:
+                state = self._stack.pop()
+                _expect(self._stack[-1], Instance).state = state
+            case pickle.POP:
+                self._stack.pop()
+            case pickle.POP_MARK:
+                self._pop_marked()
+            case pickle.PROTO | pickle.FRAME:
+                self._take(1 if code == pickle.PROTO else 8)
+            case pickle.READONLY_BUFFER:
+                pass
+            case _:
+                return False
+        return True
+
+    def _make(self, code: bytes) -> Any:
+        if code in _NUMBERS:
+            return self._number(_NUMBERS[code])
+        if code in _SIZED:
+            return self._sized(*_SIZED[code])
+        if code in _TUPLES:
+            return tuple(self._pop(_TUPLES[code]))
+        if code in _CONSTANTS:
+            return _CONSTANTS[code]
+        if code in _EMPTY:
+            return _EMPTY[code]()
+        match code:
+            case pickle.BINGET | pickle.LONG_BINGET:
+                return self._memo[self._number(_BYTE if code == pickle.BINGET else _WORD)]
+            case pickle.TUPLE | pickle.FROZENSET:
+                return tuple(self._pop_marked())
+            case pickle.REDUCE | pickle.NEWOBJ:
+                return Instance(*self._pop(2))
+            case pickle.NEWOBJ_EX:
+                maker, arguments, keywords = self._pop(3)
+                return Instance(maker, arguments, items=_expect(keywords, dict))
+            case pickle.OBJ:
+                maker, *arguments = self._pop_marked()
+                return Instance(maker, tuple(arguments))
+            case pickle.GLOBAL:
+                return Global(f"{self._line()}.{self._line()}")
+            case pickle.STACK_GLOBAL:
+                return Global(".".join(self._pop(2))[:_LONGEST_GLOBAL])
+            case pickle.BINPERSID:
+                self.persistent.append(Persistent(self._stack.pop()))
+                return self.persistent[-1]
+            case pickle.LONG1:
+                return int.from_bytes(self._take(self._number(_BYTE)), "little", signed=True)
+            case pickle.LONG4:
+                return self._sized(_WORD, None)  # Too large to be a size or an offset.
+            case pickle.INT:
+                return int(self._line())
+            case pickle.DUP:
+                return self._stack[-1]
+        raise ValueError(code)
+
+    def _set_items(self, flat: list[Any]) -> None:
+        target = self._stack[-1]
+        items = target.items if isinstance(target, Instance) else _expect(target, dict)
+        for key, value in zip(flat[::2], flat[1::2], strict=True):
+            items[_as_key(key)] = value
+
+    def _append(self, values: list[Any]) -> None:
+        target = self._stack[-1]
+        if isinstance(target, Instance):
+            target.items.update(enumerate(values, start=len(target.items)))
+        else:
+            _expect(target, list).extend(values)
+
+    def _pop(self, count: int) -> list[Any]:
+        return [self._stack.pop() for _ in range(count)][::-1]
+
+    def _pop_marked(self) -> list[Any]:
+        return self._pop(len(self._stack) - self._marks.pop())
+
+    def _sized(self, length_field: struct.Struct, encoding: str | None) -> str | Payload:
+        length = self._number(length_field)
+        if encoding and length <= _LONGEST_HELD:
+            return self._take(length).decode(encoding, "surrogatepass")
+        return Payload(headers.skip(self._data, self._stream, length), encoding == "utf-8")
+
+    def _number(self, layout: struct.Struct) -> Any:
+        return layout.unpack(self._take(layout.size))[0]
+
+    def _line(self) -> str:
+        return self._stream.readline(_LONGEST_HELD).decode().removesuffix("\n")
+
+    def _take(self, count: int) -> bytes:
+        return headers.take(self._data.file, self._stream, count)
+
+
+def _as_key(value: Any) -> Any:
+    """A tuple may be too deep to hash, and any number of large integers may have one hash."""
+    if isinstance(value, tuple):
+        return Instance(tuple, value)
+    return str(value) if isinstance(value, int) and value.bit_length() > 60 else value
+
+
+def _expect(value: Any, kind: type[Any]) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(kind)
+    return value
+
+
+# The pieces of a new pickle. The pickle module could only name classes that it has imported.
+FALSE = pickle.NEWFALSE
+EMPTY_DICT = pickle.EMPTY_DICT
+SETITEM = pickle.SETITEM
+STOP = pickle.STOP
+
+
+def protocol(version: int) -> bytes:
+    return pickle.PROTO + bytes([version])
+
+
+def text(value: str) -> bytes:
+    encoded = value.encode()
+    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+
+
+def count(value: int) -> bytes:
+    if value < 1 << 31:
+        return pickle.BININT + struct.pack("<i", value)
+    return pickle.LONG1 + b"\x08" + struct.pack("<q", value)
+
+
+def sequence(items: Iterable[bytes]) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+
+def dictionary(items: Iterable[tuple[str, bytes]]) -> bytes:
+    pairs = b"".join(text(key) + value for key, value in items)
+    return pickle.EMPTY_DICT + pickle.MARK + pairs + pickle.SETITEMS
+
+
+def reference(dotted_name: str) -> bytes:
+    module, _, name = dotted_name.rpartition(".")
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def call(dotted_name: str, *arguments: bytes) -> bytes:
+    return reference(dotted_name) + sequence(arguments) + pickle.REDUCE
+
+
+def call_around_bytes(dotted_name: str, arguments: bytes, size: int) -> tuple[bytes, bytes]:
+    """What goes before and after the `size` bytes of a last argument. It needs protocol 5."""
+    bytearray_head = pickle.BYTEARRAY8 + struct.pack("<Q", size)
+    before = reference(dotted_name) + pickle.MARK + arguments + bytearray_head
+    return before, pickle.TUPLE + pickle.REDUCE
+
+
+def persistent(*items: bytes) -> bytes:
+    return sequence(items) + pickle.BINPERSID

@@ -1,0 +1,308 @@
+"""A zarr array, of version 2 or 3, as a grid of lazy chunks.
+
+tensorstore decodes a chunk whole, and Orbax by default makes each array one chunk. So the usual
+codecs are streamed here, and only the others, such as blosc, are left to tensorstore.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from math import prod
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from streamvit.formats.common import headers
+from streamvit.io import compression, documents, limits
+from streamvit.io.compression import Blob, Encoded
+from streamvit.io.files import File, HeldBytes, Seekable
+from streamvit.io.workspace import bytes_of
+from streamvit.sizes import KIB, MIB, show_size
+from streamvit.tensor import boxes
+from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
+from streamvit.tensor.boxes import Shape
+from streamvit.tensor.dtypes import DType
+
+# From a key to its value.
+KeyValues = Callable[[str], Seekable | None]
+
+METADATA_NAMES = (".zarray", "zarr.json")
+
+_INDEX_ENTRY = struct.Struct("<2Q")
+_ABSENT = (1 << 64) - 1
+_CRC32C_POLYNOMIAL = 0x82F6_3B78
+_PIECE = 128 * KIB
+_TENSORSTORE_AT_WORK = 16 * MIB
+
+
+class Chunks:
+    """Counts those of a whole checkpoint. One that is absent costs the files no bytes at all."""
+
+    def __init__(self, source: str) -> None:
+        self.all = limits.Tally(source, "chunks", limits.MOST_CHUNKS_IN_ALL)
+        self.absent = limits.Tally(source, "chunks that are not stored", limits.MOST_ENTRIES)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """What every chunk of an array has in common."""
+
+    file: File
+    name: str
+    dtype: DType
+    zero_filled: bool  # May a chunk of zeros be absent?
+    chunks: Chunks
+
+
+# Given a chunk, and how much of it lies inside the array: one at an edge is stored at full size.
+_DecodeChunk = Callable[[Seekable, Shape], Array]
+
+
+def describe(
+    store: KeyValues, name: str, listed_by: File, all_chunks_stored: bool, chunks: Chunks
+) -> Array:
+    value = next(filter(None, (store(f"{name}/{each}") for each in METADATA_NAMES)), None)
+    if value is None:
+        raise listed_by.damaged(f"the array {name!r} that it lists is missing")
+    file = value.file
+    metadata = documents.parse_json(file, documents.load(value))
+    zero_filled = not all_chunks_stored and metadata.get("fill_value") in (None, 0)
+
+    prefix: list[str]
+    match metadata:
+        case {"zarr_format": 2, "shape": list(shape), "chunks": list(chunk), "dtype": spelling}:
+            dtype, big_endian = headers.numpy_dtype(file, name, spelling)
+            grid = _Grid(file, name, dtype, zero_filled, chunks)
+            decode = partial(_version_2_chunk, grid, tuple(chunk), metadata, big_endian)
+            prefix, separator = [], metadata.get("dimension_separator", ".")
+        case {
+            "zarr_format": 3,
+            "shape": list(shape),
+            "data_type": spelling,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunk)}},
+            "chunk_key_encoding": {"name": "default" | "v2" as scheme} as encoding,
+            "codecs": list(chain),
+        }:
+            grid = _Grid(
+                file, name, headers.numpy_dtype(file, name, spelling)[0], zero_filled, chunks
+            )
+            decode = partial(_version_3_chunk, grid, tuple(chunk), chain)
+            prefix, separator = (["c"], "/") if scheme == "default" else ([], ".")
+            match encoding:
+                case {"configuration": {"separator": separator}}:
+                    pass
+        case _:
+            raise file.damaged(f"the metadata of {name!r} is not a zarr array's")
+    if separator not in (".", "/"):
+        raise file.damaged(f"the chunks of {name!r} have a separator that is not valid")
+
+    def find(position: Shape) -> Seekable | None:
+        return store(f"{name}/{separator.join([*prefix, *map(str, position)]) or '0'}")
+
+    return _tiled(grid, tuple(shape), tuple(chunk), find, decode)
+
+
+def _tiled(
+    grid: _Grid,
+    shape: Shape,
+    chunk: Shape,
+    find: Callable[[Shape], Seekable | None],
+    decode: _DecodeChunk,
+) -> Array:
+    file, name = grid.file, grid.name
+    counts = _counts(grid, shape, chunk)
+    if 0 in shape:
+        return _zeros(grid, shape)
+    grid.chunks.all.add(prod(counts))
+    chunks = []
+    for position in product(*map(range, counts)):
+        box = tuple(
+            range(index * step, min((index + 1) * step, size))
+            for index, step, size in zip(position, chunk, shape, strict=True)
+        )
+        used = boxes.shape_of(box)
+        if value := find(position):
+            array = decode(value, used).crop(boxes.whole(used))
+        elif grid.zero_filled:
+            grid.chunks.absent.add(1)
+            array = _zeros(grid, used)
+        else:
+            raise file.damaged(f"the chunk {list(position)} of {name!r} is missing")
+        chunks.append(Chunk(box, array))
+    whole = assemble(boxes.whole(shape), chunks)
+    assert whole is not None  # A regular grid always fits together.
+    return whole
+
+
+def _counts(grid: _Grid, shape: Shape, chunk: Shape) -> Shape:
+    headers.check_shape(grid.file, grid.name, grid.dtype, shape)
+    headers.check_shape(grid.file, grid.name, grid.dtype, chunk)
+    if len(chunk) != len(shape) or 0 in chunk:
+        raise grid.file.damaged(f"{grid.name!r} has chunks of an impossible shape")
+    counts = tuple(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+    limits.check_limit(grid.file, f"chunks in {grid.name!r}", prod(counts), limits.MOST_ENTRIES)
+    return counts
+
+
+def _zeros(grid: _Grid, shape: Shape) -> Array:
+    zero = HeldBytes(grid.file, bytes(grid.dtype.size))
+    return Strided(zero, grid.dtype, shape, (0,) * len(shape))
+
+
+def _version_2_chunk(
+    grid: _Grid,
+    shape: Shape,
+    metadata: Mapping[str, Any],
+    big_endian: bool,
+    value: Seekable,
+    used: Shape,
+) -> Array:
+    match metadata.get("compressor"), metadata.get("filters"), metadata.get("order"):
+        case None, None | [], "C" | "F" as order:
+            data: Blob = value
+        case {"id": "zstd" | "gzip" | "zlib" as codec}, None | [], "C" | "F" as order:
+            data = _decompressed(grid, shape, codec, value)
+        case _:
+            alone = {**metadata, "shape": shape, "dimension_separator": "."}
+            return _decoded_whole(grid.name, grid.dtype, shape, alone, value)
+    return headers.dense(
+        grid.name, grid.dtype, shape, data, fortran_order=order == "F", big_endian=big_endian
+    )
+
+
+def _version_3_chunk(
+    grid: _Grid, shape: Shape, chain: Sequence[Any], value: Seekable, used: Shape
+) -> Array:
+    match chain:
+        case [{"name": "bytes"} as layout]:
+            data: Blob = value
+        case [{"name": "bytes"} as layout, {"name": "zstd" | "gzip" as codec}]:
+            data = _decompressed(grid, shape, codec, value)
+        case [
+            {
+                "name": "sharding_indexed",
+                "configuration": {
+                    "chunk_shape": list(inner),
+                    "codecs": [{"name": "bytes"}, *_] as inner_chain,
+                    "index_codecs": [
+                        {"name": "bytes", "configuration": {"endian": "little"}},
+                        {"name": "crc32c"},
+                    ],
+                } as sharding,
+            }
+        ] if sharding.get("index_location", "end") == "end":
+            find = _shard_index(grid, _counts(grid, shape, tuple(inner)), value)
+            decode = partial(_version_3_chunk, grid, tuple(inner), inner_chain)
+            return _tiled(grid, used, tuple(inner), find, decode)
+        case _:
+            alone = {
+                "zarr_format": 3,
+                "shape": shape,
+                "data_type": grid.dtype,
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+                "chunk_key_encoding": {"name": "v2"},
+                "codecs": chain,
+            }
+            return _decoded_whole(grid.name, grid.dtype, shape, alone, value)
+    big_endian = layout.get("configuration") == {"endian": "big"}
+    return headers.dense(grid.name, grid.dtype, shape, data, big_endian=big_endian)
+
+
+def _shard_index(grid: _Grid, counts: Shape, shard: Seekable) -> Callable[[Shape], Seekable | None]:
+    """A shard ends with the offset and size of each inner chunk, and four bytes of checksum."""
+    size = prod(counts) * _INDEX_ENTRY.size
+    tail = documents.load(shard.part(shard.size - size - 4, size + 4))
+    index = tail[:size]
+    if crc32c(index) != int.from_bytes(tail[size:], "little"):
+        raise shard.file.damaged(f"the checksum of the shard index of {grid.name!r} does not match")
+    places = dict(zip(product(*map(range, counts)), _INDEX_ENTRY.iter_unpack(index), strict=True))
+    # Or shards within shards could name the same bytes any number of times.
+    if sum(length for offset, length in places.values() if offset != _ABSENT) > shard.size - size:
+        raise shard.file.damaged(f"the shard index of {grid.name!r} lists more than it holds")
+    return lambda position: (
+        None if places[position][0] == _ABSENT else shard.part(*places[position])
+    )
+
+
+def _decompressed(grid: _Grid, shape: Shape, codec: str, value: Seekable) -> Blob:
+    size = prod(shape) * grid.dtype.size
+    if codec == "zstd":
+        return compression.zstd(value, grid.name, size)
+    return compression.deflated(value, grid.name, size, compression.GZIP_OR_ZLIB)
+
+
+def crc32c(data: bytes) -> int:
+    """For the few bytes of a shard's index."""
+    crc = 0xFFFF_FFFF
+    for byte in data:
+        crc = _crc32c_step((crc ^ byte) & 0xFF) ^ crc >> 8
+    return crc ^ 0xFFFF_FFFF
+
+
+@cache
+def _crc32c_step(byte: int) -> int:
+    for _ in range(8):
+        byte = byte >> 1 ^ (_CRC32C_POLYNOMIAL if byte & 1 else 0)
+    return byte
+
+
+def _decoded_whole(
+    name: str, dtype: DType, shape: Shape, metadata: Mapping[str, Any], value: Seekable
+) -> Array:
+    """`metadata` is that of an array which has this one chunk."""
+    try:
+        _open(metadata)
+    except (ValueError, OverflowError, RuntimeError) as error:
+        raise value.file.damaged(f"the codecs of {name!r} are not valid ({brief(error)})") from None
+    size = prod(shape) * dtype.size
+    # The codec's output, tensorstore's chunk and the array that it returns may all stand at once.
+    memory = value.size + 3 * size + _TENSORSTORE_AT_WORK
+    data = Encoded(value, partial(_decode, metadata, size), memory, name, size)
+    return headers.dense(name, dtype, shape, data)
+
+
+def _open(metadata: Mapping[str, Any]) -> Any:
+    import tensorstore
+
+    driver = "zarr3" if metadata["zarr_format"] == 3 else "zarr"
+    spec = {"driver": driver, "kvstore": "memory://", "metadata": dict(metadata)}
+    return tensorstore.open(spec, create=True).result()
+
+
+def _decode(metadata: Mapping[str, Any], size: int, stream: BinaryIO) -> Iterator[bytes]:
+    try:
+        np.empty(size, np.uint8)  # Where tensorstore cannot have this, it ends the process.
+    except MemoryError:
+        raise ValueError(f"there is no memory for its chunk of {show_size(size)}") from None
+    try:
+        array = _open(metadata)
+        array.kvstore[".".join("0" * array.rank) or "0"] = stream.read()
+        decoded = bytes_of(array.read(order="C").result())
+    except ValueError as error:
+        raise ValueError(brief(error)) from None
+    del array
+    for start in range(0, len(decoded), _PIECE):
+        yield bytes(decoded[start : start + _PIECE])
+
+
+def brief(error: Exception) -> str:
+    """tensorstore's message, without the source locations and the spec that follow it."""
+    return str(error).partition(" [")[0]
+
+
+def plain_files(dtype: DType, shape: Shape) -> tuple[bytes, str]:
+    """The .zarray of an array that is one uncompressed chunk, and the name of that chunk."""
+    metadata = {
+        "zarr_format": 2,
+        "shape": shape,
+        "chunks": [max(size, 1) for size in shape],
+        "dtype": headers.NUMPY_CODES.get(dtype, dtype.value),
+        "order": "C",
+        "compressor": None,
+        "filters": None,
+        "fill_value": None,
+    }
+    return json.dumps(metadata).encode(), ".".join("0" * len(shape)) or "0"

@@ -1,0 +1,336 @@
+"""A source file, here or on a server, and stretches of its bytes. All of it is plain data.
+
+A file is open only while it is being read. Bytes that pass unchanged are mapped, a window at a
+time. Bytes that our own code looks at are read with pread, which is as fast there: a mapped page
+of a file that has shrunk would kill the process with SIGBUS.
+"""
+
+import errno
+import io
+import os
+import stat
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any, BinaryIO, ClassVar, Self
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from streamvit.errors import DamagedError, Error, changed_error, explaining
+from streamvit.io.remote.fetcher import Fetcher
+from streamvit.io.remote.paths import HEADER_READ, Location, RemotePath
+from streamvit.io.system import map_window, read_at, read_rows
+from streamvit.io.workspace import Buffer, Read, RowRead, Storage, Workspace, bytes_of
+from streamvit.sizes import KIB
+
+ReadAt = Callable[[int, memoryview], None]  # Fills a buffer from an offset.
+
+_CHECKED_AT_ONCE = 256 * KIB
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """The `ReadAt` of a local file."""
+
+    number: int
+
+    def __call__(self, offset: int, out: memoryview) -> None:
+        read_at(self.number, offset, out)
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A source file, as it was when its header was read."""
+
+    path: Location
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: Location) -> Self:
+        if isinstance(path, RemotePath):
+            return cls(path, path.version().size, 0)
+        with explaining(f"read {path}"):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise Error(f"{path} is not a regular file. Save the checkpoint to a file first.")
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.path, RemotePath)
+
+    @contextmanager
+    def open(self, fetcher: Fetcher | None = None) -> Iterator[ReadAt]:
+        """Without a fetcher, what is read of a remote file counts as its header."""
+        if isinstance(self.path, RemotePath):
+            yield partial(fetcher.read, self.path) if fetcher else self.path.read_header
+            return
+        with explaining(f"read {self}"), self.path.open("rb", buffering=0) as stream:
+            try:
+                yield Descriptor(stream.fileno())
+            except EOFError:
+                raise changed_error(self) from None
+            # Checked last, so that it vouches for all that was read.
+            status = os.fstat(stream.fileno())
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+                raise changed_error(self)
+
+    def window(self, span: range) -> memoryview | None:
+        """These bytes, mapped. Only the kernel may touch them. None where they must be read."""
+        with self.open() as read:
+            return map_window(read.number, span) if isinstance(read, Descriptor) else None
+
+    def expect_headers(self, offsets: Iterable[int]) -> None:
+        """A hint, in rising order, that spares a remote file a round trip for each."""
+        if isinstance(self.path, RemotePath):
+            parts = (range(each, min(each + HEADER_READ, self.size)) for each in offsets)
+            self.path.fetch_headers(parts)
+
+    def stamp(self) -> str:
+        """Differs after any write, even one that puts the time of modification back."""
+        if isinstance(self.path, RemotePath):
+            # Each answer is held to this tag. Without one, no later run can trust this one's work.
+            return f"{self} {self.size} {self.path.version().tag or self.path.site.nonce}"
+        with explaining(f"read {self}"):
+            status = self.path.stat()
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+                raise changed_error(self)
+            return f"{self.path.resolve()} {self.size} {self.modified} {status.st_ctime_ns}"
+
+    def truncated(self, needed: int) -> Error:
+        return DamagedError(
+            f"{self} is truncated: it should have at least {needed:,} bytes, and has "
+            f"{self.size:,}. Copy or download it again."
+        )
+
+    def damaged(self, fault: str) -> Error:
+        return DamagedError(f"{self} is damaged: {fault}. Copy or download it again.")
+
+
+@dataclass(frozen=True, slots=True)
+class Extents:
+    """One sequence of bytes that lies in a file in several pieces."""
+
+    offsets: tuple[int, ...]
+    ends: tuple[int, ...]  # Where each piece ends in the sequence.
+
+    @classmethod
+    def of(cls, pieces: Iterable[tuple[int, int]]) -> Self:
+        """From each piece's offset in the file, and its length."""
+        offsets, lengths = zip(*pieces, strict=True)
+        return cls(offsets, tuple(accumulate(lengths)))
+
+    @property
+    def size(self) -> int:
+        return self.ends[-1]
+
+    def locate(self, start: int, length: int) -> Iterator[tuple[int, slice]]:
+        """For a stretch of the sequence: each file offset, and the part that lies there."""
+        piece = bisect_right(self.ends, start)
+        done = 0
+        while done < length:
+            within = start + done - (self.ends[piece - 1] if piece else 0)
+            reached = min(length, self.ends[piece] - start)
+            yield self.offsets[piece] + within, slice(done, reached)
+            done = reached
+            piece += 1
+
+    def spans(self, start: int, length: int) -> Iterator[range]:
+        """The same, as ranges of the file."""
+        for offset, part in self.locate(start, length):
+            yield range(offset, offset + part.stop - part.start)
+
+    def locate_rows(self, starts: range, length: int) -> range | None:
+        """The file offsets of evenly spaced rows, if they all lie in one piece."""
+        span = starts[-1] + length - starts[0]
+        offset, part = next(self.locate(starts[0], span))
+        return range(offset, offset + span, starts.step) if part.stop == span else None
+
+
+@dataclass(frozen=True, slots=True)
+class Checksum:
+    """A CRC-32 that a file records for a stretch of its bytes."""
+
+    file: File
+    offset: int
+    size: int
+    expected: int
+    covers: str
+
+    def verify(
+        self, give_up: Callable[[], bool] = lambda: False, fetcher: Fetcher | None = None
+    ) -> None:
+        """A fetcher knows the CRCs of what it has read, so give it one after the reads."""
+        crc = 0
+        if fetcher and isinstance(self.file.path, RemotePath):
+            crc = fetcher.crc(self.file.path, range(self.offset, self.offset + self.size))
+        else:
+            with FileBytes.at(self.file, self.offset, self.size).stream() as stream:
+                while piece := stream.read(_CHECKED_AT_ONCE):
+                    if give_up():
+                        return
+                    crc = zlib_ng.crc32(piece, crc)
+        if crc != self.expected:
+            raise self.file.damaged(f"the checksum of {self.covers} does not match")
+
+
+@dataclass(frozen=True, slots=True)
+class FileBytes:
+    operation: ClassVar[str] = "file"
+
+    file: File
+    extents: Extents
+    checksum: Checksum | None = None  # One that covers these bytes, and perhaps more.
+
+    @classmethod
+    def at(cls, file: File, offset: int, size: int, checksum: Checksum | None = None) -> Self:
+        return cls(file, Extents((offset,), (size,)), checksum)
+
+    @classmethod
+    def whole(cls, file: File) -> Self:
+        return cls.at(file, 0, file.size)
+
+    @property
+    def size(self) -> int:
+        return self.extents.size
+
+    @property
+    def offset(self) -> int:
+        """Only for bytes that lie in one piece, as is `part`."""
+        [offset] = self.extents.offsets
+        return offset
+
+    def part(self, start: int, size: int) -> Self:
+        is_the_tail = self.offset + self.size == self.file.size
+        if is_the_tail and start + size > self.size:
+            raise self.file.truncated(self.offset + start + size)
+        _check_part(self, start, size)
+        return self.at(self.file, self.offset + start, size, self.checksum)
+
+    def after(self, count: int) -> Self:
+        return self.part(count, self.size - count)
+
+    def storages(self) -> Iterator[Storage]:
+        yield self
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        with self.file.open(workspace.fetcher) as read:
+            yield _FileRead(self, read)
+
+    @contextmanager
+    def stream(self, fetcher: Fetcher | None = None) -> Iterator[BinaryIO]:
+        buffer = HEADER_READ if self.file.is_remote else io.DEFAULT_BUFFER_SIZE
+        with self.file.open(fetcher) as read:
+            yield io.BufferedReader(_Stream(partial(self._read, read), self.size), buffer)
+
+    def _read(self, read: ReadAt, start: int, out: memoryview) -> None:
+        for offset, part in self.extents.locate(start, len(out)):
+            read(offset, out[part])
+
+
+@dataclass(frozen=True, slots=True)
+class _FileRead(RowRead):
+    data: FileBytes
+    read: ReadAt
+
+    def __call__(self, start: int, out: Buffer) -> None:
+        self.data._read(self.read, start * out.itemsize, bytes_of(out))
+
+    def rows(self, starts: range, out: Buffer) -> bool:
+        size, rows = out.itemsize, out.view(np.uint8)
+        first, last, step = starts.start * size, starts.stop * size, starts.step * size
+        offsets = self.data.extents.locate_rows(range(first, last, step), rows.shape[1])
+        if offsets and isinstance(self.read, Descriptor):
+            read_rows(self.read.number, offsets, rows)
+            return True
+        return False
+
+
+@dataclass(frozen=True, slots=True)
+class HeldBytes:
+    """A few bytes that came with a file's header."""
+
+    operation: ClassVar[str] = "header"
+
+    file: File
+    content: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def part(self, start: int, size: int) -> "HeldBytes":
+        _check_part(self, start, size)
+        return HeldBytes(self.file, self.content[start : start + size])
+
+    def storages(self) -> Iterator[Storage]:
+        yield self
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        def read(start: int, out: Buffer) -> None:
+            bytes_of(out)[:] = self.content[start * out.itemsize :][: out.nbytes]
+
+        yield read
+
+    def stream(self, fetcher: Fetcher | None = None) -> BinaryIO:
+        return io.BytesIO(self.content)
+
+
+Seekable = FileBytes | HeldBytes
+
+
+def checksums_of(storages: Iterable[Storage]) -> list[Checksum]:
+    """Each once, although many tensors may be views of the bytes that it covers."""
+    found = (storage.checksum for storage in storages if isinstance(storage, FileBytes))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def files_of(storages: Iterable[Storage]) -> list[File]:
+    return list(dict.fromkeys(each.file for each in storages if isinstance(each, Seekable)))
+
+
+def are_remote(storages: Iterable[Storage]) -> bool:
+    return any(isinstance(each, FileBytes) and each.file.is_remote for each in storages)
+
+
+def _check_part(data: Seekable, start: int, size: int) -> None:
+    if not 0 <= start <= start + size <= data.size:
+        raise data.file.damaged("one of its parts lies outside the bytes that should hold it")
+
+
+class _Stream(io.RawIOBase):
+    """A seekable file over any way of reading, for parsers that want one."""
+
+    def __init__(self, read: ReadAt, size: int) -> None:
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "a seek before its start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer)[: max(self._size - self._position, 0)]
+        self._read(self._position, out)
+        self._position += len(out)
+        return len(out)

@@ -1,0 +1,49 @@
+"""Files on servers, read by ranges. Each kind of server provides a `Store`.
+
+A key is a file's path on its server, with slashes.
+"""
+
+from collections.abc import AsyncIterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Version:
+    size: int
+    tag: str  # Differs when the content does. Empty where the server gives nothing of the kind.
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To a request for a range."""
+
+    start: int | None  # None where the server ignores the range, and sends the whole file.
+    size: int | None  # Of the whole file.
+    tag: str
+    chunks: AsyncIterable[bytes]
+
+
+class BusyError(Exception):
+    """The same request may succeed later. The text holds no address, which could be signed."""
+
+    def __init__(self, reason: str, seconds: float = 0, *, is_unreachable: bool = False) -> None:
+        super().__init__(reason)
+        self.seconds = seconds  # That the server has asked for.
+        self.is_unreachable = is_unreachable
+
+
+class Store(Protocol):
+    """Plain data, so that a tensor can be pickled. Its failures are `Error` or `BusyError`."""
+
+    def label(self, key: str) -> str:
+        """The address, without anything secret."""
+
+    async def version(self, key: str, *, is_guess: bool) -> Version | None:
+        """None where there is no such file. For a guess, one that is forbidden is absent too."""
+
+    async def names(self, key: str) -> Mapping[str, bool]:
+        """What a folder holds, each with whether it is a folder. Empty where there is none."""
+
+    def get(self, key: str, part: range) -> AbstractAsyncContextManager[Answer]: ...

@@ -1,0 +1,87 @@
+"""From the text of an address to a path on its server. Nothing is fetched yet."""
+
+import re
+from pathlib import PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+from streamvit.errors import Error, require
+from streamvit.io.remote import Store
+from streamvit.io.remote.paths import RemotePath, Site
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
+_PASSWORD = re.compile(r"^[^/:\[]*:(?!\d*[/?#]).*?@", re.DOTALL)
+_ON_THE_WEB = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
+_QUERY = re.compile(r"\?.*=.*", re.DOTALL)  # A bare ? may be a glob's.
+_ON_THE_HUB = re.compile(
+    r"(?:(?P<kind>dataset|space)s/)?(?P<name>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<key>.*))?"
+)
+
+
+def is_address(text: str) -> bool:
+    return _SCHEME.match(text.lstrip()) is not None
+
+
+def without_secrets(text: str) -> str:
+    """An address may hold a password before its host, or a signature after its path."""
+    if not is_address(text):
+        return text
+    scheme, _, rest = text.strip().partition("://")
+    # A password may hold any character, which makes the address invalid and no less secret.
+    secrets = _ON_THE_WEB if scheme.lower().startswith("http") else _QUERY
+    return f"{scheme}://{secrets.sub('', _PASSWORD.sub('', rest))}"
+
+
+def parse_address(text: str) -> RemotePath:
+    text = text.strip()
+    scheme, _, rest = text.partition("://")
+    parsers = {"hf": _hub, "s3": _bucket, "https": _web, "http": _web}
+    if scheme.lower() not in parsers:
+        raise Error(f"streamvit reads hf://, https:// and s3://, not {scheme}://. Download it.")
+    try:
+        if not scheme.lower().startswith("http") and _QUERY.search(rest):
+            raise ValueError
+        store, key = parsers[scheme.lower()](text, rest)
+    except ValueError:
+        raise Error(
+            f"{without_secrets(text)} is not a valid address. The forms are "
+            "hf://org/model[@revision][/path], https://host/path and s3://bucket/path."
+        ) from None
+    return RemotePath(Site(store), PurePosixPath(key.strip("/")))
+
+
+def _hub(text: str, rest: str) -> tuple[Store, str]:
+    if not (match := _ON_THE_HUB.fullmatch(rest)):
+        raise ValueError
+    for module in ("huggingface_hub", "fsspec", "aiohttp"):
+        require(module, "remote", "An hf:// source")
+    from streamvit.io.remote.hub import Repository
+
+    revision = match["revision"] and unquote(match["revision"])
+    return Repository(match["name"], match["kind"] or "model", revision), match["key"] or ""
+
+
+def _bucket(text: str, rest: str) -> tuple[Store, str]:
+    bucket, _, key = rest.partition("/")
+    if not re.fullmatch(r"[\w.-]+", bucket):
+        raise ValueError
+    require("s3fs", "s3", "An s3:// source")
+    from streamvit.io.remote.s3 import Bucket
+
+    return Bucket(bucket), key
+
+
+def _web(text: str, rest: str) -> tuple[Store, str]:
+    parts = urlsplit(text)
+    if not parts.hostname or parts.port == 0:
+        raise ValueError
+    if not parts.path.rpartition("/")[2]:
+        raise Error(
+            f"{without_secrets(text)} is a folder, which a web server cannot list. Name the "
+            "checkpoint's file, or its index of shards."
+        )
+    for module in ("fsspec", "aiohttp"):
+        require(module, "remote", f"An {parts.scheme}:// source")
+    from streamvit.io.remote.web import Server
+
+    return Server(text), unquote(parts.path)

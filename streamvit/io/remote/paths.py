@@ -1,0 +1,228 @@
+"""A path on a server, with as much of `pathlib.Path` as it takes to find a checkpoint."""
+
+import os
+import threading
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from operator import itemgetter
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from streamvit.errors import Error
+from streamvit.io.remote import Store, Version
+from streamvit.sizes import KIB, MIB
+
+Result = TypeVar("Result")
+
+HEADER_READ = 512  # What a parser gets at least. A torch file takes one such read for each tensor.
+_LONGEST_READ_AHEAD = 256 * KIB
+_RANGE = 2 * MIB
+_MOST_CACHED = 16 * MIB  # Past this, a piece of header that is also data is fetched twice.
+_OFFSET = itemgetter(0)
+
+
+class HeaderCache:
+    """The bytes that were fetched as headers, so that they need not be fetched again."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[tuple[int, bytes]]] = defaultdict(list)  # Sorted, and apart.
+        self._room = _MOST_CACHED
+
+    def add(self, key: str, offset: int, data: bytes) -> None:
+        insort(self._pieces[key], (offset, data), key=_OFFSET)
+        self._room -= len(data)
+
+    def within(self, key: str, part: range) -> Iterator[tuple[int, bytes]]:
+        pieces = self._pieces[key]
+        first = max(bisect_right(pieces, part.start, key=_OFFSET) - 1, 0)
+        for offset, data in pieces[first : bisect_left(pieces, part.stop, key=_OFFSET)]:
+            start = max(offset, part.start)
+            if inside := data[start - offset : part.stop - offset]:
+                yield start, inside
+
+    def gaps(self, key: str, part: range) -> Iterator[range]:
+        position = part.start
+        for offset, data in [*self.within(key, part), (part.stop, b"")]:
+            if offset > position:
+                yield range(position, offset)
+            position = offset + len(data)
+
+    def fitting(self, key: str, parts: Iterable[range]) -> Iterator[range]:
+        """What is missing of these sorted parts, each byte once, until the room is used up."""
+        room, reached = self._room, 0
+        for part in parts:
+            for gap in self.gaps(key, range(max(part.start, reached), part.stop)):
+                room -= len(gap)
+                if room < 0:
+                    return
+                yield gap
+            reached = max(reached, part.stop)
+
+    def run_to(self, key: str, offset: int) -> int:
+        """How many bytes before `offset` are kept without a gap, in the last few pieces."""
+        pieces = self._pieces[key]
+        last, start = bisect_right(pieces, offset, key=_OFFSET), offset
+        for earlier, data in reversed(pieces[max(last - 8, 0) : last]):
+            if earlier + len(data) < start:
+                break
+            start = earlier
+        return offset - start
+
+
+@dataclass(eq=False, repr=False)
+class Site:
+    """A store, and what it has said. Nothing is asked twice, which pins each file's version."""
+
+    store: Store
+    versions: dict[str, Version | None] = field(default_factory=dict)
+    listings: dict[str, Mapping[str, bool]] = field(default_factory=dict)
+    headers: HeaderCache = field(default_factory=HeaderCache)
+    nonce: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def ask(self, key: str, request: Callable[[str], Awaitable[Result]]) -> Result:
+        from streamvit.io.remote.transfer import retrying, wait_for
+
+        has_answered = bool(self.versions or self.listings)
+        label = self.store.label(key)
+        return wait_for(retrying(label, partial(request, key), has_answered=has_answered))
+
+
+@dataclass(frozen=True, repr=False)
+class RemotePath:
+    site: Site
+    key: PurePosixPath
+
+    def __str__(self) -> str:
+        return self.site.store.label(self._text)
+
+    def __repr__(self) -> str:
+        return f"RemotePath({str(self)!r})"
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return RemotePath(self.site, self.key / name)
+
+    @property
+    def _text(self) -> str:
+        return "/".join(self.key.parts)
+
+    @property
+    def parent(self) -> "RemotePath":
+        return RemotePath(self.site, self.key.parent)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def stem(self) -> str:
+        return self.key.stem
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    def absolute(self) -> "RemotePath":
+        return self
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self) -> bool:
+        return self._version(is_guess=True) is not None
+
+    def is_dir(self) -> bool:
+        siblings = self.site.listings.get(self.parent._text) if self.name else None
+        if siblings:
+            return siblings.get(self.name, False)
+        return not self.is_file() and bool(self._names())
+
+    def iterdir(self) -> Iterator["RemotePath"]:
+        # A server's names are text, like a file's.
+        return (self / name for name in self._names() if name not in ("", ".", ".."))
+
+    def glob(self, pattern: str) -> Iterator["RemotePath"]:
+        first, _, rest = pattern.partition("/")
+        for path in self.iterdir():
+            if fnmatchcase(path.name, first):
+                yield from (path.glob(rest) if path.is_dir() else ()) if rest else [path]
+
+    def _names(self) -> Mapping[str, bool]:
+        if self._text not in self.site.listings:
+            self.site.listings[self._text] = self.site.ask(self._text, self.site.store.names)
+        return self.site.listings[self._text]
+
+    def _version(self, *, is_guess: bool) -> Version | None:
+        versions = self.site.versions
+        if self._text not in versions or not (is_guess or versions[self._text]):
+            request = partial(self.site.store.version, is_guess=is_guess)
+            versions[self._text] = self.site.ask(self._text, request)
+        return versions[self._text]
+
+    def version(self) -> Version:
+        if found := self._version(is_guess=False):
+            return found
+        raise Error(f"Cannot read {self}: there is no such file. Check the address.")
+
+    def download(
+        self,
+        parts: Sequence[range],
+        deliver: Callable[[range, int, bytes], None],
+        stopping: threading.Event | None = None,
+    ) -> None:
+        """Deliver the parts, in ranges of a few MiB. What came with the headers is not fetched."""
+        from streamvit.io.remote.transfer import download, wait_for
+
+        ranges = [
+            range(start, min(start + _RANGE, gap.stop))
+            for part in parts
+            for gap in self.site.headers.gaps(self._text, part)
+            for start in gap[::_RANGE]
+        ]
+        if ranges:
+            store, version = self.site.store, self.version()
+            wait_for(download(store, self._text, version, ranges, deliver), stopping)
+        for part in parts:
+            for offset, data in self.site.headers.within(self._text, part):
+                deliver(range(offset, offset + len(data)), offset, data)
+
+    def fetch_headers(self, parts: Iterable[range]) -> None:
+        """Fetch these pieces of header together, as many as there is room for."""
+        pieces: dict[range, bytearray] = {}
+        wanted = list(self.site.headers.fitting(self._text, parts))
+        self.download(
+            wanted, lambda part, _, data: pieces.setdefault(part, bytearray()).extend(data)
+        )
+        for part, data in pieces.items():
+            self.site.headers.add(self._text, part.start, bytes(data))
+
+    def read_header(self, offset: int, out: memoryview) -> None:
+        """A parser's read. It is kept, since it may reach into a tensor's data."""
+        part = range(offset, offset + len(out))
+        if any(self.site.headers.gaps(self._text, part)):
+            # A parser that goes on where it stopped gets more each time.
+            run = self.site.headers.run_to(self._text, offset) if len(out) <= HEADER_READ else 0
+            stop = max(part.stop, offset + min(run // 2, _LONGEST_READ_AHEAD))
+            self.fetch_headers([range(offset, min(stop, self.version().size))])
+        put = writing_into(out, offset)
+        self.download([part], lambda _, start, data: put(start, data))
+
+
+Location = Path | RemotePath
+
+
+def writing_into(out: memoryview, offset: int) -> Callable[[int, bytes], None]:
+    """For a buffer that stands for a file's bytes from `offset` on."""
+
+    def put(start: int, data: bytes) -> None:
+        out[start - offset :][: len(data)] = data
+
+    return put
+
+
+def is_listed(path: Location) -> bool:
+    """Does its folder have it? A link to nothing counts."""
+    return os.path.lexists(path) if isinstance(path, Path) else path.is_file()

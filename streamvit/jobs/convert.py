@@ -1,0 +1,142 @@
+"""One conversion from end to end: handles first, and bytes last.
+
+`prepare` reads headers and plans the place of every byte. `carry_out` moves the bytes.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from streamvit.checkpoint import names, quantisation
+from streamvit.checkpoint.source import Source, open_source
+from streamvit.dialects.fit import Fit, drop_and_generate
+from streamvit.dialects.read import read
+from streamvit.dialects.write import add_unmapped, resize_in_place, write
+from streamvit.engine.budget import Budget, MemoryUse, choose_budget
+from streamvit.engine.loop import OnProgress, fill, ignore
+from streamvit.engine.plan import plan_file, tensors_of
+from streamvit.engine.publish import check_destination, publishing
+from streamvit.engine.sinks.files import FileSink
+from streamvit.formats import FileFormat
+from streamvit.io import system
+from streamvit.jobs.options import Options, parse_location
+from streamvit.jobs.output import advise, choose_output, config_files, lay_out
+from streamvit.jobs.report import Conversion, Report, hold_against, report_of
+from streamvit.jobs.survey import describe, survey
+from streamvit.ledger import Ledger
+from streamvit.models import frames, positions
+from streamvit.tensor import Tensor, stages
+from streamvit.tensor.device import Device
+from streamvit.tensor.dtypes import DType
+
+
+def convert(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    options: Options,
+    on_progress: OnProgress = ignore,
+) -> Report:
+    return carry_out(prepare(source, output, options), on_progress)
+
+
+def chain(
+    tensors: Iterable[Tensor],
+    fit: Fit | None,
+    layers: Sequence[quantisation.Layer],
+    options: Options,
+    ledger: Ledger,
+) -> Iterator[Tensor]:
+    """The stages, in order. Each is a generator, so nothing happens until a tensor is asked for."""
+    tensors = _edit_values(tensors, options)
+    if fit:
+        before, after = fit.source.model, fit.model
+        method = options.resize or fit.table.positions.resize
+        if fit.keeps_names:
+            tensors = resize_in_place(tensors, fit.source, after, method)
+        else:
+            tensors = read(tensors, fit.source, ledger)
+            tensors = drop_and_generate(tensors, fit, ledger)
+            tensors = positions.resize(tensors, before, after, method)
+            tensors = positions.move_prefix_rows(tensors, before, after)
+            # Casting before fusing lets the members of a group differ in dtype.
+            tensors = stages.cast(tensors, options.output_dtype)
+            tensors = write(tensors, after, fit.table, options.output_dtype)
+            tensors = add_unmapped(tensors, fit.source, options.unmapped == "keep", ledger)
+            tensors = stages.distinct(tensors)
+            tensors = quantisation.guard(tensors, layers)
+    tensors = frames.check_applied(tensors, options.frames, fit.model if fit else None)
+    tensors = stages.cast(tensors, options.output_dtype)
+    return ledger.account(tensors)
+
+
+def _edit_values(tensors: Iterable[Tensor], options: Options) -> Iterator[Tensor]:
+    # Widening comes before any arithmetic, and rounding after it.
+    tensors = stages.cast(tensors, options.dtype if options.dtype is DType.FLOAT32 else None)
+    return frames.resize(tensors, options.frames, options.inflate)
+
+
+def convert_tensors(
+    source: Source, options: Options, ledger: Ledger
+) -> tuple[Iterator[Tensor], Fit | None]:
+    """Survey the headers, under the user's names for them, and then set up the stages."""
+    chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
+    headers = list(names.rename(chosen, options.rename))
+    layers = []
+    if options.target or options.dtype:
+        layers = quantisation.find_layers(headers, lambda: source.config)
+    if options.dtype:
+        quantisation.check_cast(layers, options.dtype, ledger)
+    edited = list(_edit_values(headers, options))
+    with quantisation.explaining_misfit(layers if options.target else []):
+        fit = survey(edited, source, options, ledger)
+    return chain(headers, fit, layers, options, ledger), fit
+
+
+def prepare(
+    source_path: str | os.PathLike[str], output_path: str | os.PathLike[str], options: Options
+) -> Conversion:
+    started, ledger = time.monotonic(), Ledger()
+    location, output = parse_location("source", source_path), choose_output(output_path, options)
+    device = Device(options.device) if options.device else None
+    earlier = MemoryUse.now()
+    source = open_source(location, options.key, ledger)
+    converted, fit = convert_tensors(source, options, ledger)
+    tensors = list(converted)  # A file's header lists them all, so the plan needs them all.
+    config = describe(fit, source.config if output.has_shards else None, options, ledger)
+    beside = config_files(config, source, options, ledger)
+    files = lay_out(tensors, beside, output, fit, options, ledger)
+    # The index is published last.
+    plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
+    read_as = fit.source.table if fit else None
+    return Conversion(
+        options, source, read_as, output, files, plan, ledger, device, started, earlier
+    )
+
+
+def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Report:
+    options, plan = conversion.options, conversion.plan
+    like = hold_against(conversion, options.like) if options.like else None
+    tensors = list(tensors_of(plan))
+    budget = choose_budget(options.max_memory, options.threads, conversion.earlier, tensors)
+    if options.dry_run:
+        check_destination(conversion.destination, plan)
+        resumed, peak = 0, budget.peak
+    else:
+        if like:
+            like.insist(options.like)
+        resumed, peak = _write(conversion, budget, on_progress), system.peak_memory()
+    advise(conversion.output, conversion.files.older, plan, conversion.ledger)
+    return report_of(conversion, like, resumed, peak)
+
+
+def _write(conversion: Conversion, budget: Budget, on_progress: OnProgress) -> int:
+    """Returns the bytes that an earlier run had written."""
+    format = conversion.output.format
+    with publishing(conversion.destination, conversion.plan) as journal:
+        sink = FileSink(journal, budget, conversion.device)
+        fill(sink, budget, on_progress)
+        for file in conversion.plan:
+            holds_weights = file.placements and file.name in conversion.files.weights
+            if holds_weights and isinstance(format, FileFormat):
+                format.validate(journal.folder.new / file.name)
+    return sink.resumed

@@ -1,0 +1,223 @@
+"""Compare two checkpoints, in names, shapes, dtypes and values.
+
+Tensors are paired by name or, where the two dialects differ, as those of canonical models.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from streamvit.checkpoint.source import Source, open_source
+from streamvit.dialects.catalogue import tables_of
+from streamvit.dialects.detect import Hints, detect, recognise
+from streamvit.dialects.read import Detected, read
+from streamvit.dialects.table import Table
+from streamvit.engine.budget import MemoryUse, choose_budget
+from streamvit.engine.loop import OnProgress, fill
+from streamvit.engine.sinks.comparison import ComparisonSink, Deviation, Tolerance
+from streamvit.errors import Error, listing
+from streamvit.io.remote.paths import Location
+from streamvit.jobs.options import Options, parse_location
+from streamvit.jobs.report import ShapeCheck
+from streamvit.ledger import Ledger
+from streamvit.models import positions
+from streamvit.models.model import Model
+from streamvit.tensor import Tensor
+from streamvit.tensor.boxes import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    name: str
+    origins: tuple[str, str]  # What each side calls it.
+    values: int
+    differing: int
+    absolute_error: float
+    relative_error: float
+    nans: tuple[int, int]
+    infinities: tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """`--json` prints these fields, and docs/checking.md explains them."""
+
+    first: str
+    second: str
+    same: bool
+    tensors_compared: int = 0
+    only_in_first: Sequence[str] = ()
+    only_in_second: Sequence[str] = ()
+    shapes: Mapping[str, tuple[Shape, Shape]]
+    dtypes: Mapping[str, tuple[str, str]]
+    differences: Sequence[Difference] = ()  # The worst first.
+    not_finite: Sequence[str] = ()
+    faults: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    tensors: Sequence[Tensor]
+
+
+def compare_sides(
+    first: Side,
+    second: Side,
+    tolerance: Tolerance,
+    options: Options,
+    earlier: MemoryUse,
+    on_progress: OnProgress,
+) -> Comparison:
+    """Tensors are paired by name. Two dtypes are no difference where the values agree."""
+    shapes = ShapeCheck.of(first.tensors, second.tensors)
+    partners = {tensor.name: tensor for tensor in second.tensors}
+    pairs = [
+        (tensor, partners[tensor.name])
+        for tensor in first.tensors
+        if tensor.name in partners and tensor.name not in shapes.misshapen
+    ]
+    ours, theirs = [each for each, _ in pairs], [each for _, each in pairs]
+    budget = choose_budget(options.max_memory, options.threads, earlier, ours, theirs)
+    sink = ComparisonSink(ours, theirs, tolerance, budget)
+    fill(sink, budget, on_progress)
+    measured = list(zip(pairs, sink.deviations, strict=True))
+    differences = [_difference(pair, each) for pair, each in measured if each.differing]
+    return Comparison(
+        first=first.label,
+        second=second.label,
+        same=shapes.holds and not (differences or sink.damage),
+        tensors_compared=len(pairs),
+        only_in_first=shapes.extra,
+        only_in_second=shapes.missing,
+        shapes=shapes.misshapen,
+        dtypes={a.name: (a.dtype, b.dtype) for a, b in pairs if a.dtype is not b.dtype},
+        differences=sorted(differences, key=_badness, reverse=True),
+        not_finite=[pair[0].name for pair, each in measured if any(each.nans + each.infinities)],
+        faults=sorted(sink.damage),
+    )
+
+
+def _difference(pair: tuple[Tensor, Tensor], deviation: Deviation) -> Difference:
+    first, second = pair
+    return Difference(
+        name=first.name,
+        origins=(first.origin, second.origin),
+        values=first.nbytes // first.dtype.size,
+        differing=deviation.differing,
+        absolute_error=deviation.absolute,
+        relative_error=deviation.relative,
+        nans=deviation.nans,
+        infinities=deviation.infinities,
+    )
+
+
+def _badness(difference: Difference) -> tuple[bool, float]:
+    counts = (difference.nans, difference.infinities)
+    return any(first != second for first, second in counts), difference.absolute_error
+
+
+def diff(
+    a: str,
+    b: str,
+    keys: Sequence[str],
+    tolerance: Tolerance,
+    options: Options,
+    on_progress: OnProgress,
+) -> Comparison:
+    paths = [parse_location("checkpoint", each) for each in (a, b)]
+    earlier, ledger = MemoryUse.now(), Ledger()
+    first, second = _open(paths, keys, ledger)
+    ours, theirs = first.tensors, second.tensors
+    if _names(first) != _names(second):
+        ours, theirs = _as_models(first, second, tables_of(options.catalogue), ledger) or (
+            ours,
+            theirs,
+        )
+    sides = Side(first.name, ours), Side(second.name, theirs)
+    comparison = compare_sides(*sides, tolerance, options, earlier, on_progress)
+    return replace(comparison, notes=ledger.notes)
+
+
+def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> list[Source]:
+    """Two that hold the same things are compared whole, moving average and optimizer included."""
+    if len(keys) > len(paths):
+        raise Error("Give --key once for both checkpoints, or twice: first A's, and then B's.")
+
+    def open_both(*keys: str | None) -> list[tuple[Source, Ledger]]:
+        sides = zip(paths, (keys[0], keys[-1]), (Ledger(), Ledger()), strict=True)
+        return [(open_source(path, key, own), own) for path, key, own in sides]
+
+    opened = open_both(*keys) if keys else open_both(None)
+    if not keys and any(own.left_out or source.wrapper for source, own in opened):
+        with suppress(Error):
+            (first, _), (second, _) = whole = open_both(".")
+            opened = whole if _names(first) == _names(second) else opened
+    for source, own in opened:
+        if own.left_out:
+            own.note(f"Not compared: {listing(own.left_out)}.")
+        ledger.note(*(f"{source.name}: {note}" for note in own.notes))
+    return [source for source, _ in opened]
+
+
+def _names(source: Source) -> set[str]:
+    return {tensor.name for tensor in source.tensors}
+
+
+def _as_models(
+    first: Source, second: Source, tables: Sequence[Table], ledger: Ledger
+) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
+    """Both in canonical form. None where their own names serve better."""
+    try:
+        ours, theirs = (
+            detect(each.tensors, tables, Hints(each.config)) for each in (first, second)
+        )
+    except Error as error:
+        is_known = (_is_known(each, tables) for each in (first, second))
+        if _names(first).isdisjoint(_names(second)) or all(is_known):
+            ledger.note(f"Compared by name, as they cannot be compared as models. {error}")
+        return None
+    if not _are_spelled_differently(ours.model, theirs.model):
+        return None
+    both = (
+        _canonical(first, ours, theirs.model, ledger),
+        _canonical(second, theirs, ours.model, ledger),
+    )
+    ledger.note(f"Compared a {ours.table} with a {theirs.table}, under streamvit's own names.")
+    if ledger.dropped:
+        ledger.note(f"Left out as no weights: {listing(ledger.dropped)}.")
+    return both
+
+
+def _is_known(source: Source, tables: Sequence[Table]) -> bool:
+    try:
+        return bool(recognise(sorted(_names(source)), tables))
+    except Error:
+        return False
+
+
+def _are_spelled_differently(first: Model, second: Model) -> bool:
+    ours, theirs = first.headers, second.headers
+    shared = ours.keys() & theirs.keys()
+    return not shared or any(ours[name].origin != theirs[name].origin for name in shared)
+
+
+def _canonical(source: Source, found: Detected, other: Model, ledger: Ledger) -> list[Tensor]:
+    """Under the names of the larger model, where one is a part of the other."""
+    model, tensors = found.model, list(read(source.tensors, found, ledger))
+    # Some dialects add a prefix token's position embedding to the token itself.
+    ours, theirs = model.of_tower("prefix_rows"), other.of_tower("prefix_rows")
+    if None not in (ours, theirs) and ours > theirs:
+        with suppress(Error):
+            fewer = positions.with_prefix_rows(model, theirs)
+            tensors = list(positions.move_prefix_rows(tensors, model, fewer))
+    prefix = next(
+        (key for key, part in other.family.parts.items() if part == model.family.name), ""
+    )
+    tensors = [replace(tensor, name=prefix + tensor.name) for tensor in tensors]
+    taken = {tensor.name for tensor in tensors}
+    return tensors + [
+        replace(tensor, name=f"{tensor.name} (no rule)") if tensor.name in taken else tensor
+        for tensor in (*found.kept, *found.unmapped)
+    ]

@@ -1,0 +1,99 @@
+"""What a checkpoint's headers say of it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from streamvit.checkpoint import quantisation
+from streamvit.checkpoint.source import Source, open_source
+from streamvit.dialects.catalogue import Catalogue, tables_of
+from streamvit.dialects.detect import Hints, detect, recognise
+from streamvit.dialects.table import Table
+from streamvit.errors import Error, listing
+from streamvit.jobs.options import Options, parse_location
+from streamvit.ledger import Ledger
+from streamvit.models.model import Model, within
+from streamvit.tensor.boxes import Shape
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """`--json` prints these fields, and docs/checking.md explains them."""
+
+    source: str
+    format: str
+    dialect: str | None
+    model: str | None
+    architecture: Mapping[str, Mapping[str, Any]]
+    quantisation: str | None
+    parameters: int
+    bytes: int
+    dtypes: Mapping[str, int]
+    tensors: Sequence[Listed]
+    left_out: Mapping[str, str]
+    notes: Sequence[str]
+
+
+def inspect(path: str, options: Options) -> Inspection:
+    ledger = Ledger()
+    source = open_source(parse_location("source", path), options.key, ledger)
+    table, model = _identify(source, options.catalogue, ledger)
+    return Inspection(
+        source=source.name,
+        format=source.format,
+        dialect=table.dialect if table else None,
+        model=table.family.name if table else None,
+        architecture=_architecture(model) if model else {},
+        quantisation=quantisation.describe(source.tensors),
+        parameters=sum(prod(tensor.shape) for tensor in source.tensors),
+        bytes=sum(tensor.nbytes for tensor in source.tensors),
+        dtypes=dict(Counter(str(tensor.dtype) for tensor in source.tensors).most_common()),
+        tensors=[Listed(tensor.name, tensor.dtype, tensor.shape) for tensor in source.tensors],
+        left_out=ledger.left_out,
+        notes=ledger.notes,
+    )
+
+
+def _identify(
+    source: Source, catalogue: Catalogue, ledger: Ledger
+) -> tuple[Table | None, Model | None]:
+    """What would stop a conversion is only a note here."""
+    tables = tables_of(catalogue)
+    try:
+        found = detect(source.tensors, tables, Hints(source.config, keep_padding=True))
+    except Error as error:
+        try:
+            candidates, _ = recognise([tensor.name for tensor in source.tensors], tables)
+        except Error:
+            return None, None
+        ledger.note(str(error))
+        return candidates[0], None
+    if found.unmapped:
+        ledger.note(f"No rule knows {listing(tensor.name for tensor in found.unmapped)}.")
+    return found.table, found.model
+
+
+def _architecture(model: Model) -> dict[str, dict[str, Any]]:
+    """Each part that has blocks."""
+    parts = {}
+    for scope in model.family.scopes:
+        facts = within(scope, model.facts)
+        if "depth" in facts:
+            patch = [facts[side] for side in ("patch_height", "patch_width") if side in facts]
+            parts[scope.removesuffix(".") or model.family.name] = {
+                "depth": facts["depth"],
+                "width": facts.get("width"),
+                "heads": facts.get("heads"),
+                "patch": patch or None,
+                "grid": facts.get("grid"),
+            }
+    return parts

@@ -1,0 +1,160 @@
+"""Stream a checkpoint into a live torch module."""
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamvit.checkpoint.source import open_source
+from streamvit.dialects.catalogue import Dialect
+from streamvit.dialects.table import Table
+from streamvit.engine.loop import fill
+from streamvit.engine.sinks.module import BUDGET, ModuleSink
+from streamvit.errors import Error, listing
+from streamvit.io.remote.paths import Location
+from streamvit.jobs.convert import convert_tensors
+from streamvit.jobs.options import Options
+from streamvit.jobs.survey import describe
+from streamvit.ledger import Ledger
+from streamvit.models import patterns
+from streamvit.tensor import Tensor, stages
+from streamvit.tensor.device import Device
+from streamvit.tensor.dtypes import BY_NAME, CASTABLE
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadReport:
+    """The result of `load_into`. docs/python.md explains the fields."""
+
+    missing_keys: Sequence[str]
+    unexpected_keys: Sequence[str]
+    generated: Mapping[str, str]
+    changed: Mapping[str, str]
+    dropped: Mapping[str, str]
+    notes: Sequence[str]
+
+
+def load(
+    model: Any, source: Location | Mapping[str, Any], options: Options, strict: bool, device: Any
+) -> LoadReport:
+    """Every check comes before the first copy."""
+    parameters, ledger = _parameters_of(model), Ledger()
+    if options.target:
+        options = replace(options, target=_in_the_models_spelling(options.target, parameters))
+    converted, fit = convert_tensors(open_source(source, options.key, ledger), options, ledger)
+    tensors = list(converted)
+    describe(fit, None, options, ledger)
+
+    missing, unexpected = _match_names(parameters, [each.name for each in tensors], strict)
+    fitted = [_fitted(each, parameters[each.name]) for each in tensors if each.name in parameters]
+    # What is on the meta device is made on `device`, and joins the model once all is loaded.
+    home, made, places = Device(device), dict[int, Any](), {}
+    for tensor in fitted:
+        parameter = parameters[tensor.name]
+        if parameter.is_meta and id(parameter) not in made:
+            made[id(parameter)] = home.empty(tensor.shape, tensor.dtype)
+        places[tensor.name] = made.get(id(parameter), parameter)
+    fill(ModuleSink(fitted, places), BUDGET)
+    _adopt(model, made)
+
+    named = (*model.named_parameters(), *model.named_buffers())
+    if names := listing(name for name, each in named if each.is_meta):
+        ledger.note(f"The source has no values for {names}, which are still on the meta device.")
+    return LoadReport(
+        missing_keys=missing,
+        unexpected_keys=unexpected,
+        generated=ledger.generated,
+        changed=ledger.changed,
+        dropped=ledger.not_written,
+        notes=ledger.notes,
+    )
+
+
+def _parameters_of(model: Any) -> dict[str, Any]:
+    """The module's own tensors, under the names that it saves them by."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        raise Error(f"load_into takes a torch module, not a {type(model).__name__}.")
+    own = {id(each) for each in (*model.parameters(), *model.buffers())}
+    state = model.state_dict(keep_vars=True)
+    state = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+    for name, parameter in state.items():
+        if id(parameter) not in own or torch.nn.parameter.is_lazy(parameter):
+            raise Error(
+                f"The model's {name!r} has no memory to load into: it is lazy, or made by a hook. "
+                "Run the model once, or remove the hook."
+            )
+    return state
+
+
+def _in_the_models_spelling(dialect: Dialect, names: Collection[str]) -> Dialect:
+    """Prefer the aliases that the model has: transformers 5 has other names in memory."""
+
+    def narrowed(table: Table) -> Table:
+        fitting = [
+            replace(rule, pattern=spelling)
+            for rule in table.rules
+            for spelling in patterns.spellings(rule.pattern)
+            if patterns.spell(spelling, 0) in names
+        ]
+        return replace(table, rules=[*fitting, *table.rules])
+
+    return replace(dialect, tables=[narrowed(table) for table in dialect.tables])
+
+
+def _match_names(
+    parameters: Mapping[str, Any], names: Sequence[str], strict: bool
+) -> tuple[list[str], list[str]]:
+    """The missing and the unexpected ones."""
+    loaded = {id(parameters[name]) for name in names if name in parameters}
+    # A tied parameter has several names, and one of them is enough.
+    missing = [name for name, parameter in parameters.items() if id(parameter) not in loaded]
+    unexpected = [name for name in names if name not in parameters]
+    if strict and (missing or unexpected):
+        faults = {"the source lacks": missing, "the model has no place for": unexpected}
+        found = ", and ".join(f"{fault} {listing(each)}" for fault, each in faults.items() if each)
+        raise Error(
+            f"Nothing was loaded: {found}. Check `target` and how the model was built, or pass "
+            "strict=False."
+        )
+    return missing, unexpected
+
+
+def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
+    steps = zip(parameter.shape, parameter.stride(), strict=True)
+    if any(size > 1 and not stride for size, stride in steps):
+        raise Error(
+            f"Nothing was loaded: the model's {tensor.name!r} has no memory for each element, as "
+            "it is expanded. Clone it first."
+        )
+    if tensor.shape != tuple(parameter.shape):
+        raise Error(
+            f"Nothing was loaded: {tensor.name!r} is {list(tensor.shape)} from the source, and "
+            f"{list(parameter.shape)} in the model. Check how the model was built, or use "
+            "`image_size`, `frames` or `drop`."
+        )
+    dtype = BY_NAME.get(str(parameter.dtype).removeprefix("torch."))
+    if dtype is not tensor.dtype and not (dtype in CASTABLE and tensor.dtype in CASTABLE):
+        raise Error(
+            f"Nothing was loaded: {tensor.name!r} is {tensor.dtype} from the source, and "
+            f"{parameter.dtype} in the model. Only floats are cast, so make the two agree."
+        )
+    return tensor if dtype is tensor.dtype else next(stages.cast([tensor], dtype))
+
+
+def _adopt(model: Any, made: dict[int, Any]) -> None:
+    """Put each new tensor in all the places of the one that it replaces, which keeps the ties."""
+    parameter_type = sys.modules["torch"].nn.Parameter
+    for parameter in model.parameters():
+        if id(parameter) in made:
+            made[id(parameter)] = parameter_type(made[id(parameter)], parameter.requires_grad)
+            vars(made[id(parameter)]).update(vars(parameter))
+    places = [
+        (module, name, each)
+        for module in model.modules()
+        for named in (module.named_parameters, module.named_buffers)
+        for name, each in named(recurse=False, remove_duplicate=False)
+    ]
+    for module, name, each in places:
+        if id(each) in made:
+            setattr(module, name, made[id(each)])

@@ -1,0 +1,369 @@
+"""The options of a conversion, each declared once for the commands, batch files and Python.
+
+The parsers come first. Each takes an option's flag, for its message, and then what was given: the
+text of a command line, or one of TOML's or Python's own types.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields, replace
+from functools import partial
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets, with_recipe
+from streamvit.dialects.parse import Document
+from streamvit.errors import Error, choose
+from streamvit.formats import Format
+from streamvit.formats.registry import SUFFIXES, WRITABLE
+from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
+from streamvit.io.remote.paths import Location
+from streamvit.models import frames
+from streamvit.models.pipeline import Division
+from streamvit.models.positions import Pair
+from streamvit.sizes import parse_size
+from streamvit.tensor.computed import LONGEST_AXIS, METHODS
+from streamvit.tensor.dtypes import DType
+
+Texts = str | Iterable[str]
+Pairs = Texts | Mapping[str, object]
+
+_MOST_HEADS = 1 << 20
+_MOST_STAGES = 256
+_LONGEST_SIDE = 1 << 20
+_LARGEST_COUNT = 1 << 16
+
+_DTYPES = {
+    "float32": DType.FLOAT32,
+    "float16": DType.FLOAT16,
+    "bfloat16": DType.BFLOAT16,
+    "fp32": DType.FLOAT32,
+    "fp16": DType.FLOAT16,
+    "bf16": DType.BFLOAT16,
+}
+_INFLATIONS = {name: name for name in frames.INFLATIONS} | {"interp": "nearest"}  # TimeSformer's.
+_MOST_THREADS = 256
+
+
+def parse_location(role: str, given: str | os.PathLike[str]) -> Location:
+    text = os.fspath(given)
+    return parse_address(text) if is_address(text) else parse_path(role, text)
+
+
+def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
+    text = os.fspath(given)
+    if is_address(text):
+        raise Error(f"The {role} cannot be an address, as {without_secrets(text)} is. Name a path.")
+    # An unset shell variable leaves "" or ".ckpt", and "-" asks for a pipe.
+    if text in ("", "-") or Path(text).name.lower() in SUFFIXES or "\0" in text:
+        raise Error(f"The {role} cannot be {text!r}. Name a file or a folder.")
+    return Path(text)
+
+
+def parse_count(option: str, given: object, most: int) -> int:
+    if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(given)) and 1 <= int(str(given)) <= most:
+        return int(str(given))
+    raise Error(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")
+
+
+def parse_device(option: str, given: str) -> str | None:
+    """None for the CPU, where NumPy does the work."""
+    spelled = str(given).strip().lower()
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", spelled):
+        raise Error(f"{option} takes cpu, cuda or cuda:N, not {given!r}.")
+    return None if spelled == "cpu" else spelled
+
+
+def parse_tolerance(option: str, given: float) -> float:
+    if 0 <= given < math.inf:
+        return given
+    raise Error(f"{option} takes a number of zero or more, such as 1e-5, not {given!r}.")
+
+
+def parse_texts(option: str, given: Texts) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(map(str, given))
+
+
+def parse_pairs(option: str, given: Pairs) -> list[tuple[str, str]]:
+    if isinstance(given, Mapping):
+        return [(str(key), str(value)) for key, value in given.items()]
+    pairs = [text.partition("=") for text in parse_texts(option, given)]
+    for key, sign, _ in pairs:
+        if not sign:
+            raise Error(f"{option} takes two things with = between them, not {key!r}.")
+    return [(key, value) for key, _, value in pairs]
+
+
+def parse_renamings(option: str, given: Pairs) -> list[tuple[str, str]]:
+    renamings = parse_pairs(option, given)
+    for old, new in renamings:
+        if new.count("*") > old.count("*"):
+            raise Error(f"{option} has more * in {new!r} than in {old!r}. Take one out.")
+    return renamings
+
+
+def parse_heads(option: str, given: int | str | Mapping[str, int]) -> dict[str, int]:
+    """From 12, or vision=16,text=12, or 12,decoder=16. A bare number is the main part's."""
+    if isinstance(given, Mapping):
+        terms = [f"{part}={count}" for part, count in given.items()]
+    else:
+        terms = str(given).split(",")
+    return {
+        part.strip().lower(): parse_count(option, count, _MOST_HEADS)
+        for part, _, count in (term.rpartition("=") for term in terms)
+    }
+
+
+def parse_sides(option: str, given: int | str | Iterable[int]) -> tuple[int, int]:
+    """From 224, or from a height and a width as 224x320."""
+    sides = _items(given, "[xX\N{MULTIPLICATION SIGN}]")
+    if len(sides) not in (1, 2) or not all(str(side).strip().isdecimal() for side in sides):
+        raise Error(
+            f"{option} takes one number, or a height and a width as 224x320, not {given!r}."
+        )
+    height, width = (parse_count(option, side, _LONGEST_SIDE) for side in (sides[0], sides[-1]))
+    return height, width
+
+
+def parse_division(option: str, given: int | str | Iterable[int]) -> Division:
+    """The blocks of each stage, or from "auto:4" the number of stages."""
+    if stages := re.fullmatch(r"\s*auto:(.*)", str(given), re.IGNORECASE):
+        return parse_count(f"{option} auto:", stages[1], _MOST_STAGES)
+    counts = _items(given, ",")
+    if not (0 < len(counts) <= _MOST_STAGES and all(str(n).strip().isdecimal() for n in counts)):
+        raise Error(
+            f"{option} takes the blocks of up to {_MOST_STAGES} stages as 3,3,3,3, or a number "
+            f"of stages as auto:4, not {given!r}."
+        )
+    return tuple(parse_count(f"Each stage of {option}", count, 10**6) for count in counts)
+
+
+def _items(given: int | str | Iterable[int], separator: str) -> list[object]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return list(re.split(separator, str(given)))
+    return list(given)
+
+
+def parse_settings(dialect: Dialect, given: Mapping[str, str]) -> dict[str, Any]:
+    """The values of --set, checked against those that the target's file declares."""
+    declared = dialect.settings
+    if given and not declared:
+        raise Error(f"The {dialect.name} dialect has no settings. Leave --set out.")
+    values = {name: each["default"] for name, each in declared.items() if "default" in each}
+    for spelled, text in given.items():
+        name = choose(f"setting of {dialect.name}", spelled, declared)
+        values[name] = _setting(name, declared[name], text.strip())
+    return values
+
+
+def _setting(name: str, declaration: Document, text: str) -> str | int | float:
+    if "choices" in declaration:
+        return choose(name, text, declaration["choices"])
+    kind = declaration.get("type", "text")
+    if kind == "text":
+        if re.fullmatch(r"[\w./-]{0,200}", text):
+            return text
+        raise Error(f"--set {name} takes letters, digits and . _ / -, not {text!r}.")
+    if kind == "count":
+        return parse_count(f"--set {name}", text, _LARGEST_COUNT)
+    try:
+        if isfinite(number := float(text)) and number > 0:
+            return number
+    except ValueError:
+        pass
+    raise Error(f"--set {name} takes a number above zero, not {text!r}.")
+
+
+@dataclass(frozen=True)
+class Value:
+    """What an option takes."""
+
+    parse: Callable[[str, Any], Any]  # From the option's flag, and what was given.
+    types: tuple[type, ...] = (str,)  # Those that a batch file may give.
+    choices: Callable[[], Iterable[str]] = tuple  # For a shell to complete.
+    is_repeatable: bool = False
+    is_path: bool = False  # In a batch file, it starts from the file's folder.
+
+
+def _one_of(choices: Mapping[str, Any]) -> Value:
+    return Value(lambda flag, given: choices[choose(flag, given, choices)], choices=choices.keys)
+
+
+def _word(*words: str) -> Value:
+    return _one_of({word: word for word in words})
+
+
+def _count(most: int) -> Value:
+    return Value(partial(parse_count, most=most), (int, str))
+
+
+_TEXT = Value(lambda flag, given: given)
+_SWITCH = Value(lambda flag, given: bool(given), (bool,))
+_SIZE = Value(parse_size, (int, str))
+_SIDES = Value(parse_sides, (int, str, list))
+_GLOBS = Value(parse_texts, (str, list), is_repeatable=True)
+_PAIRS = Value(parse_pairs, (str, list, dict), is_repeatable=True)
+_RECIPE = Value(lambda flag, given: with_recipe(parse_path("recipe", given)), is_path=True)
+_LIKE = Value(lambda flag, given: parse_location(f"checkpoint of {flag}", given), is_path=True)
+
+
+@dataclass(frozen=True)
+class Option:
+    value: Value
+    metavar: str
+    help: str
+    needs: str = ""  # Another option, without which this one would do nothing.
+    flag: str = ""  # By default its name, with hyphens.
+
+
+def _option(value: Value, metavar: str, help: str, default: Any = None, **details: str) -> Any:
+    option = Option(value, metavar, help, **details)
+    return field(default_factory=lambda: default, metadata={Option: option})
+
+
+@dataclass(frozen=True)
+class TensorOptions:
+    """Which tensors come out. `stream` and `load_into` take just these."""
+
+    target: Dialect | None = _option(
+        replace(_TEXT, choices=lambda: targets(built_in())),
+        "NAME",
+        "The dialect to write. Left out, names are unchanged.",
+    )
+    source_dialect: Dialect | None = _option(
+        replace(_TEXT, choices=built_in),
+        "NAME",
+        "The source's dialect, if its names leave it open.",
+        flag="--source",
+    )
+    dtype: DType | None = _option(
+        _one_of(_DTYPES), "TYPE", "Cast floats to float32, float16 or bfloat16."
+    )
+    key: str | None = _option(_TEXT, "PATH", "Which weights of a training checkpoint; . for all.")
+    recipe: Catalogue | None = _option(_RECIPE, "FILE", "A dialect file of your own.")
+    rename: Sequence[tuple[str, str]] = _option(
+        replace(_PAIRS, parse=parse_renamings),
+        "OLD=NEW",
+        "Edit the source's names.",
+        default=(),
+    )
+    only: Sequence[str] = _option(_GLOBS, "GLOB", "Take only these tensors.", default=())
+    drop: Sequence[str] = _option(_GLOBS, "GLOB", "Leave these tensors out.", default=())
+    unmapped: str = _option(
+        _word("error", "keep", "drop"),
+        "error|keep|drop",
+        "For tensors without a rule.",
+        default="error",
+    )
+    heads: Mapping[str, int] = _option(
+        Value(parse_heads, (int, str, dict)),
+        "N",
+        "Attention heads; by part, vision=12,text=8.",
+        default={},
+    )
+    image_size: Pair | None = _option(_SIDES, "N|HxW", "Resize the position embeddings.")
+    grid: Pair | None = _option(_SIDES, "HxW", "The source's patches, if they are no square.")
+    resize: str | None = _option(
+        _word(*METHODS), "METHOD", "By default the target's own method.", needs="image_size"
+    )
+    frames: int | None = _option(_count(LONGEST_AXIS), "N", "Resize or generate temporal weights.")
+    inflate: str = _option(
+        _one_of(_INFLATIONS),
+        "METHOD",
+        "For more frames: bilinear (default), nearest, zeros.",
+        needs="frames",
+        default="bilinear",
+    )
+    global_pool: bool = _option(
+        _SWITCH, "", "For a model that averages its patch tokens.", needs="target", default=False
+    )
+    set: Mapping[str, Any] = _option(
+        _PAIRS, "KEY=VALUE", "A setting that `targets` lists.", needs="target", default={}
+    )
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.recipe or built_in()
+
+    @property
+    def output_dtype(self) -> DType | None:
+        return self.dtype or (self.target.dtype if self.target else None)
+
+
+@dataclass(frozen=True)
+class OutputOptions(TensorOptions):
+    """All that decides the output's bytes."""
+
+    format: Format | None = _option(
+        _one_of(WRITABLE), "NAME", "The format to write, whatever the suffix."
+    )
+    pipeline: Division | None = _option(
+        Value(parse_division, (int, str, list)),
+        "3,3|auto:2",
+        "One shard for each stage, by its blocks.",
+    )
+    max_shard_size: int | None = _option(_SIZE, "SIZE", "For a folder. 5GB by default.")
+
+
+@dataclass(frozen=True)
+class Options(OutputOptions):
+    """With those that say how the work is done. These never change the output."""
+
+    device: str | None = _option(
+        Value(parse_device, choices=lambda: ("cpu", "cuda")),
+        "cpu|cuda[:N]",
+        "Where casts and transposes run.",
+    )
+    like: Location | None = _option(
+        _LIKE, "CHECKPOINT", "The output must have these names and shapes."
+    )
+    dry_run: bool = _option(_SWITCH, "", "Show the plan, and write nothing.", default=False)
+    overwrite: bool = _option(_SWITCH, "", "Replace an older output.", default=False)
+    max_memory: int | None = _option(_SIZE, "SIZE", "A ceiling on peak memory, such as 80MiB.")
+    threads: int | None = _option(
+        _count(_MOST_THREADS), "N", "By default one a processor, up to 4."
+    )
+
+
+def _declared(each: Field[Any]) -> Option:
+    option: Option = each.metadata[Option]
+    return replace(option, flag=option.flag or "--" + each.name.replace("_", "-"))
+
+
+OPTIONS = {each.name: _declared(each) for each in fields(Options)}
+
+
+def names_of(group: type[TensorOptions]) -> list[str]:
+    return [each.name for each in fields(group)]
+
+
+def parse_options(keywords: Mapping[str, Any], group: type[TensorOptions] = Options) -> Options:
+    """None stands for an option that is left out. Only those of `group` may be given."""
+    if unknown := keywords.keys() - names_of(group):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    values = {}
+    for name, option in OPTIONS.items():
+        if (given := keywords.get(name)) is None:
+            continue
+        if option.needs and keywords.get(option.needs) is None and given:
+            needed = OPTIONS[option.needs].flag
+            raise Error(f"{option.flag} needs {needed}. Add that, or leave it out.")
+        values[name] = option.value.parse(option.flag, given)
+
+    # A dialect's name may be the recipe's, and its settings are its own.
+    if "source_dialect" in values:
+        catalogue = values.get("recipe") or built_in()
+        values["source_dialect"] = catalogue[
+            choose("--source", values["source_dialect"], catalogue)
+        ]
+    if "target" in values:
+        catalogue = values.get("recipe") or built_in()
+        target = catalogue[choose("--target", values["target"], targets(catalogue))]
+        values["set"] = settings = parse_settings(target, dict(values.get("set", ())))
+        values["target"] = (
+            target.with_prefix(str(settings["prefix"])) if "prefix" in settings else target
+        )
+    return Options(**values)

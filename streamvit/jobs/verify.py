@@ -1,0 +1,105 @@
+"""Does an output hold what a job gives? It is read back as any source is."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from zlib_ng import zlib_ng
+
+from streamvit.checkpoint.source import Source, open_source
+from streamvit.engine.loop import OnProgress
+from streamvit.engine.plan import PlannedFile
+from streamvit.engine.sinks.comparison import Tolerance
+from streamvit.errors import Error, ExternalError, explaining
+from streamvit.jobs.diff import Comparison, Side, compare_sides
+from streamvit.jobs.report import Conversion
+from streamvit.ledger import Ledger
+from streamvit.sizes import MIB
+
+_STEP = 1 * MIB
+
+
+def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
+    options, path = conversion.options, conversion.output.path
+    labels = conversion.source.name, str(path)
+    with explaining(f"read {path}"):
+        path.stat()
+    try:
+        written = _open_output(conversion)
+    except ExternalError:
+        raise
+    except Error as error:
+        faults = [str(error)]
+        return Comparison(
+            first=labels[0], second=labels[1], same=False, shapes={}, dtypes={}, faults=faults
+        )
+
+    expected, found = Side(labels[0], conversion.ledger.written), Side(labels[1], written.tensors)
+    comparison = compare_sides(
+        expected, found, Tolerance(), options, conversion.earlier, on_progress
+    )
+    tensors_agree = comparison.same and not comparison.dtypes
+    faults = [*comparison.faults, *_file_faults(conversion, written, tensors_agree)]
+    return replace(comparison, same=tensors_agree and not faults, faults=faults)
+
+
+def _open_output(conversion: Conversion) -> Source:
+    output = conversion.output
+    if output.has_shards:
+        # A loader might prefer another checkpoint of the folder, but that is not the one in doubt.
+        index = output.path / conversion.plan[-1].name
+        return open_source(index if index.exists() else output.path, ".", Ledger())
+    return open_source(output.path, conversion.files.wrapper or ".", Ledger())
+
+
+def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -> Iterator[str]:
+    """What the tensors cannot show: the format, its framing, and the files beside."""
+    output = conversion.output
+    if written.format != output.format.name:
+        yield (
+            f"{output.path} is in the {written.format} format, where these options give "
+            f"{output.format.name}."
+        )
+        return
+    planned = {Path(file.name).parts[0] for file in conversion.plan}
+    for path in conversion.files.older(output.path) if conversion.files.older else ():
+        if path.name not in planned:
+            yield f"{path} is left from another checkpoint, and a loader may take it."
+    for file in conversion.plan:
+        path = output.path_of(file.name)
+        is_beside = file.name in conversion.files.beside
+        if not os.path.isfile(path):
+            yield f"{path} is missing."
+        elif (tensors_agree or is_beside) and not _holds(path, file, is_beside):
+            yield f"{path} is not as these options give it."
+
+
+def _holds(path: Path, file: PlannedFile, is_beside: bool) -> bool:
+    """Every byte but the weights', which have been compared."""
+    with explaining(f"read {path}"), path.open("rb") as stream:
+
+        def read(offset: int, size: int) -> bytes:
+            return os.pread(stream.fileno(), size, offset)
+
+        return path.stat().st_size == file.size and all(
+            read(offset, len(piece)) == piece for offset, piece in _pieces(file, is_beside, read)
+        )
+
+
+def _pieces(
+    file: PlannedFile, is_beside: bool, read: Callable[[int, int], bytes]
+) -> Iterator[tuple[int, bytes]]:
+    yield from file.literals
+    crcs: dict[str, int] = defaultdict(int)
+    for placement in file.placements if is_beside or file.late else ():
+        tensor = placement.tensor
+        for start in range(0, tensor.nbytes, _STEP):
+            for offset, part in placement.extents.locate(start, min(_STEP, tensor.nbytes - start)):
+                if is_beside:  # A copy of one of the source's files.
+                    yield offset, tensor[start : start + _STEP].numpy().tobytes()
+                else:
+                    found = read(offset, part.stop - part.start)
+                    crcs[tensor.name] = zlib_ng.crc32(found, crcs[tensor.name])
+    yield from ((offset, late.render(crcs)) for offset, late in file.late)

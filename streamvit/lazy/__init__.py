@@ -1,1 +1,0 @@
-"""Arrays that describe where their values are, and read any region of them on request."""

@@ -1,0 +1,89 @@
+"""The ledger of one job: the fate of each tensor, and every note. The report is made from it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from streamvit.errors import Error, listing
+from streamvit.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What becomes of a tensor of the source."""
+
+    name: str
+    fate: str
+    outputs: Sequence[str]
+    reason: str | None  # For which it is dropped.
+
+
+@dataclass(frozen=True)
+class Ledger:
+    read: list[Tensor] = field(default_factory=list)  # The source's weights.
+    left_out: dict[str, str] = field(default_factory=dict)  # Its other tensors, with the reason.
+    dropped: dict[str, str] = field(default_factory=dict)  # Of those read, with the reason.
+    kept: list[str] = field(default_factory=list)  # Written under their own names, with no rule.
+    written: list[Tensor] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, *sentences: str) -> None:
+        self.notes.extend(each for each in sentences if each not in self.notes)
+
+    def drop(self, tensor: Tensor, reason: str) -> None:
+        self.dropped.update(dict.fromkeys(tensor.origins, reason))
+
+    def account(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The last stage. It enters each tensor, and in the end makes sure that none is lost."""
+        for tensor in tensors:
+            self.written.append(tensor)
+            yield tensor
+        known = self._uses().keys() | self.dropped.keys()
+        if lost := listing(tensor.name for tensor in self.read if tensor.name not in known):
+            raise Error(f"streamvit would lose {lost}. This is its bug: please report it.")
+
+    @property
+    def not_written(self) -> dict[str, str]:
+        return self.left_out | self.dropped
+
+    @property
+    def generated(self) -> dict[str, str]:
+        return {tensor.name: tensor.generated for tensor in self.written if tensor.generated}
+
+    @property
+    def changed(self) -> dict[str, str]:
+        return {tensor.name: tensor.changed for tensor in self.written if tensor.changed}
+
+    def counts(self) -> Counter[str]:
+        """The written tensors by their fate, and under "cast" those whose dtype has changed."""
+        uses, dtypes = self._uses(), {tensor.name: tensor.dtype for tensor in self.read}
+        counts = Counter(_fate(tensor, uses) for tensor in self._carried())
+        counts["cast"] = sum(
+            any(dtypes[origin] is not tensor.dtype for origin in tensor.origins)
+            for tensor in self.written
+        )
+        return counts
+
+    def fates(self) -> Iterator[Fate]:
+        """Follow every tensor of the source forwards."""
+        uses, reasons, heirs = self._uses(), self.not_written, defaultdict(list)
+        for tensor in self._carried():
+            for origin in tensor.origins:
+                heirs[origin].append(tensor)
+        for name in dict.fromkeys([*(tensor.name for tensor in self.read), *reasons]):
+            fate = _fate(heirs[name][0], uses) if name in uses else "dropped"
+            yield Fate(name, fate, [heir.name for heir in heirs[name]], reasons.get(name))
+
+    def _carried(self) -> Iterator[Tensor]:
+        return (tensor for tensor in self.written if not tensor.generated)
+
+    def _uses(self) -> Counter[str]:
+        return Counter(origin for tensor in self._carried() for origin in tensor.origins)
+
+
+def _fate(tensor: Tensor, uses: Mapping[str, int]) -> str:
+    if len(tensor.origins) > 1:
+        return "fused"
+    if uses[tensor.origins[0]] > 1:
+        return "split"
+    return "unchanged" if tensor.origins == (tensor.name,) else "renamed"

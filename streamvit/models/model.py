@@ -1,0 +1,181 @@
+"""What the headers tell of a model: its canonical tensors' shapes, and the facts that follow."""
+
+import re
+from collections.abc import Collection, Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+from streamvit.errors import Error
+from streamvit.models.family import Family, Slot, family_of
+from streamvit.tensor import Tensor
+from streamvit.tensor.boxes import Shape
+from streamvit.tensor.dtypes import CASTABLE, DType
+
+# Such as "vision.width" or "heads". The values are JSON's.
+Facts = Mapping[str, Any]
+
+# As notes, remedies and config templates name one: "{width}".
+QUOTED_FACT = re.compile(r"\{([\w.]+)\}")
+
+_COUNTS = ("depth", "heads", "head_width", "width")
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """What is known of a canonical tensor before any stage has made it."""
+
+    slot: Slot
+    index: int | None  # Of its block.
+    origin: str  # The name by which a message calls it.
+    dtype: DType
+    shape: Shape
+
+    @classmethod
+    def of(cls, tensor: Tensor, slot: Slot, index: int | None) -> Self:
+        return cls(slot, index, tensor.origin, tensor.dtype, tensor.shape)
+
+
+@dataclass(frozen=True)
+class Model:
+    family: Family
+    headers: Mapping[str, Header]  # By canonical name, in the source's order.
+    facts: Facts
+    absent: tuple[str, ...] = ()  # The prefixes of the parts that the user left out.
+
+    @cached_property
+    def truths(self) -> set[str]:
+        """What a condition may ask for: a tensor, a known fact, or a fact with its value."""
+        values = (f"{fact}={value}" for fact, value in self.facts.items())
+        return {*self.headers, *self.facts, *values}
+
+    @cached_property
+    def weight_dtype(self) -> DType:
+        floats = (header for header in self.headers.values() if header.dtype in CASTABLE)
+        largest = max(floats, key=lambda header: prod(header.shape), default=None)
+        return largest.dtype if largest else DType.FLOAT32
+
+    def depth(self, scope: str) -> int:
+        return int(self.facts.get(f"{scope}depth", 1))
+
+    def of_tower(self, fact: str) -> Any:
+        """A fact of its ViT, or None."""
+        return self.facts.get(f"{self.family.tower}{fact}")
+
+    def knowing(self, facts: Facts) -> "Model":
+        return replace(self, facts={**self.facts, **facts})
+
+    def holding(self, headers: Mapping[str, Header]) -> "Model":
+        return replace(self, headers={**self.headers, **headers})
+
+    def without(self, names: Container[str]) -> "Model":
+        kept = {name: header for name, header in self.headers.items() if name not in names}
+        return replace(self, headers=kept)
+
+    def part(self, prefix: str) -> "Model":
+        """One part as a model of its own."""
+        family = family_of(self.family.parts[prefix])
+        headers = {
+            name: replace(header, slot=family.slots[header.slot.name.removeprefix(prefix)])
+            for name, header in within(prefix, self.headers).items()
+        }
+        return Model(family, headers, within(prefix, self.facts))
+
+
+def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name.removeprefix(prefix): value
+        for name, value in values.items()
+        if name.startswith(prefix)
+    }
+
+
+class Geometry:
+    """Gathers facts from the tensors, the config and the user, and holds them to agree."""
+
+    def __init__(self, family: Family, defaults: Facts) -> None:
+        self._family = family
+        self._defaults = defaults
+        self._facts: dict[str, Any] = {}
+        self._witnesses: dict[str, str] = {}
+
+    def learn(self, fact: str, value: Any, witness: str) -> None:
+        is_count = fact.rpartition(".")[2] in _COUNTS
+        if is_count and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if is_count and not (type(value) is int and value > 0):
+            raise Error(
+                f"The model's {fact} is {value!r} according to {witness}, and must be a whole "
+                "number above zero. Check that it belongs to this model."
+            )
+        known = self._facts.setdefault(fact, value)
+        first_witness = self._witnesses.setdefault(fact, witness)
+        if known is not value and known != value:
+            raise Error(
+                f"The model's {fact} is {known!r} according to {first_witness}, but {value!r} "
+                f"according to {witness}. Check that they belong to one model."
+            )
+
+    def measure(self, header: Header, padded_axis: int | None = None) -> None:
+        """Learn from a canonical tensor, but for an axis that may still have its padding."""
+        slot, index = header.slot, header.index
+        if len(header.shape) != len(slot.sizes) or 0 in header.shape:
+            raise Error(
+                f"{header.origin!r} has the shape {list(header.shape)}, where "
+                f"[{', '.join(slot.sizes)}] is expected. Check that it belongs to this model."
+            )
+        for axis, (size, value) in enumerate(zip(slot.sizes, header.shape, strict=True)):
+            if axis != padded_axis:
+                self.learn(size, value, f"the shape of {header.origin!r}")
+        if index is not None:
+            depth = f"{slot.scope}depth"
+            self._facts[depth] = max(index + 1, self._facts.get(depth, 0))
+            self._witnesses[depth] = "its tensors"
+
+    def conclude(self, names: Collection[str]) -> Facts:
+        """What was learned, the dialect's own defaults, and what follows from both."""
+        for scope in self._family.scopes:
+            self._divide_into_heads(scope)
+        facts = {**self._defaults, **self._facts}
+        for scope in self._family.scopes:
+            derived = _derived(within(scope, facts), f"{scope}block.0.gate.weight" in names)
+            facts |= {scope + fact: value for fact, value in derived}
+        return facts
+
+    def _divide_into_heads(self, scope: str) -> None:
+        facts = within(scope, {**self._defaults, **self._facts})
+        width = facts.get("query_width", facts.get("width"))
+        if "heads" in facts and isinstance(width, int):
+            witness = self._witnesses.get(f"{scope}heads", "its dialect")
+            self.learn(f"{scope}heads", facts["heads"], witness)
+            if width % facts["heads"]:
+                raise Error(
+                    f"The model's {scope}width of {width} does not divide into {facts['heads']} "
+                    f"heads, as {witness} has it. Check the number."
+                )
+            self.learn(f"{scope}head_width", width // facts["heads"], witness)
+        elif _divides(facts.get("head_width"), width):
+            self._facts[f"{scope}heads"] = facts.get("query_width", width) // facts["head_width"]
+
+
+def _divides(part: object, whole: object) -> bool:
+    return isinstance(part, int) and isinstance(whole, int) and part > 0 and whole % part == 0
+
+
+def _derived(facts: Mapping[str, Any], is_gated: bool) -> Iterator[tuple[str, Any]]:
+    """The sizes again, in the forms that configs have."""
+    if "patch_height" in facts and "patch_width" in facts:
+        yield "patch_size", square_or_pair(facts["patch_height"], facts["patch_width"])
+    if _divides(facts.get("head_width"), facts.get("key_width")):
+        yield "key_heads", facts["key_width"] // facts["head_width"]
+    width, mlp_width = facts.get("width"), facts.get("mlp_width")
+    if isinstance(width, int) and isinstance(mlp_width, int):
+        ratio = (mlp_width * 3 // 2 if is_gated else mlp_width) // width
+        # DINOv2's SwiGLU has two thirds of the nominal width, rounded up to a multiple of 8.
+        if mlp_width == ((ratio * width * 2 // 3 + 7) // 8 * 8 if is_gated else ratio * width):
+            yield "mlp_ratio", ratio
+
+
+def square_or_pair(height: int, width: int) -> int | list[int]:
+    return height if height == width else [height, width]

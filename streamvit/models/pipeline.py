@@ -1,0 +1,110 @@
+"""Divide a model among the stages of a pipeline."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from streamvit.errors import Error
+from streamvit.models.model import Model
+from streamvit.tensor import Tensor
+
+# From a name of the output to the block that it goes with, if a rule knows it.
+BlockOf = Callable[[str], int | None]
+# The blocks of each stage, or the number of stages to balance.
+Division = tuple[int, ...] | int
+
+
+@dataclass(frozen=True)
+class Partition:
+    stages: Sequence[Sequence[Tensor]]
+    blocks: Sequence[int]
+
+    def device_map(self) -> dict[str, int]:
+        """In accelerate's form: the stage of each largest module that lies on one."""
+        stage_of = {each.name: number for number, stage in enumerate(self.stages) for each in stage}
+        spread = _spread(stage_of)
+        return {
+            next((module for module in _modules(name) if len(spread[module]) == 1), name): stage
+            for name, stage in stage_of.items()
+        }
+
+
+def partition(
+    tensors: Sequence[Tensor], model: Model, find_block: BlockOf, division: Division
+) -> Partition:
+    """What comes before the blocks goes with the first of them, and the rest with the last."""
+    stack = model.family.stack
+    if not any(name.startswith(f"{stack}block.") for name in model.headers):
+        raise Error(f"This {model.family} has none of its {stack}blocks. Leave --pipeline out.")
+    depth = model.depth(stack)
+    found = {tensor.name: find_block(tensor.name) for tensor in tensors}
+    block_of = {name: block for name, block in found.items() if block is not None}
+    # A tensor without a rule stays with the nearest module that has one.
+    spread = _spread(block_of)
+    for name in found.keys() - block_of.keys():
+        nearest = next((each for each in reversed(list(_modules(name))) if each in spread), None)
+        block_of[name] = depth - 1 if nearest is None else min(spread[nearest])
+
+    sizes = [0] * depth
+    for tensor in tensors:
+        sizes[block_of[tensor.name]] += tensor.nbytes
+    blocks = _blocks(division, sizes)
+    ends = list(accumulate(blocks))
+    stages: list[list[Tensor]] = [[] for _ in blocks]
+    for tensor in tensors:
+        stages[bisect_right(ends, block_of[tensor.name])].append(tensor)
+    return Partition(stages, blocks)
+
+
+def _blocks(division: Division, sizes: Sequence[int]) -> list[int]:
+    depth = len(sizes)
+    if isinstance(division, tuple):
+        if sum(division) != depth:
+            raise Error(
+                f"--pipeline adds up to {sum(division)} blocks, and the model has {depth}. "
+                f"Correct it, or use --pipeline auto:{min(len(division), depth)}."
+            )
+        return list(division)
+    if division > depth:
+        raise Error(f"The model has {depth} blocks, too few for {division} stages. Ask for fewer.")
+    return list(balance(sizes, division))
+
+
+def balance(sizes: Sequence[int], count: int) -> Iterator[int]:
+    """The lengths of `count` runs, such that the largest sum is the least possible."""
+    totals = list(accumulate(sizes, initial=0))
+
+    def reach(start: int, capacity: int) -> int:
+        return bisect_right(totals, totals[start] + capacity) - 1
+
+    def least_capacity(start: int, runs: int) -> int:
+        def suffices(capacity: int) -> bool:
+            end = start
+            for _ in range(runs):
+                end = reach(end, capacity)
+            return end == len(sizes)
+
+        return bisect_left(range(totals[-1] + 1), True, key=suffices)
+
+    start = 0
+    for runs in range(count, 0, -1):
+        # Each later run needs a block of its own.
+        end = min(reach(start, least_capacity(start, runs)), len(sizes) - runs + 1)
+        yield end - start
+        start = end
+
+
+def _modules(name: str) -> Iterator[str]:
+    return (name[: separator.start()] for separator in re.finditer(r"[./]", name))
+
+
+def _spread(places: Mapping[str, int]) -> Mapping[str, set[int]]:
+    """For each module, the places that its tensors have."""
+    spread = defaultdict(set)
+    for name, place in places.items():
+        for module in _modules(name):
+            spread[module].add(place)
+    return spread

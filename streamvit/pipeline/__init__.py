@@ -1,1 +1,0 @@
-"""From the handles of a source to those of its output. Nothing here reads a tensor's data."""

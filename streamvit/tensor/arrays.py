@@ -1,0 +1,310 @@
+"""The kinds of lazy array: strided over a storage, joined from others, or cast from another.
+
+Cropping, permuting and reshaping give a new description and read nothing. They are pushed down
+to the strided leaves, so reading a region touches only the bytes that it needs.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import prod
+from typing import ClassVar, Literal, Protocol, Self
+
+import numpy as np
+
+from streamvit.io.workspace import Buffer, Read, Storage, Workspace
+from streamvit.sizes import MIB
+from streamvit.tensor import boxes
+from streamvit.tensor.boxes import Box, Shape
+from streamvit.tensor.dtypes import DType
+from streamvit.tensor.kernels import cast, copy, gather
+
+Adjustment = Literal["swap bytes", "negate", "conjugate"]
+
+_GATHERED_AT_ONCE = 1 * MIB
+
+
+class Array(Protocol):
+    # Names its kind in the digest of a plan. Users have those on disk, so it never changes.
+    operation: ClassVar[str]
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def fast_axis(self) -> int:
+        """The axis along which the stored elements lie closest together."""
+
+    def crop(self, box: Box) -> "Array": ...
+
+    def permute(self, axes: Shape) -> "Array": ...
+
+    def reshape(self, shape: Shape) -> "Array": ...
+
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        """Fill `out`, of this shape and this dtype's carrier, within the workspace."""
+
+    def storages(self) -> Iterator[Storage]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """The offset and the strides count elements of the storage."""
+
+    operation: ClassVar[str] = "stride"
+
+    storage: Storage
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def in_c_order(cls, storage: Storage, dtype: DType, shape: Shape) -> Self:
+        return cls(storage, dtype, shape, boxes.c_strides(shape))
+
+    @property
+    def fast_axis(self) -> int:
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        return min(axes, key=self.strides.__getitem__, default=0)
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, boxes.c_strides(self.shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    def crop(self, box: Box) -> Array:
+        pairs = list(zip(box, self.strides, strict=True))
+        return replace(
+            self,
+            shape=boxes.shape_of(box),
+            strides=tuple(indices.step * stride for indices, stride in pairs),
+            offset=self.offset + sum(indices.start * stride for indices, stride in pairs),
+        )
+
+    def permute(self, axes: Shape) -> Array:
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in axes),
+            strides=tuple(self.strides[axis] for axis in axes),
+        )
+
+    def reshape(self, shape: Shape) -> Array:
+        strides = boxes.reshaped_strides(self.shape, self.strides, shape)
+        if strides is None:
+            return Strided.in_c_order(Flattened(self), self.dtype, shape)
+        return replace(self, shape=shape, strides=strides)
+
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        capacity = min(_GATHERED_AT_ONCE, len(workspace.memory) // 2) // self.dtype.size
+        scratch, rest = workspace.carve((capacity,), out.dtype)
+        with self.storage.reader(rest) as read:
+            gather(read, self.offset, self.strides, out, scratch)
+
+    def storages(self) -> Iterator[Storage]:
+        return self.storage.storages()
+
+
+@dataclass(frozen=True, slots=True)
+class Flattened:
+    """Any array as a storage, in C order: it serves the reshapes that strides cannot express."""
+
+    operation: ClassVar[str] = "flatten"
+
+    array: Array
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        def read(start: int, out: Buffer) -> None:
+            for box in boxes.boxes_of_run(self.array.shape, start, start + len(out)):
+                part = self.array.crop(box)
+                count = prod(part.shape)
+                part.read(out[:count].reshape(part.shape), workspace)
+                out = out[count:]
+
+        yield read
+
+    def storages(self) -> Iterator[Storage]:
+        return self.array.storages()
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Parts of one dtype, whose shapes differ along `axis` alone."""
+
+    operation: ClassVar[str] = "join"
+
+    parts: tuple[Array, ...]
+    axis: int
+
+    @cached_property
+    def _edges(self) -> Shape:
+        return tuple(accumulate((part.shape[self.axis] for part in self.parts), initial=0))
+
+    @cached_property
+    def shape(self) -> Shape:
+        first = self.parts[0].shape
+        return (*first[: self.axis], self._edges[-1], *first[self.axis + 1 :])
+
+    @property
+    def dtype(self) -> DType:
+        return self.parts[0].dtype
+
+    @property
+    def fast_axis(self) -> int:
+        return self.parts[0].fast_axis
+
+    def _spans(self, first: int, last: int) -> Iterator[tuple[Array, int, int]]:
+        """The parts that hold the indices from `first` to `last`, with where each lies."""
+        for number in range(bisect_right(self._edges, first) - 1, bisect_right(self._edges, last)):
+            yield self.parts[number], self._edges[number], self._edges[number + 1]
+
+    def crop(self, box: Box) -> Array:
+        wanted = box[self.axis]
+        before, after = box[: self.axis], box[self.axis + 1 :]
+        parts = []
+        for part, start, stop in self._spans(wanted[0], wanted[-1]) if wanted else ():
+            if inside := wanted[bisect_left(wanted, start) : bisect_left(wanted, stop)]:
+                indices = range(inside[0] - start, inside[-1] + 1 - start, inside.step)
+                parts.append(part.crop((*before, indices, *after)))
+        if not parts:
+            return self.parts[0].crop((*before, range(0), *after))
+        return parts[0] if len(parts) == 1 else Joined(tuple(parts), self.axis)
+
+    def permute(self, axes: Shape) -> Array:
+        return Joined(tuple(part.permute(axes) for part in self.parts), axes.index(self.axis))
+
+    def reshape(self, shape: Shape) -> Array:
+        if shape == self.shape:
+            return self
+        return Strided.in_c_order(Flattened(self), self.dtype, shape)
+
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        for part, (start, stop) in zip(self.parts, pairwise(self._edges), strict=True):
+            part.read(out[(slice(None),) * self.axis + (slice(start, stop),)], workspace)
+
+    def storages(self) -> Iterator[Storage]:
+        return (storage for part in self.parts for storage in part.storages())
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    operation: ClassVar[str] = "cast"
+
+    array: Array
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def fast_axis(self) -> int:
+        return self.array.fast_axis
+
+    def crop(self, box: Box) -> Array:
+        return Cast(self.array.crop(box), self.dtype)
+
+    def permute(self, axes: Shape) -> Array:
+        return Cast(self.array.permute(axes), self.dtype)
+
+    def reshape(self, shape: Shape) -> Array:
+        return Cast(self.array.reshape(shape), self.dtype)
+
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        # In the storage's own order, so that a transpose comes last and moves the new type.
+        fast = self.fast_axis
+        axes = tuple(sorted(range(out.ndim), key=lambda axis: axis == fast))
+        array, out, old = self.array.permute(axes), out.transpose(axes), self.array.dtype
+        # The last quarter of the memory is for the array underneath.
+        capacity = len(workspace.memory) * 3 // 4 // (old.size + self.dtype.size)
+        for box in boxes.tiles(array.shape, capacity, array.fast_axis):
+            region = out[boxes.as_index(box)]
+            bits, rest = workspace.carve(region.shape, old.carrier)
+            array.crop(box).read(bits, rest)
+            result = region if region.flags.c_contiguous else rest.carve(bits.shape, out.dtype)[0]
+            cast(bits.reshape(-1), old, result.reshape(-1), self.dtype)
+            if result is not region:
+                copy(result, region)
+
+    def storages(self) -> Iterator[Storage]:
+        return self.array.storages()
+
+
+@dataclass(frozen=True, slots=True)
+class Adjusted:
+    """A storage whose elements each need a fix to their bits."""
+
+    operation: ClassVar[str] = "adjust"
+
+    storage: Storage
+    dtype: DType
+    adjustment: Adjustment
+
+    def storages(self) -> Iterator[Storage]:
+        return self.storage.storages()
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        def read(start: int, out: Buffer) -> None:
+            read_stored(start, out)
+            self._adjust(out)
+
+        with self.storage.reader(workspace) as read_stored:
+            yield read
+
+    def _adjust(self, bits: Buffer) -> None:
+        is_complex = self.dtype.startswith("complex")
+        numbers = bits.view(f"u{self.dtype.size // 2}") if is_complex else bits
+        sign = 1 << (8 * numbers.itemsize - 1)
+        if self.adjustment == "swap bytes":
+            numbers.byteswap(inplace=True)
+        elif self.adjustment == "conjugate":
+            if is_complex:
+                numbers[1::2] ^= sign
+        elif "int" in self.dtype:
+            np.negative(numbers, out=numbers)
+        else:
+            numbers ^= sign
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A box of an array, as one of several ranks or a chunked store saved it."""
+
+    box: Box
+    array: Array
+
+
+def assemble(box: Box, chunks: Sequence[Chunk]) -> Array | None:
+    """None where the chunks leave a gap or overlap, or no straight cuts part them."""
+    if len(chunks) == 1:
+        return chunks[0].array if chunks[0].box == box else None
+    for axis, extent in enumerate(box):
+        layers = _layers(chunks, axis)
+        starts = [indices.start for indices in layers]
+        stops = [indices.stop for indices in layers]
+        if len(layers) > 1 and [*starts, extent.stop] == [extent.start, *stops]:
+            parts = []
+            for indices, members in layers.items():
+                part = assemble((*box[:axis], indices, *box[axis + 1 :]), members)
+                if part is None:
+                    return None
+                parts.append(part)
+            return Joined(tuple(parts), axis)
+    return None
+
+
+def _layers(chunks: Sequence[Chunk], axis: int) -> dict[range, list[Chunk]]:
+    """The chunks by their indices along an axis, in that order."""
+    layers = defaultdict(list)
+    for chunk in sorted(chunks, key=lambda chunk: chunk.box[axis].start):
+        layers[chunk.box[axis]].append(chunk)
+    return layers

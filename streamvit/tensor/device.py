@@ -1,0 +1,206 @@
+"""Casts and rearrangements in torch, on a GPU or on its CPU device. The bits equal NumPy's.
+
+The host only reads, in the source's own order, into one half of a pinned buffer. Meanwhile the
+other half is on its way to the device, or being worked on there.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import cycle
+from math import inf, prod
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from streamvit.errors import Error, TransientError, require
+from streamvit.io.workspace import Buffer, Workspace, allocate
+from streamvit.tensor import boxes
+from streamvit.tensor.arrays import Array, Cast, Joined, Strided
+from streamvit.tensor.dtypes import DType
+from streamvit.tensor.kernels import QUIET_NAN, CastOverflowError
+
+# A piece takes at most 40 bytes an element on the device, and a slab 8 MiB. With one of each in
+# every stream, that is under 200 MiB.
+_PIECE = 1 << 20
+_STREAMS = 4
+_CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+class Device:
+    def __init__(self, name: Any) -> None:
+        self.torch = torch = require("torch", "torch", f"The device {name}")
+        self.device = _available(torch, "cpu" if name is None else name)
+        self._is_cuda = self.device.type == "cuda"
+        # Other accelerators lack some types or kernels, and so get finished values.
+        self._working = self.device if self._is_cuda else torch.device("cpu")
+        self._runtime = torch.cuda if self._is_cuda else torch.cpu
+        self._streams: SimpleQueue[Any] = SimpleQueue()
+        for _ in range(_STREAMS):
+            self._streams.put(None)
+
+    def allocate(self, size: int) -> Buffer:
+        """Host memory that the device can copy without the processor."""
+        if not self._is_cuda:
+            return allocate(size)
+        with self._in_use():
+            pinned = self.torch.empty(size, dtype=self.torch.uint8, device="cpu", pin_memory=True)
+        return np.asarray(pinned)
+
+    def empty(self, shape: boxes.Shape, dtype: DType) -> Any:
+        with self._in_use():
+            return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
+
+    def read(self, array: Array, out: Buffer, workspace: Workspace) -> None:
+        """As `array.read`, into a contiguous buffer. Each thread gets a stream of its own."""
+        if _is_plain(array):
+            array.read(out, workspace)
+            return
+        stream = self._streams.get()
+        try:
+            with self._in_use():
+                stream = stream or self._new_stream()
+                with self._runtime.stream(stream):
+                    result = self.empty(array.shape, array.dtype)
+                    self.fill(array, result, workspace)
+                    self._wrap(out).view(result.dtype).copy_(result)
+        finally:
+            self._streams.put(stream)
+
+    def fill(self, array: Array, out: Any, workspace: Workspace) -> None:
+        """Fill a torch tensor of the array's shape and dtype, which is on this device."""
+        size = len(workspace.memory) * 3 // 8 // 64 * 64
+        halves, rest = workspace.carve((2, size), np.dtype(np.uint8))
+        capacity = min(_PIECE, size // max(_widths(array)))
+        pieces = boxes.in_source_order(array.shape, capacity, array.fast_axis)
+        uploads: deque[Any] = deque()
+        with self._in_use(), self.torch.inference_mode():
+            overflowed = self.torch.zeros((), dtype=self.torch.bool, device=self._working)
+            try:
+                for half, box in zip(cycle(halves), pieces):
+                    if len(uploads) == len(halves):
+                        uploads.popleft().synchronize()
+                    piece = _Piece(self, half, rest, overflowed)
+                    out[boxes.as_index(box)].copy_(piece.evaluate(array.crop(box)).view(out.dtype))
+                    uploads.append(self._mark())
+            finally:
+                self.wait()  # Before the buffers have another use.
+            if overflowed.item():
+                raise CastOverflowError(inf)
+
+    def wait(self) -> None:
+        """Until the device has done all that this thread has given it."""
+        with self._in_use():
+            self._mark().synchronize()
+
+    def upload(self, bits: Buffer) -> Any:
+        return self._wrap(bits).to(self._working, non_blocking=True)
+
+    def _wrap(self, bits: Buffer) -> Any:
+        return self.torch.from_numpy(bits.view(_CARRIERS[bits.itemsize]))
+
+    def _new_stream(self) -> Any:
+        return self._runtime.Stream(self.device) if self._is_cuda else self._runtime.Stream()
+
+    def _mark(self) -> Any:
+        """An event that comes once all that the stream has been given is done."""
+        event = self._runtime.Event()
+        event.record(self._runtime.current_stream(self._working))
+        return event
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        try:
+            with self.torch.cuda.device(self.device) if self._is_cuda else nullcontext():
+                yield
+        except RuntimeError as error:
+            if not (self._is_cuda and "CUDA" in str(error)):
+                raise
+            reason = str(error).splitlines()[0].partition(". ")[0]
+            raise TransientError(
+                f"The device {self.device} failed: {reason}. Free it, or choose another."
+            ) from error
+
+
+@dataclass
+class _Piece:
+    device: Device
+    pinned: Buffer  # What is left of its half of the pinned buffer.
+    workspace: Workspace
+    overflowed: Any  # A flag on the device, as to ask for it there and then would stall the host.
+
+    def evaluate(self, array: Array) -> Any:
+        """The bits on the device, as integers."""
+        match array:
+            case Joined(parts, axis):
+                return self.device.torch.cat([self.evaluate(part) for part in parts], axis)
+            case Cast(inner, dtype):
+                return self._cast(self.evaluate(inner), inner.dtype, dtype)
+            case Strided(shape=shape, strides=strides):
+                order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+                stored = self.device.upload(self._read_pinned(array.permute(order)))
+                return stored.permute([order.index(axis) for axis in range(len(shape))])
+        return self.device.upload(self._read_pinned(array))
+
+    def _read_pinned(self, array: Array) -> Buffer:
+        count, size = prod(array.shape), array.dtype.size
+        start = len(self.pinned) % size  # Its end is aligned, and parts may differ in width.
+        bits = self.pinned[start:][: count * size].view(array.dtype.carrier).reshape(array.shape)
+        self.pinned = self.pinned[start + count * size :]
+        array.read(bits, self.workspace)
+        return bits
+
+    def _cast(self, bits: Any, old: DType, new: DType) -> Any:
+        torch = self.device.torch
+        values = bits.view(getattr(torch, old))
+        # On the CPU, torch takes float64 to 16 bits by way of float32. So must every device.
+        single = values.float() if old is DType.FLOAT64 else values
+        result = single.to(getattr(torch, new))
+        self.overflowed.logical_or_((result.isinf() & ~values.isinf()).any())
+        result = result.view(getattr(torch, _CARRIERS[new.size]))
+        return result.masked_fill_(values.isnan(), QUIET_NAN[new])
+
+
+def _widths(array: Array) -> Iterator[int]:
+    """The sizes of the elements that the host reads."""
+    match array:
+        case Joined(parts):
+            yield from (width for part in parts for width in _widths(part))
+        case Cast(inner):
+            yield from _widths(inner)
+        case _:
+            yield array.dtype.size
+
+
+def _is_plain(array: Array) -> bool:
+    """Is there nothing to do but copy it?"""
+    if isinstance(array, Joined):
+        return all(map(_is_plain, array.parts))
+    return isinstance(array, Strided) and array.is_contiguous
+
+
+def _available(torch: Any, name: Any) -> Any:
+    try:
+        device = torch.device(name)
+        if device.type != "cuda":
+            return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError):
+        raise Error(f"torch has no device {name!r} here. Name one such as 'cuda:0'.") from None
+    _check_cuda(torch, device)
+    # Each thread has a current GPU of its own, so the caller's is fixed here.
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _check_cuda(torch: Any, device: Any) -> None:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if count <= (device.index or 0):
+        if not torch.backends.cuda.is_built():
+            cause = f"torch {torch.__version__} is built without CUDA"
+        else:
+            cause = f"torch finds {count} GPUs"
+        raise Error(
+            f"There is no device {device}: {cause}. Use the CPU, which gives the same values, or "
+            "check the build of torch, the driver and CUDA_VISIBLE_DEVICES."
+        )

@@ -1,0 +1,57 @@
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streamvit
+from streamvit.engine import budget
+from streamvit.io import system
+from tests.support import expected
+from tests.support.checkpoints import assert_same, filled, jax_vit, save
+from tests.support.frameworks import load_in_mindspore, load_in_torch
+
+
+@pytest.fixture
+def small_slabs(monkeypatch):
+    monkeypatch.setattr(budget, "_LARGEST_SLAB", 64 * 1024)
+
+
+@pytest.mark.usefixtures("small_slabs")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shape", [(300, 301), (1500, 1001), (20, 30_000), (90, 80, 130)])
+def test_stripes_and_tiles_give_the_right_values_and_checksums(shape, dtype, monkeypatch):
+    values = filled({"x": shape})["x"].T
+    np.savez("in.npz", x=values)
+    streamvit.convert("in.npz", "out.pth", dtype=dtype, threads=3)
+    assert_same(load_in_torch("out.pth"), {"x": values.astype(dtype)})
+    with zipfile.ZipFile("out.pth") as archive:
+        assert archive.testzip() is None
+
+    monkeypatch.setattr("streamvit.formats.mindspore._SLICE", 100_003)
+    streamvit.convert("in.npz", "out.ckpt", dtype=dtype, threads=3)
+    assert_same(load_in_mindspore("out.ckpt"), {"x": values.astype(dtype)})
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".ckpt", ".npz", ".pth"])
+def test_the_bytes_depend_on_neither_threads_nor_slabs_nor_linux(suffix, monkeypatch):
+    np.savez("in.npz", x=filled({"x": (3000, 1500)})["x"].T, y=np.arange(9))
+    streamvit.convert("in.npz", f"one{suffix}", threads=1)
+    monkeypatch.setattr(budget, "_LARGEST_SLAB", 256 * 1024)
+    monkeypatch.setattr(system, "_LIBC", None)
+    monkeypatch.setattr(system, "_STATUS", Path("absent"))
+    monkeypatch.delattr(os, "posix_fadvise")
+    monkeypatch.delattr(os, "sched_getaffinity")
+    report = streamvit.convert("in.npz", f"many{suffix}", threads=5)
+    assert Path(f"one{suffix}").read_bytes() == Path(f"many{suffix}").read_bytes()
+    assert report.peak_memory > 1 << 20
+
+
+def test_short_reads_and_writes_are_continued(monkeypatch):
+    source = save(jax_vit())
+    preadv, pwrite = os.preadv, os.pwrite
+    monkeypatch.setattr(os, "preadv", lambda file, views, at: preadv(file, [views[0][:7]], at))
+    monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:5], at))
+    streamvit.convert(source, "out.pth", target="mmseg")
+    assert_same(load_in_torch("out.pth"), expected.mmseg_vit(jax_vit()))

@@ -1,0 +1,297 @@
+import errno
+import filecmp
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streamvit
+from bench import samples
+from streamvit.engine import budget, plan
+from streamvit.formats import Data
+from streamvit.io.files import Checksum, File
+from streamvit.jobs.convert import convert
+from streamvit.jobs.options import parse_options
+from streamvit.tensor.arrays import Strided
+from streamvit.tensor.dtypes import DType
+from tests.support import faults, processes
+from tests.support.checkpoints import assert_same, filled, jax_vit, read, refusal, save
+
+OUTPUTS = [
+    *({"output": f"out{suffix}"} for suffix in (".safetensors", ".pth", ".ckpt", ".npz")),
+    *({"output": f"out{suffix}"} for suffix in (".msgpack", ".pkl")),
+    {"output": "out/", "format": "orbax"},
+    {"output": "out/", "max_shard_size": 150_000},
+    {"output": "out/", "max_shard_size": 150_000, "format": "torch"},
+    {"output": "out/", "max_shard_size": 150_000, "format": "mindspore"},
+]
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    monkeypatch.setattr(plan, "UNIT", faults.SMALL_UNIT)
+    monkeypatch.setattr(budget, "_LARGEST_SLAB", 1 << 16)
+
+
+def weights():
+    values = filled({"a": (300, 200), "b": (7,), "c": (150, 300), "d": (40_000,), "e": (90, 90)})
+    return values | {"c": values["c"].T}
+
+
+def visible(output):
+    """What a consumer finds under the output's name."""
+    return {
+        os.path.join(folder, name): Path(folder, name).read_bytes()
+        for folder, _, names in os.walk(".", followlinks=True)
+        for name in names
+        if Path(folder, name).parts[0] == output.rstrip("/")
+        and ".streamvit" not in folder
+        and Path(folder, name).exists()
+    }
+
+
+def with_fault(fault, step, keywords):
+    command = [sys.executable, faults.__file__, fault, str(step), json.dumps(keywords)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stderr == ""
+    return result
+
+
+def older_output(keywords):
+    shutil.rmtree("out", ignore_errors=True)
+    older = save(filled({"a": (200, 200), "x": (200, 200), "y": (3,)}), "older.safetensors")
+    streamvit.convert(**keywords | {"source": older})
+    if Path("out").is_dir():
+        Path("out/notes.txt").write_text("mine")
+    return visible(keywords["output"])
+
+
+def break_and_resume(keywords, fault, step, after):
+    """Returns the bytes that the second run did not have to write."""
+    before = older_output(keywords)
+    result = with_fault(fault, step, keywords | {"threads": 1 + step % 2})
+    assert result.returncode == (-signal.SIGKILL if fault in ("kill", "power cut") else 0)
+    assert visible(keywords["output"]) in (before, after), (fault, step)
+    report = streamvit.convert(**keywords, threads=3)
+    assert visible(keywords["output"]) == after, (fault, step)
+    assert not list(Path().rglob(".streamvit*"))
+    assert not any(path.is_symlink() for path in Path().rglob("*"))
+    return report.bytes_resumed
+
+
+def unbroken(keywords):
+    """The steps of a run that replaces an older output, and what it gives."""
+    older_output(keywords)
+    return json.loads(with_fault("kill", 0, keywords).stdout), visible(keywords["output"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_units")
+@pytest.mark.parametrize("number", range(len(OUTPUTS)))
+def test_ten_kills_and_four_write_errors_for_each_output(number):
+    (np.savez_compressed if number % 2 else np.savez)("in.npz", **weights())
+    keywords = {"source": "in.npz", "overwrite": True, **OUTPUTS[number]}
+    steps, after = unbroken(keywords)
+    assert_same(read(keywords["output"]), weights())
+    generator = random.Random(number)
+    kinds = ["kill", "power cut"] * 5 + ["EIO", "ENOSPC"] * 2
+    points = generator.sample(range(1, len(steps) + 1), len(kinds))
+    resumed = [break_and_resume(keywords, *each, after) for each in zip(kinds, points, strict=True)]
+    assert any(resumed)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_units")
+@pytest.mark.parametrize("output", OUTPUTS[6:8], ids=["orbax", "shards"])
+def test_a_folder_is_one_whole_checkpoint_at_every_step_of_its_swap(output):
+    np.savez("in.npz", **weights())
+    keywords = {"source": "in.npz", "overwrite": True, **output}
+    steps, after = unbroken(keywords)
+    first, last = steps.index("exchange"), len(steps) - steps[::-1].index("exchange")
+    for step in range(first + 1, last + 2):
+        break_and_resume(keywords, "kill", step, after)
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_new_folder_that_was_published_just_before_the_kill():
+    keywords = {"source": str(save(weights())), "output": "out/", "overwrite": True}
+    steps = json.loads(with_fault("kill", 0, keywords).stdout)
+    shutil.rmtree("out")
+    with_fault("kill", steps.index("replace") + 2, keywords)
+    assert list(Path().glob(".streamvit*"))
+    streamvit.convert(**keywords)
+    assert sorted(os.listdir()) == ["in.safetensors", "out"]
+
+
+def interrupt(source, output="out.pth", after=400_000, **keywords):
+    def on_progress(progress):
+        if progress.done > after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        convert(source, output, parse_options(keywords), on_progress)
+    assert "The same command goes on" in caught.value.__notes__[0]
+    return next(Path().glob(".streamvit*"))
+
+
+def rewrite_under_the_old_time(source, work):
+    status = source.stat()
+    time.sleep(0.02)  # The clock of a file system is coarse.
+    save({name: -np.ascontiguousarray(value) for name, value in weights().items()})
+    os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.usefixtures("small_units")
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        rewrite_under_the_old_time,
+        lambda source, work: os.utime(source, (0, 0)),
+        lambda source, work: os.truncate(work / "new/out.pth", 1000),
+        lambda source, work: (work / "new/out.pth").unlink(),
+        lambda source, work: (work / "journal").write_bytes(b"\xff" * 99),
+    ],
+)
+def test_a_changed_source_or_spoiled_work_starts_afresh(spoil):
+    source = save(weights())
+    spoil(source, interrupt(source))
+    assert streamvit.convert(source, "out.pth").bytes_resumed == 0
+    assert_same(read("out.pth"), read(source))
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_plan_that_differs_only_in_its_values_starts_afresh():
+    source = save(jax_vit())
+    options = {"target": "timm", "image_size": 400}
+    interrupt(source, resize="bilinear", **options)
+    assert streamvit.convert(source, "out.pth", resize="bicubic", **options).bytes_resumed == 0
+    interrupt(source, "again.pth", resize="bicubic", **options)
+    assert streamvit.convert(source, "again.pth", resize="bicubic", **options).bytes_resumed > 0
+    assert filecmp.cmp("out.pth", "again.pth", shallow=False)
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_plan_that_differs_only_in_a_name_starts_afresh():
+    """The journal keeps CRCs by name, and an .npz has its names only in its last bytes written."""
+    source = save(weights())
+    interrupt(source, "out.npz", rename="a=x")
+    streamvit.convert(source, "out.npz", rename="a=y")
+    assert np.array_equal(np.load("out.npz")["y"], weights()["a"])
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_torn_line_costs_only_its_own_mark():
+    source = save(weights())
+    journal = interrupt(source) / "journal"
+    os.truncate(journal, journal.stat().st_size - 5)
+    interrupt(source, after=550_000)
+    assert streamvit.convert(source, "out.pth").bytes_resumed > 400_000
+    assert_same(read("out.pth"), read(source))
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_refusal_keeps_the_work_and_counts_it_as_space(monkeypatch):
+    source = save(weights())
+    Path("out.pth").touch()
+    interrupt(source, overwrite=True)
+    assert "--overwrite" in refusal(source, "out.pth")
+    usage = shutil.disk_usage(".")._replace(free=300_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert streamvit.convert(source, "out.pth", overwrite=True).bytes_resumed > 300_000
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_fault_of_the_source_keeps_nothing():
+    np.savez("in.npz", **weights(), z=np.array([7e4], "f4"))
+    assert "infinite" in refusal("in.npz", dtype="float16")
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_full_disk_says_that_the_work_is_kept(monkeypatch):
+    pwrite = os.pwrite
+
+    def filling(descriptor, data, offset):
+        if offset > 400_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return pwrite(descriptor, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", filling)
+    with pytest.raises(streamvit.Error, match=r"Free some space.* The same command goes on"):
+        streamvit.convert(save(weights()), "out.safetensors")
+
+
+@pytest.mark.usefixtures("small_units")
+def test_checksums_that_an_earlier_run_did_not_reach_are_verified(monkeypatch):
+    np.savez("in.npz", **weights())
+    content = bytearray(Path("in.npz").read_bytes())
+    content[1000] ^= 1
+    Path("in.npz").write_bytes(content)
+
+    def dawdle(self, give_up, fetcher):
+        while not give_up():
+            time.sleep(0.001)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checksum, "verify", dawdle)
+        interrupt("in.npz", threads=2)
+    with pytest.raises(streamvit.Error, match="checksum"):
+        streamvit.convert("in.npz", "out.pth")
+
+
+JOURNAL = """\
+f61f127d {"version": 1, "plan": "6163ff8c75f16c92c3195f4ddc642cd559d5e63f45db389ffe9770fb36c825d2"}
+7e2e6ed2 {"file": 0, "units": 8, "checksums": 22, "crcs": {"norm.bias": 207383763, \
+"norm.weight": 207383763, "blocks.0.norm1.bias": 207383763, "blocks.0.norm1.weight": 207383763, \
+"blocks.0.norm2.bias": 207383763, "blocks.0.norm2.weight": 207383763, \
+"blocks.0.mlp.fc1.bias": 973250184, "blocks.0.mlp.fc1.weight": 2092597984}}
+b004aaa0 {"file": 0, "units": 10, "checksums": 22, "crcs": {"blocks.0.mlp.fc2.bias": 207383763, \
+"blocks.0.mlp.fc2.weight": 2092597984}}
+"""
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_journal_of_version_1_goes_on(monkeypatch):
+    """Users have these on disk. To change a plan's fingerprint or its units needs a migration."""
+    monkeypatch.setattr(File, "stamp", lambda file: file.path.name)
+    shapes = samples.jax_vit_shapes(samples.Stack(1, 64, 512, 2), image=8, patch=4, classes=5)
+    np.savez("in.npz", **{name: np.full(shape, 0.5, "f4") for name, shape in shapes.items()})
+    options = {"target": "timm", "dtype": "float16", "image_size": 16}
+    journal = interrupt("in.npz", after=150_000, threads=1, **options) / "journal"
+    journal.write_text(JOURNAL)
+    assert streamvit.convert("in.npz", "out.pth", **options).bytes_resumed > 100_000
+    streamvit.convert("in.npz", "unbroken.pth", **options)
+    assert filecmp.cmp("out.pth", "unbroken.pth", shallow=False)
+
+
+@pytest.mark.slow
+def test_at_full_size_a_kill_costs_little_and_other_resources_go_on():
+    samples.write_npz(Path("in.npz"), {"x": (1 << 14, 1 << 13), "y": (1 << 25,)})
+    arguments = ["run", "in.npz", "out.pth", "--quiet"]
+    with subprocess.Popen([*processes.COMMAND, *arguments, "--threads", "2"]) as process:
+        while not any(path.read_text().count("\n") > 2 for path in Path().glob(".*/journal")):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    result = processes.streamvit(*arguments, "--json", "--threads", 1, "--max-memory", "72MiB")
+    assert json.loads(result.stdout)["bytes_resumed"] >= 256 << 20
+    streamvit.convert("in.npz", "unbroken.pth")
+    assert filecmp.cmp("out.pth", "unbroken.pth", shallow=False)
+
+
+@pytest.mark.parametrize("shape", [(1 << 15, 1 << 15), (1000, 10**7), (10**7, 1000), (1 << 31,)])
+@pytest.mark.parametrize("fast_axis", [0, -1])
+def test_no_unit_of_any_tensor_is_large(shape, fast_axis):
+    array = Strided.in_c_order(None, DType.FLOAT32, shape[::-1] if fast_axis == 0 else shape)
+    array = array.permute(tuple(reversed(range(len(shape))))) if fast_axis == 0 else array
+    tensor = streamvit.Tensor("x", array, ())
+    sizes = [unit.size for unit in plan.plan_file("", [Data(tensor, tensor.nbytes)]).units()]
+    assert max(sizes) <= 128 << 20
+    assert sum(sizes) == tensor.nbytes

@@ -1,0 +1,186 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import streamvit
+from streamvit.io import system
+from streamvit.jobs.convert import convert
+from streamvit.jobs.options import parse_options
+from tests.support.checkpoints import assert_same, filled, read, refusal, save, snapshot
+
+WEIGHTS = filled(dict.fromkeys("abcdefghijkl", (100,)))
+OLDER = filled(dict.fromkeys("xyz", (200,)))
+OUTPUTS = {"out.ckpt": {}, "out/": {"max_shard_size": 1000}}
+
+
+def convert_calling(on_progress, source, output):
+    return convert(source, output, parse_options({"overwrite": True, "threads": 1}), on_progress)
+
+
+@pytest.fixture(params=OUTPUTS)
+def older_output(request):
+    streamvit.convert(save(OLDER), request.param, **OUTPUTS[request.param])
+    return request.param
+
+
+def test_an_older_output_is_replaced_only_on_request(older_output):
+    assert "--overwrite" in refusal(save(WEIGHTS), older_output)
+    streamvit.convert("in.safetensors", older_output, overwrite=True)
+    assert_same(read(older_output), WEIGHTS)
+    assert not list(Path().rglob(".*"))
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync", "preadv"])
+def test_a_failure_leaves_the_older_output(older_output, call, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, call, fail)
+    assert "Input/output error" in refusal(save(WEIGHTS), older_output, overwrite=True)
+    assert "Input/output error" in refusal(save(WEIGHTS), "new/parents/out.ckpt")
+
+
+def test_the_older_output_stands_until_the_end(older_output):
+    seen = []
+    convert_calling(lambda _: seen.append(set(read(older_output))), save(WEIGHTS), older_output)
+    assert seen == [set(OLDER)] * len(WEIGHTS)
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+def test_data_is_on_disk_before_it_has_its_name(output, monkeypatch):
+    synced = {}
+    monkeypatch.setattr(
+        os, "fsync", lambda file: synced.update({os.fstat(file).st_ino: Path(output).exists()})
+    )
+    report = streamvit.convert(save(WEIGHTS), output, **OUTPUTS[output])
+    assert {synced[os.stat(file).st_ino] for file in report.files} == {False}
+    assert synced[os.stat(".").st_ino] is True
+
+
+@pytest.mark.parametrize("step", range(6))
+def test_an_interrupt_while_shards_move_one_by_one_is_undone(step, monkeypatch):
+    monkeypatch.setattr(system, "_LIBC", None)
+    streamvit.convert(save(OLDER), "out/", max_shard_size=1000)
+    source, before, steps, rename = save(WEIGHTS), snapshot(), iter(range(99)), Path.rename
+
+    def interrupted(origin, destination):
+        rename(origin, destination)
+        if next(steps) == step:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        streamvit.convert(source, "out/", overwrite=True)
+    assert snapshot() == before
+
+
+KILLED_AT_A_RENAME = """
+import os, sys, streamvit, streamvit.io.system
+streamvit.io.system._LIBC = None
+steps, rename = iter(range(99)), os.rename
+os.rename = lambda *paths: os._exit(9) if next(steps) == int(sys.argv[1]) else rename(*paths)
+streamvit.convert("in.safetensors", "out/", max_shard_size=1600, overwrite=True)
+"""
+
+
+@pytest.mark.parametrize("step", range(8))
+def test_the_next_run_undoes_a_swap_in_steps_that_was_killed(step):
+    streamvit.convert(save(OLDER), "out/", max_shard_size=1000)  # The same names as the newer.
+    source, before = save(WEIGHTS), snapshot()
+    assert subprocess.call([sys.executable, "-c", KILLED_AT_A_RENAME, str(step)]) == 9
+    assert Path("out/model.safetensors.index.json").exists() == (step == 0)
+    with pytest.raises(streamvit.Error, match="--overwrite"):
+        streamvit.convert(source, "out/")
+    assert snapshot() == before
+
+
+def test_a_folder_keeps_what_is_not_the_checkpoint():
+    streamvit.convert(save(OLDER), "out/", max_shard_size=1000)
+    others = ["out/config.json", "out/mine.safetensors", "out/model.ckpt"]
+    for name in [*others, "out/model.safetensors"]:
+        Path(name).write_text("older")
+    report = streamvit.convert(save(WEIGHTS), "out/", overwrite=True)
+    assert sorted(map(str, Path("out").iterdir())) == sorted([*others, *report.files])
+    assert "also holds 'mine.safetensors', 'model.ckpt'" in report.notes[0]
+
+
+def test_a_private_output_stays_private():
+    Path("out.ckpt").touch(0o600)
+    streamvit.convert(save(WEIGHTS), "out.ckpt", overwrite=True)
+    assert Path("out.ckpt").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_source_is_never_replaced():
+    source = save(WEIGHTS, "in/model.safetensors")
+    Path("alias").symlink_to("in")
+    Path("in/config.json").write_text("{}")
+    for output in [source, "alias/model.safetensors", "in/config.json", "in/"]:
+        assert "is the source" in refusal(source, output, format="npz", overwrite=True)
+
+
+def test_two_runs_cannot_share_an_output(older_output):
+    def start_another(progress):
+        with pytest.raises(streamvit.Error, match="Another run"):
+            streamvit.convert("in.safetensors", older_output, overwrite=True)
+
+    convert_calling(start_another, save(WEIGHTS), older_output)
+    assert_same(read(older_output), WEIGHTS)
+
+
+@pytest.mark.parametrize("change", [lambda path: os.truncate(path, 900), os.utime])
+def test_a_source_that_changes_gives_no_output(change):
+    source = save(WEIGHTS)
+    os.utime(source, (0, 0))
+    with pytest.raises(streamvit.Error, match="changed while"):
+        convert_calling(lambda _: change(source), source, "out.ckpt")
+    assert list(Path().iterdir()) == [source]
+
+
+def test_a_source_that_is_rewritten_under_its_old_time_gives_no_output():
+    source = save(WEIGHTS)
+    os.utime(source, (0, 0))
+
+    def rewrite(progress):
+        if progress.done == progress.total:
+            source.write_bytes(source.read_bytes()[:-1] + b"x")
+            os.utime(source, (0, 0))
+
+    with pytest.raises(streamvit.Error, match="changed while"):
+        convert_calling(rewrite, source, "out.ckpt")
+    assert list(Path().iterdir()) == [source]
+
+
+def test_older_shards_that_are_links_keep_their_targets():
+    streamvit.convert(save(OLDER), "blobs/")
+    Path("out").mkdir()
+    for blob in Path("blobs").iterdir():
+        Path("out", blob.name).symlink_to(".." / blob)
+    streamvit.convert(save(WEIGHTS), "out/", overwrite=True)
+    assert_same(read("out"), WEIGHTS)
+    assert_same(read("blobs"), OLDER)
+
+
+def test_too_little_disk(monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "has 1000 B free" in refusal(save(WEIGHTS))
+
+
+def test_places_that_cannot_take_an_output():
+    source = save(WEIGHTS)
+    Path("file").touch()
+    Path("folder.ckpt").mkdir()
+    assert "file is not a folder" in refusal(source, "file/out.ckpt")
+    assert "Cannot write" in refusal(source, "x" * 300 + ".ckpt")
+    assert "not a folder" in refusal(source, "file", overwrite=True)
+    assert "not a regular file" in refusal(source, "folder.ckpt", overwrite=True)
+
+
+def test_missing_parents_are_created():
+    streamvit.convert(save(WEIGHTS), "a/b/out.CKPT")
+    assert_same(read("a/b/out.CKPT"), WEIGHTS)
