@@ -1,3 +1,4 @@
+import inspect
 import os
 import pickle
 
@@ -89,6 +90,14 @@ def test_streamed_tensors_are_plain_data():
     tensors = list(streamvit.stream(save(jax_vit()), target="mmseg", dtype="fp16"))
     found = {tensor.name: tensor.numpy() for tensor in pickle.loads(pickle.dumps(tensors))}
     assert_same(found, {k: v.astype("float16") for k, v in expected.mmseg_vit(jax_vit()).items()})
+
+
+def test_stream_is_a_generator():
+    tensors = streamvit.stream(save(llava()), target="mindspore")
+    assert inspect.isgenerator(tensors)
+    assert isinstance(next(tensors), streamvit.Tensor)
+    tensors.close()
+    assert list(tensors) == []
 
 
 def test_stream_refuses_before_its_first_tensor():

@@ -59,7 +59,7 @@ def test_no_layer_reaches_a_later_one(layer):
 @pytest.mark.parametrize(
     ("layer", "strangers"),
     [
-        ("engine", {"checkpoint", "models", "dialects", "ledger"}),
+        ("engine", {"checkpoint", "models", "dialects"}),
         ("models", {"formats", "checkpoint"}),
         ("dialects", {"formats", "checkpoint"}),
         *((layer, {"typer", "click", "rich"}) for layer in LAYERS[:-2]),

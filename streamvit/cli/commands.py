@@ -13,8 +13,8 @@ from streamvit import __version__
 from streamvit.batch.run import run_batch
 from streamvit.cli import results
 from streamvit.cli.printing import exit_statuses, flushing
-from streamvit.cli.progress import BatchDisplay, screen, showing_progress
-from streamvit.cli.results import list_targets
+from streamvit.cli.progress import BatchDisplay, showing_progress
+from streamvit.cli.screens import screen
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import explaining
 from streamvit.jobs import convert, diff, inspect, verify
@@ -198,7 +198,7 @@ def batch_command(
 @_command("targets", "recipe", example="targets --json")
 def targets_command(*, as_json: _Json = False, **given: Any) -> None:
     """List the dialects, their settings and the formats."""
-    _show(list_targets(parse_options(given).catalogue), results.print_targets, as_json)
+    _show(results.list_targets(parse_options(given).catalogue), results.print_targets, as_json)
 
 
 def _show(

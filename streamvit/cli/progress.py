@@ -1,74 +1,16 @@
-"""Progress on stderr, of one job or of a batch: bars on a terminal, and elsewhere plain lines."""
+"""What the bars say, of one job or of a batch."""
 
-import os
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 
 from streamvit.batch.run import Outcome
 from streamvit.batch.tasks import Task
-from streamvit.cli.printing import log
+from streamvit.cli.screens import Bar, Screen, screen
 from streamvit.engine.loop import OnProgress, Progress
 from streamvit.io.system import resident_memory
 from streamvit.sizes import show_size
-
-_SECONDS_BETWEEN_LINES = 10.0
-
-
-@dataclass(frozen=True)
-class Bar:
-    done: int
-    total: int
-    figures: str
-    below: str = ""
-    label: str = ""
-
-
-Bars = Callable[[], Iterable[Bar]]  # Called only when they are to be shown.
-
-
-class Screen:
-    """Shows nothing but errors."""
-
-    def show(self, bars: Bars, *, is_new: bool = False, is_last: bool = False) -> None:
-        pass
-
-    def log(self, line: str) -> None:
-        """What a log needs, and bars make plain."""
-
-    def announce(self, line: str) -> None:
-        log(line)
-
-
-class Log(Screen):
-    def __init__(self) -> None:
-        self._shown = time.monotonic()
-
-    def show(self, bars: Bars, *, is_new: bool = False, is_last: bool = False) -> None:
-        if is_last or time.monotonic() - self._shown >= _SECONDS_BETWEEN_LINES:
-            self._shown = time.monotonic()
-            for bar in bars():
-                texts = ", ".join(filter(None, [bar.figures, bar.below, bar.label]))
-                log(f"{100 * bar.done // max(bar.total, 1):3}% {texts}")
-
-    def log(self, line: str) -> None:
-        log(line)
-
-
-@contextmanager
-def screen(quiet: bool) -> Iterator[Screen]:
-    if quiet:
-        yield Screen()
-    elif sys.stderr.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown"):
-        from streamvit.cli.terminal import terminal  # A log can do without rich's import.
-
-        with terminal() as live:
-            yield live
-    else:
-        yield Log()
 
 
 @contextmanager

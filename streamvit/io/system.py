@@ -14,12 +14,12 @@ from contextlib import AbstractContextManager, suppress
 from itertools import repeat
 from math import ceil
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from streamvit.errors import explaining
 
 if TYPE_CHECKING:  # `limit_address_space` must run before NumPy is imported.
-    from streamvit.io.workspace import Buffer
+    from numpy.typing import NDArray
 
 _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _STATUS = Path("/proc/self/status")
@@ -55,13 +55,13 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
 
 # A tile of a large matrix takes a call for each of its rows. These two keep that loop out of
 # Python, where it would cost more than the calls, and have the threads queue for the GIL.
-def read_rows(descriptor: int, offsets: range, rows: "Buffer") -> None:
+def read_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
     if sum(map(os.preadv, repeat(descriptor), zip(rows), offsets)) < rows.nbytes:
         for offset, row in zip(offsets, rows, strict=True):
             read_at(descriptor, offset, row.data)
 
 
-def write_rows(descriptor: int, offsets: range, rows: "Buffer") -> None:
+def write_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
     if sum(map(os.pwrite, repeat(descriptor), rows, offsets)) < rows.nbytes:
         for offset, row in zip(offsets, rows, strict=True):
             write_at(descriptor, offset, row.data)

@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from functools import partial
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +169,7 @@ def _setting(name: str, declaration: Document, text: str) -> str | int | float:
     if kind == "count":
         return parse_count(f"--set {name}", text, _LARGEST_COUNT)
     try:
-        if isfinite(number := float(text)) and number > 0:
+        if math.isfinite(number := float(text)) and number > 0:
             return number
     except ValueError:
         pass

@@ -1,5 +1,6 @@
 """Against Dask, with real worker processes."""
 
+import errno
 import filecmp
 import json
 import os
@@ -89,6 +90,27 @@ def test_a_worker_that_is_killed_midway(two_workers):
     streamvit.convert("in.npz", "alone.pth")
     assert all(filecmp.cmp(f"{n}.pth", "alone.pth", shallow=False) for n in range(3))
     assert not list(Path().glob(".streamvit*"))
+
+
+@pytest.mark.parametrize(
+    ("code", "tries"), [("EIO", 3), ("ESTALE", 3), ("ENOSPC", 1), ("EACCES", 1), ("ENOENT", 1)]
+)
+def test_only_a_fault_that_may_pass_is_tried_again(two_workers, code, tries):
+    log, number = Path("tries").absolute(), getattr(errno, code)
+
+    def break_the_disk():
+        def ftruncate(*arguments):
+            with log.open("a") as file:
+                file.write("x")
+            raise OSError(number, os.strerror(number))
+
+        os.ftruncate = ftruncate
+
+    two_workers.run(break_the_disk)
+    write_jobs([{"source": str(save(jax_vit())), "output": "out.pth"}])
+    [job] = batch("jobs.toml", "--cluster", two_workers.scheduler.address)["jobs"]
+    assert os.strerror(number) in job["error"]
+    assert len(log.read_text()) == tries
 
 
 def test_ctrl_c_reaches_the_workers_too():

@@ -1,9 +1,8 @@
 import os
+from itertools import product
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import streamvit
 from streamvit.jobs.options import OPTIONS
@@ -118,14 +117,17 @@ def test_a_dry_run_plans_all_and_writes_nothing():
     assert snapshot() == before
 
 
-VALUES = st.sampled_from(
-    ["", "x", "*", "8", "a=b", "auto:2", -1, 0, 3, 2.5, True, [], [2], ["x"], [[1]]]
-)
+VALUES = ["", "x", "*", "8", "a=b", "auto:2", -1, 0, 3, 2.5, True, [], [2], ["x"], [[1]]]
+TAKEN = [("threads", "8"), ("threads", 3), ("heads", 3), ("only", "*"), ("overwrite", True)]
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.dictionaries(st.sampled_from(["source", "output", *OPTIONS]), VALUES, max_size=2))
-def test_any_value_is_taken_or_explained(options):
-    table = {"source": str(save(timm_vit())), "output": "out.pth", "target": "timm"} | options
-    for job in batch(write_jobs([table]), "--dry-run")["jobs"]:
-        assert job["status"] == "planned" or "bug" not in job["error"]
+@pytest.mark.slow
+def test_any_value_of_any_key_is_taken_or_explained():
+    job = {"source": str(save(timm_vit(1))), "target": "timm"}
+    cases = list(product(["source", "output", *OPTIONS], VALUES))
+    tables = [job | {"output": f"{n}.pth", key: value} for n, (key, value) in enumerate(cases)]
+    outcomes = batch(write_jobs(tables), "--dry-run")["jobs"]
+    assert [each["error"] for each in outcomes if "bug" in str(each["error"])] == []
+    planned = {f"{n}.pth" for n, case in enumerate(cases) if case in TAKEN}
+    assert planned <= {each["output"] for each in outcomes if each["status"] == "planned"}
+    assert sum(each["status"] == "failed" for each in outcomes) > len(cases) / 2

@@ -116,6 +116,17 @@ def test_a_broken_stream_does_not_cost_the_output(redirection, status):
     assert_same(read("out.ckpt"), llava())
 
 
+@pytest.mark.parametrize("command", ["run", "verify", "diff"])
+def test_a_crash_exits_2_and_never_as_a_difference(command):
+    crashing = "from streamvit.engine import loop; loop.Workers = None"
+    script = f"{crashing}; from streamvit.cli import main; main()"
+    other = "new.safetensors" if command == "run" else save(llava(), "out.safetensors")
+    arguments = [sys.executable, "-c", script, command, save(llava()), other]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    [message] = result.stderr.splitlines()
+    assert (result.returncode, "This is a bug" in message) == (2, True)
+
+
 def test_a_write_that_the_system_refuses():
     result = streamvit("run", save(llava()), "out.ckpt", limits="-f 8")
     assert result.returncode == 2
@@ -189,7 +200,8 @@ def test_quick_commands_import_nothing_heavy(arguments):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments.split()]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert {name.partition(".")[0] for name in imported} & {"click", "numpy", "rich"} == {"click"}
+    heavy = {"rich", "tensorstore", "torch", "fsspec", "distributed"}
+    assert {name.partition(".")[0] for name in imported} & {"typer", *heavy} == {"typer"}
 
 
 def test_the_options_for_models_reach_the_conversion():

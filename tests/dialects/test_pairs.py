@@ -34,8 +34,21 @@ MODELS = {
     "tower": within("visual.", clip()),
     "llava": llava(),
 }
-CLIPS = {"open-clip", "openai-clip"}
-WITHOUT_A_PRE_NORM = {"aitemplate", "big-vision", "jax", "mae", "torchvision"}
+VITS = "aitemplate big-vision hf jax mae mindspore mmpretrain mmseg timesformer timm torchvision"
+TOWERS = "hf mmpretrain mmseg open-clip openai-clip timesformer timm"
+# A model must go there and back between any two that hold it, and any other must refuse it.
+HELD_BY = {
+    "classifier": VITS.split(),
+    "mean-pooled": ["aitemplate", "mmpretrain", "timm"],
+    "registers": ["hf", "timm"],
+    "mae": VITS.split(),
+    "clip": [*TOWERS.split(), "mindspore"],
+    "tower": TOWERS.split(),
+    "llava": ["hf", "mindspore"],
+}
+# These keep only the tower of a CLIP, so it then goes where a tower does.
+TAKE_THE_TOWER = {"mmpretrain", "mmseg", "timm"}
+REFUSAL = "has no |which this model lacks"
 
 
 def options(target):
@@ -47,27 +60,35 @@ def same_name(one, other):
     return one == other or one.endswith(f".{other}")
 
 
+def holders(model, saved_by):
+    return HELD_BY["tower" if model == "clip" and saved_by in TAKE_THE_TOWER else model]
+
+
+def convert(source, output, target):
+    return streamvit.convert(source, output, overwrite=True, **options(target))
+
+
+@pytest.mark.parametrize("target", targets(built_in()))
+def test_a_dialect_refuses_the_models_that_it_cannot_hold(target):
+    for model in (model for model in MODELS if target not in HELD_BY[model]):
+        with pytest.raises(streamvit.Error, match=REFUSAL):
+            read(MODELS[model], **options(target))
+
+
 @pytest.mark.parametrize(("home", "away"), list(permutations(targets(built_in()), 2)))
 def test_what_both_hold_returns_and_the_rest_is_reported(home, away):
-    trips = 0
-    for model in MODELS.values():
-        try:
-            start = read(model, **options(home))
-            there = streamvit.convert(
-                save(start), "away.safetensors", overwrite=True, **options(away)
-            )
-        except streamvit.Error as error:
-            assert any(words in str(error) for words in ("has no ", "which this model lacks"))  # noqa: PT017
+    for model in (model for model in MODELS if home in HELD_BY[model]):
+        start = read(MODELS[model], **options(home))
+        if away not in holders(model, home):
+            with pytest.raises(streamvit.Error, match=REFUSAL):
+                convert(save(start), "away.safetensors", away)
             continue
-        try:
-            back = streamvit.convert(
-                "away.safetensors", "back.safetensors", overwrite=True, **options(home)
-            )
-        except streamvit.Error:
-            # Only for a model that has lost a part which its home needs.
-            assert there.dropped
+        there = convert(save(start), "away.safetensors", away)
+        if home not in holders(model, away):
+            with pytest.raises(streamvit.Error, match=REFUSAL):
+                convert("away.safetensors", "back.safetensors", home)
             continue
-        trips += 1
+        back = convert("away.safetensors", "back.safetensors", home)
         assert back.dropped.keys() <= there.generated.keys()
 
         end = load_file("back.safetensors")
@@ -80,6 +101,3 @@ def test_what_both_hold_returns_and_the_rest_is_reported(home, away):
                 assert any("tokens before the patches" in how for how in there.changed.values())
                 assert any(word in name for word in ("pos", "cls", "class_", "reg"))
         assert len(end) == len(start) - len(there.dropped) + len(back.generated)
-
-    apart = {home, away} & CLIPS and {home, away} & WITHOUT_A_PRE_NORM
-    assert (trips == 0) == bool(apart)

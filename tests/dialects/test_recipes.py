@@ -1,14 +1,22 @@
+import random
 import re
-from contextlib import suppress
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import streamvit
-from tests.support.checkpoints import assert_same, filled, read, refusal, save, timm_vit, without
+from tests.support.checkpoints import (
+    assert_same,
+    filled,
+    read,
+    refusal,
+    save,
+    timm_vit,
+    within,
+    without,
+)
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = dict(
@@ -140,12 +148,21 @@ def test_a_recipe_cannot_shadow_a_dialect_or_be_missing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["aitemplate", "timesformer", "big-vision", "mmpretrain"])
-@given(data=st.data())
-def test_a_mangled_dialect_works_or_is_refused(dialect, data):
+def test_a_mangled_dialect_is_refused_or_gives_the_weights_back(dialect):
     text = (ROOT / f"streamvit/dialects/tables/{dialect}.toml").read_text()
-    words = list(re.finditer(r"[\w{}]+", text))
-    old, new = (data.draw(st.sampled_from(words)) for _ in range(2))
-    name = recipe(text[: old.start()] + new[0] + text[old.end() :])
-    with suppress(streamvit.Error):
-        written = read(timm_vit(1), target="mine", recipe=name, heads=3)
-        assert read(written, target="timm", recipe=name, source_dialect="mine")
+    words, generator = list(re.finditer(r"[\w{}]+", text)), random.Random(0)
+    weights = {name: value.astype("float16") for name, value in timm_vit(1).items()}
+    outcomes = Counter()
+    for _ in range(100):
+        old, new = generator.choices(words, k=2)
+        name = recipe(text[: old.start()] + new[0] + text[old.end() :])
+        try:
+            written = read(weights, target="mine", recipe=name, heads=3)
+            back = read(written, target="timm", recipe=name, source_dialect="mine")
+        except streamvit.Error:
+            outcomes["refused"] += 1
+            continue
+        outcomes["returned"] += 1
+        blocks = within("blocks.", weights)
+        assert_same({name: back[f"blocks.{name}"] for name in blocks}, blocks)
+    assert min(outcomes["refused"], outcomes["returned"]) >= 10

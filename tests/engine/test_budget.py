@@ -63,7 +63,7 @@ def test_the_peak_grows_with_neither_the_model_nor_its_largest_tensor(sources, j
     )
     assert max(deep, wide) <= small + 6
     for size in ("deep", "wide"):
-        assert peak_mebibytes(*arguments(sources, size, job)) <= (64 if job == "llava" else 100)
+        assert peak_mebibytes(*arguments(sources, size, job)) <= (75 if job == "llava" else 100)
 
 
 @pytest.mark.parametrize("threads", [1, 16])

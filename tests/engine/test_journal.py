@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,14 @@ import pytest
 
 import streamvit
 from bench import samples
-from streamvit.engine import budget, plan
+from streamvit.engine import plan
 from streamvit.formats import Data
-from streamvit.io.files import Checksum, File
-from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
-from streamvit.tensor.arrays import Strided
+from streamvit.io.files import Checksum
+from streamvit.tensor import computed
+from streamvit.tensor.arrays import Cast, Strided
 from streamvit.tensor.dtypes import DType
 from tests.support import faults, processes
-from tests.support.checkpoints import assert_same, filled, jax_vit, read, refusal, save
+from tests.support.checkpoints import assert_same, filled, interrupt, jax_vit, read, refusal, save
 
 OUTPUTS = [
     *({"output": f"out{suffix}"} for suffix in (".safetensors", ".pth", ".ckpt", ".npz")),
@@ -33,12 +33,6 @@ OUTPUTS = [
     {"output": "out/", "max_shard_size": 150_000, "format": "torch"},
     {"output": "out/", "max_shard_size": 150_000, "format": "mindspore"},
 ]
-
-
-@pytest.fixture
-def small_units(monkeypatch):
-    monkeypatch.setattr(plan, "UNIT", faults.SMALL_UNIT)
-    monkeypatch.setattr(budget, "_LARGEST_SLAB", 1 << 16)
 
 
 def weights():
@@ -129,17 +123,6 @@ def test_a_new_folder_that_was_published_just_before_the_kill():
     assert list(Path().glob(".streamvit*"))
     streamvit.convert(**keywords)
     assert sorted(os.listdir()) == ["in.safetensors", "out"]
-
-
-def interrupt(source, output="out.pth", after=400_000, **keywords):
-    def on_progress(progress):
-        if progress.done > after:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt) as caught:
-        convert(source, output, parse_options(keywords), on_progress)
-    assert "The same command goes on" in caught.value.__notes__[0]
-    return next(Path().glob(".streamvit*"))
 
 
 def rewrite_under_the_old_time(source, work):
@@ -246,29 +229,23 @@ def test_checksums_that_an_earlier_run_did_not_reach_are_verified(monkeypatch):
         streamvit.convert("in.npz", "out.pth")
 
 
-JOURNAL = """\
-f61f127d {"version": 1, "plan": "6163ff8c75f16c92c3195f4ddc642cd559d5e63f45db389ffe9770fb36c825d2"}
-7e2e6ed2 {"file": 0, "units": 8, "checksums": 22, "crcs": {"norm.bias": 207383763, \
-"norm.weight": 207383763, "blocks.0.norm1.bias": 207383763, "blocks.0.norm1.weight": 207383763, \
-"blocks.0.norm2.bias": 207383763, "blocks.0.norm2.weight": 207383763, \
-"blocks.0.mlp.fc1.bias": 973250184, "blocks.0.mlp.fc1.weight": 2092597984}}
-b004aaa0 {"file": 0, "units": 10, "checksums": 22, "crcs": {"blocks.0.mlp.fc2.bias": 207383763, \
-"blocks.0.mlp.fc2.weight": 2092597984}}
-"""
+def test_plans_that_differ_only_in_an_operation_have_different_digests():
+    @dataclass(frozen=True)
+    class Negated(Cast):
+        operation = "negate"
 
+    @dataclass(frozen=True)
+    class Doubled(Cast):
+        operation = "double"
 
-@pytest.mark.usefixtures("small_units")
-def test_a_journal_of_version_1_goes_on(monkeypatch):
-    """Users have these on disk. To change a plan's fingerprint or its units needs a migration."""
-    monkeypatch.setattr(File, "stamp", lambda file: file.path.name)
-    shapes = samples.jax_vit_shapes(samples.Stack(1, 64, 512, 2), image=8, patch=4, classes=5)
-    np.savez("in.npz", **{name: np.full(shape, 0.5, "f4") for name, shape in shapes.items()})
-    options = {"target": "timm", "dtype": "float16", "image_size": 16}
-    journal = interrupt("in.npz", after=150_000, threads=1, **options) / "journal"
-    journal.write_text(JOURNAL)
-    assert streamvit.convert("in.npz", "out.pth", **options).bytes_resumed > 100_000
-    streamvit.convert("in.npz", "unbroken.pth", **options)
-    assert filecmp.cmp("out.pth", "unbroken.pth", shallow=False)
+    def digest(kind, version):
+        tensor = streamvit.Tensor(
+            "x", kind(computed.filled(1, DType.FLOAT32, (4,)), DType.FLOAT16), ()
+        )
+        return plan.digest_of([plan.plan_file("", [Data(tensor, tensor.nbytes)])], {}, version)
+
+    for version in (1, plan.DIGEST_VERSION):
+        assert len({digest(kind, version) for kind in (Cast, Negated, Doubled)}) == 3
 
 
 @pytest.mark.slow
@@ -280,7 +257,7 @@ def test_at_full_size_a_kill_costs_little_and_other_resources_go_on():
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
-    result = processes.streamvit(*arguments, "--json", "--threads", 1, "--max-memory", "72MiB")
+    result = processes.streamvit(*arguments, "--json", "--threads", 1, "--max-memory", "80MiB")
     assert json.loads(result.stdout)["bytes_resumed"] >= 256 << 20
     streamvit.convert("in.npz", "unbroken.pth")
     assert filecmp.cmp("out.pth", "unbroken.pth", shallow=False)

@@ -62,11 +62,21 @@ def test_data_is_on_disk_before_it_has_its_name(output, monkeypatch):
     assert synced[os.stat(".").st_ino] is True
 
 
-@pytest.mark.parametrize("step", range(6))
-def test_an_interrupt_while_shards_move_one_by_one_is_undone(step, monkeypatch):
+def older_and_newer(**options):
+    """The folder is left with the older: an index and three shards."""
+    streamvit.convert(save(WEIGHTS), "out/", **options)
+    newer = snapshot()
+    streamvit.convert(save(OLDER), "out/", max_shard_size=1000, overwrite=True)
+    save(WEIGHTS)
+    return snapshot(), newer
+
+
+# Without Linux's exchange, the four older files move out, the new ones get ready, and the sixth
+# rename decides.
+@pytest.mark.parametrize("step", range(9))
+def test_an_interrupted_swap_in_steps_is_undone_or_finished(step, monkeypatch):
     monkeypatch.setattr(system, "_LIBC", None)
-    streamvit.convert(save(OLDER), "out/", max_shard_size=1000)
-    source, before, steps, rename = save(WEIGHTS), snapshot(), iter(range(99)), Path.rename
+    (older, newer), steps, rename = older_and_newer(), iter(range(99)), Path.rename
 
     def interrupted(origin, destination):
         rename(origin, destination)
@@ -75,8 +85,8 @@ def test_an_interrupt_while_shards_move_one_by_one_is_undone(step, monkeypatch):
 
     monkeypatch.setattr(Path, "rename", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        streamvit.convert(source, "out/", overwrite=True)
-    assert snapshot() == before
+        streamvit.convert("in.safetensors", "out/", overwrite=True)
+    assert snapshot() == (older if step < 5 else newer)
 
 
 KILLED_AT_A_RENAME = """
@@ -88,15 +98,15 @@ streamvit.convert("in.safetensors", "out/", max_shard_size=1600, overwrite=True)
 """
 
 
-@pytest.mark.parametrize("step", range(8))
-def test_the_next_run_undoes_a_swap_in_steps_that_was_killed(step):
-    streamvit.convert(save(OLDER), "out/", max_shard_size=1000)  # The same names as the newer.
-    source, before = save(WEIGHTS), snapshot()
+@pytest.mark.slow
+@pytest.mark.parametrize("step", range(11))
+def test_the_next_run_settles_a_swap_in_steps_that_was_killed(step):
+    older, newer = older_and_newer(max_shard_size=1600)  # They have the same names.
     assert subprocess.call([sys.executable, "-c", KILLED_AT_A_RENAME, str(step)]) == 9
     assert Path("out/model.safetensors.index.json").exists() == (step == 0)
     with pytest.raises(streamvit.Error, match="--overwrite"):
-        streamvit.convert(source, "out/")
-    assert snapshot() == before
+        streamvit.convert("in.safetensors", "out/")
+    assert snapshot() == (older if step < 6 else newer)
 
 
 def test_a_folder_keeps_what_is_not_the_checkpoint():

@@ -1,4 +1,5 @@
 import random
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ class Stream:
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 99), st.integers(1, 30))))
 def test_reads_in_any_order_decode_each_stream_twice_at_most(reads):
     streams = [Stream(random.Random(seed).randbytes(100)) for seed in range(3)]
-    with Decoder() as decoder:
+    with closing(Decoder()) as decoder:
         for number, start, length in reads:
             wanted = streams[number].content[start : start + length]
             out = memoryview(bytearray(len(wanted)))

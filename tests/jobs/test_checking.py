@@ -14,10 +14,12 @@ import streamvit
 from bench import samples
 from streamvit.cli.commands import app
 from streamvit.cli.printing import fold
+from streamvit.dialects.catalogue import built_in, targets
 from streamvit.engine.loop import ignore
 from streamvit.jobs import verify as verification
 from streamvit.jobs.convert import prepare
 from streamvit.jobs.options import parse_options
+from streamvit.tensor.arrays import Strided
 from tests.support import processes
 from tests.support.checkpoints import (
     clip,
@@ -55,7 +57,7 @@ def flip(output, values):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", app.commands)
+@pytest.mark.parametrize("name", [each.name for each in app.registered_commands])
 def test_every_command_has_json_and_an_example(name):
     shown = command(name, "--help").stdout
     assert "--json" in shown
@@ -99,6 +101,15 @@ def test_inspect_folds_blocks_and_reads_no_data(monkeypatch):
     assert "depth 12, width 256, heads 4, patch 14x14, grid 2x2" in shown
     assert len(shown.splitlines()) < 35
     assert sum(read) < Path("in.npz").stat().st_size / 10
+
+
+@pytest.mark.parametrize("target", targets(built_in()))
+def test_inspect_reads_no_weights_of_any_dialect(target, monkeypatch):
+    weights = clip() if "clip" in target else timm_vit()
+    streamvit.convert(save(weights), "out.safetensors", target=target, heads=1)
+    monkeypatch.setattr(Strided, "read", lambda *_: pytest.fail("It has read weights."))
+    inspection = as_json("inspect", "out.safetensors")
+    assert (inspection["notes"], bool(inspection["architecture"])) == ([], True)
 
 
 def test_inspect_shows_what_a_conversion_would_refuse():

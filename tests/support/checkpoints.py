@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 
 import streamvit
 from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes
+from streamvit.jobs.convert import convert
+from streamvit.jobs.options import parse_options
 
 TINY_LLAVA = Llava(Stack(2, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
 
@@ -156,3 +158,16 @@ def refusal(source, output="out.safetensors", **options):
         streamvit.convert(source, output, **options)
     assert snapshot() == before
     return str(caught.value)
+
+
+def interrupt(source, output="out.pth", after=400_000, **keywords):
+    """The work folder of a conversion that has broken off after so many bytes."""
+
+    def on_progress(progress):
+        if progress.done > after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        convert(source, output, parse_options(keywords), on_progress)
+    assert "The same command goes on" in caught.value.__notes__[0]
+    return next(Path().glob(".streamvit*"))

@@ -1,4 +1,8 @@
+import errno
+import mmap
 import os
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -6,8 +10,9 @@ import numpy as np
 import pytest
 
 import streamvit
+from bench import samples
 from streamvit.engine import budget
-from streamvit.io import system
+from streamvit.io import files, system
 from tests.support import expected
 from tests.support.checkpoints import assert_same, filled, jax_vit, save
 from tests.support.frameworks import load_in_mindspore, load_in_torch
@@ -55,3 +60,61 @@ def test_short_reads_and_writes_are_continued(monkeypatch):
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:5], at))
     streamvit.convert(source, "out.pth", target="mmseg")
     assert_same(load_in_torch("out.pth"), expected.mmseg_vit(jax_vit()))
+
+
+def fused_source():
+    """Q, K and V are 256 KiB each."""
+    shapes = samples.llava_shapes(samples.Llava(*[samples.Stack(1, 256, 512, 2)] * 2, 64, 8, 4))
+    weights = filled(shapes)
+    return save(weights), expected.mindformers_llava(weights)
+
+
+def test_unchanged_bytes_go_from_small_mapped_windows(monkeypatch):
+    (source, wanted), windows, reads = fused_source(), [], []
+    map_window, preadv = files.map_window, os.preadv
+    monkeypatch.setattr(budget, "_LARGEST_SLAB", 256 * 1024)
+    monkeypatch.setattr(
+        files, "map_window", lambda file, span: windows.append(len(span)) or map_window(file, span)
+    )
+    monkeypatch.setattr(os, "preadv", lambda *given: reads.append(preadv(*given)) or reads[-1])
+    streamvit.convert(source, "out.ckpt", target="mindspore")
+    assert sum(windows) > 0.95 * source.stat().st_size > 20 * sum(reads)
+    assert max(windows) == 128 * 1024
+    assert_same(load_in_mindspore("out.ckpt"), wanted)
+
+
+def test_a_file_system_that_cannot_map_is_read(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+
+    source, wanted = fused_source()
+    with monkeypatch.context() as patch:
+        patch.setattr(mmap, "mmap", refuse)
+        streamvit.convert(source, "out.ckpt", target="mindspore")
+    assert_same(load_in_mindspore("out.ckpt"), wanted)
+
+
+SHRINKING = """
+import os, sys
+from streamvit.cli import main
+from streamvit.io.files import File
+
+def window_over_a_cut(file, span, window=File.window, cut=int(sys.argv.pop())):
+    mapped = window(file, span)
+    if span.stop == file.size:
+        os.truncate(file.path, file.size - cut)
+    return mapped
+
+File.window = window_over_a_cut
+main()
+"""
+
+
+# A cut inside the last page shows as zeros, and a longer one as pages that are gone.
+@pytest.mark.parametrize("cut", [4, 300_000])
+def test_a_source_that_shrinks_under_its_window_is_an_error_and_no_signal(cut):
+    source = save(filled({"x": (1000, 100)}))
+    command = [sys.executable, "-c", SHRINKING, "run", source, "out.ckpt", str(cut)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, os.listdir()) == (2, [source.name])
+    assert "changed while it was being read" in result.stderr

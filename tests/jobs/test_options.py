@@ -1,0 +1,48 @@
+"""An option is declared once, and so the command, a batch file and Python agree on it."""
+
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import streamvit
+from streamvit.cli.commands import app
+from streamvit.jobs.options import OPTIONS, TensorOptions, names_of
+from tests.support.batches import batch, write_jobs
+from tests.support.checkpoints import refusal, clip, save
+
+DOCS = Path(__file__).parents[2] / "docs"
+TAKING_TEXT = [name for name, option in OPTIONS.items() if str in option.value.types]
+
+
+@pytest.mark.parametrize("name", TAKING_TEXT)
+def test_a_bad_value_gets_the_same_refusal_everywhere(name):
+    source = str(save(clip()).absolute())
+    keywords = {"target": "timesformer", "image_size": "16", "frames": "2", name: "/?"}
+    message = refusal(source, "out.pth", **keywords)
+    assert "?" in message
+
+    flags = [f"{OPTIONS[key].flag}={value}" for key, value in keywords.items()]
+    result = CliRunner().invoke(app, ["run", source, "out.pth", *flags])
+    assert (result.exit_code, result.stderr) == (2, f"error: {message}\n")
+    [job] = batch(write_jobs([{"source": source, "output": "out.pth", **keywords}]))["jobs"]
+    assert job["error"].endswith(message.removeprefix("--"))
+
+
+def test_a_keyword_that_a_function_does_not_take_is_a_type_error():
+    with pytest.raises(TypeError, match="dtyp"):
+        streamvit.convert("in", "out", dtyp="fp16")
+    with pytest.raises(TypeError, match="overwrite"):
+        streamvit.stream("in", overwrite=True)
+
+
+def test_the_manual_has_every_option():
+    commands, python = ((DOCS / name).read_text() for name in ("commands.md", "python.md"))
+    assert {each.flag for each in OPTIONS.values()} <= set(re.findall(r"`(--[\w-]+)", commands))
+    stream, convert = (
+        set(re.findall(r"`(\w+)`", re.search(rf"^\| `{name}\(.*\|(.*)\|$", python, re.M)[1]))
+        for name in ("stream", "convert")
+    )
+    assert stream == set(names_of(TensorOptions))
+    assert stream | convert - {"stream"} == OPTIONS.keys()
