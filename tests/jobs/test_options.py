@@ -10,7 +10,7 @@ import streamvit
 from streamvit.cli.commands import app
 from streamvit.jobs.options import OPTIONS, TensorOptions, names_of
 from tests.support.batches import batch, write_jobs
-from tests.support.checkpoints import refusal, clip, save
+from tests.support.checkpoints import clip, refusal, save
 
 DOCS = Path(__file__).parents[2] / "docs"
 TAKING_TEXT = [name for name, option in OPTIONS.items() if str in option.value.types]
