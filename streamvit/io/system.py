@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from streamvit.errors import explaining
+from streamvit.sizes import KIB
 
 if TYPE_CHECKING:  # `limit_address_space` must run before NumPy is imported.
     from numpy.typing import NDArray
@@ -25,6 +26,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _STATUS = Path("/proc/self/status")
 
 _WAIT_BEFORE, _WRITE, _WAIT_AFTER = 1, 2, 4  # sync_file_range's flags.
+_ADVISED_AT_ONCE = 512 * KIB  # Linux cuts longer advice down to one request of the disk.
 _M_ARENA_MAX = -8
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 # Any other error means that the file system lacks the call. These are reported only once, so
@@ -78,6 +80,13 @@ def map_window(descriptor: int, span: range) -> memoryview | None:
     except (OSError, ValueError):  # The file system cannot map, or the file has become too short.
         return None
     return memoryview(window)[skipped:]
+
+
+def read_ahead(descriptor: int, span: range) -> None:
+    """Have the disk start on a stretch that will soon be wanted."""
+    with suppress(AttributeError, OSError):
+        for offset in span[::_ADVISED_AT_ONCE]:
+            os.posix_fadvise(descriptor, offset, _ADVISED_AT_ONCE, os.POSIX_FADV_WILLNEED)
 
 
 def scratch_file(folder: Path | None) -> IO[bytes]:
