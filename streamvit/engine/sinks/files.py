@@ -16,10 +16,9 @@ from streamvit.engine.budget import Budget
 from streamvit.engine.journal import Journal, Mark
 from streamvit.engine.sinks import Sink, Slab
 from streamvit.io import system
-from streamvit.io.files import File
 from streamvit.io.system import write_at, write_rows
 from streamvit.io.workspace import Buffer, allocate
-from streamvit.sizes import KIB, MIB
+from streamvit.sizes import KIB
 from streamvit.tensor import boxes
 from streamvit.tensor.device import Device
 from streamvit.tensor.reader import stored_bytes
@@ -27,7 +26,6 @@ from streamvit.tensor.reader import stored_bytes
 _STEPS_AHEAD = 8
 _PAGE = 4096
 _SMALLEST_WINDOW = 32 * KIB  # Less is quicker to read than to map.
-_PIECE = 1 * MIB  # Of a window that is read instead.
 
 
 class FileSink(Sink[int]):
@@ -75,7 +73,7 @@ class FileSink(Sink[int]):
 
     def take(self, slab: Slab, memory: Buffer) -> int:
         # For a CRC, our own code would have to touch the window.
-        if not self._wants_crcs and self._copy(slab, memory):
+        if not self._wants_crcs and self._write_windows(slab):
             return 0
         [bits] = slab.read(memory, self._device)
         return self._write_bits(slab, bits)
@@ -94,7 +92,7 @@ class FileSink(Sink[int]):
         starts, _ = next(_byte_runs(slab))
         self._writer.complete_to(next(self._extents[name].spans(starts[0], 1)).start)
 
-    def _copy(self, slab: Slab, memory: Buffer) -> bool:
+    def _write_windows(self, slab: Slab) -> bool:
         """Bytes that pass unchanged go straight from the mapped source. False if these cannot."""
         if slab.size < _SMALLEST_WINDOW:
             return False
@@ -106,7 +104,7 @@ class FileSink(Sink[int]):
         for file, span in stretches:
             for part in (span[start : start + step] for start in range(0, len(span), step)):
                 if not self._write_window(slab, position, file.window(part)):
-                    self._write_pieces(slab, position, file, part, memory.data[:_PIECE])
+                    return False
                 position += len(part)
         return True
 
@@ -121,15 +119,6 @@ class FileSink(Sink[int]):
                 return False
             raise
         return True
-
-    def _write_pieces(
-        self, slab: Slab, start: int, file: File, span: range, buffer: memoryview
-    ) -> None:
-        with file.open() as read:
-            for done in range(0, len(span), len(buffer)):
-                piece = buffer[: len(span) - done]
-                read(span.start + done, piece)
-                self._write_run(slab, start + done, piece)
 
     def _write_bits(self, slab: Slab, bits: Buffer) -> int:
         extents = self._extents[slab.tensor.name]
