@@ -1,14 +1,17 @@
 """The public functions. Their keywords are the options that `jobs/options.py` declares."""
 
+import logging
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from inspect import Parameter, signature
+from typing import Any, Self, TypeVar
 
 from streamvit.checkpoint.source import open_source
 from streamvit.io.remote.paths import Location
 from streamvit.jobs import convert as conversion
+from streamvit.jobs.describe import advise
 from streamvit.jobs.load import LoadReport, load
-from streamvit.jobs.options import TensorOptions, parse_location, parse_options
+from streamvit.jobs.options import Options, TensorOptions, names_of, parse_location, parse_options
 from streamvit.jobs.report import Report
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
@@ -16,6 +19,21 @@ from streamvit.tensor import Tensor
 __all__ = ["Checkpoint", "LoadReport", "Report", "Tensor", "convert", "load_into", "open", "stream"]
 
 _Location = str | os.PathLike[str]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _taking(group: type[TensorOptions]) -> Callable[[_Function], _Function]:
+    """Show these options in the place of `**keywords`, to `help` and `inspect.signature`."""
+
+    def sign(function: _Function) -> _Function:
+        own = signature(function)
+        named = [each for each in own.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        names = (name for name in names_of(group) if name not in own.parameters)
+        options = (Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in names)
+        vars(function)["__signature__"] = own.replace(parameters=[*named, *options])
+        return function
+
+    return sign
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -51,19 +69,26 @@ def open(source: _Location | Mapping[str, Any], *, key: str | None = None) -> Ch
     return Checkpoint(open_source(_located(source), key, Ledger()).tensors)
 
 
+@_taking(TensorOptions)
 def stream(source: _Location | Mapping[str, Any], **keywords: Any) -> Generator[Tensor, None, None]:
     """Generate the converted tensors, lazy and one at a time, with no file between.
 
     The keywords are those options of `streamvit run` that say which tensors come out.
     """
     options, ledger = parse_options(keywords, TensorOptions), Ledger()
-    opened = open_source(_located(source), options.key, ledger)
-    converted, _ = conversion.convert_tensors(opened, options, ledger)
+    opened = open_source(_located(source), options.key, ledger, options.config)
+    converted, fit = conversion.convert_tensors(opened, options, ledger)
     # The handles pass the stages now, so that a refusal comes at the call and not midway.
     tensors = list(converted)
+    advise(fit, options, ledger)
+    if options.strict:
+        ledger.refuse_warnings()
+    for warning in ledger.warnings:  # There is no report to hold them.
+        logging.getLogger("streamvit").warning(warning)
     return (tensor for tensor in tensors)
 
 
+@_taking(TensorOptions)
 def load_into(
     model: Any,
     source: _Location | Mapping[str, Any],
@@ -80,6 +105,7 @@ def load_into(
     return load(model, _located(source), parse_options(keywords, TensorOptions), strict, device)
 
 
+@_taking(Options)
 def convert(source: _Location, output: _Location, **keywords: Any) -> Report:
     """Convert a checkpoint. The keywords are the options of `streamvit run`."""
     return conversion.convert(source, output, parse_options(keywords))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 _REMEDIES = {
     errno.ENOENT: "Check the path.",
@@ -24,27 +24,76 @@ _PASSING = {
 }
 
 
+Kind = Literal[
+    "usage",
+    "not-found",
+    "exists",
+    "unsupported",
+    "damaged",
+    "memory",
+    "disk",
+    "network",
+    "warning",
+    "internal",
+]
+_KINDS: dict[int, Kind] = {
+    errno.ENOENT: "not-found",
+    errno.ENOTDIR: "not-found",
+    errno.ENOMEM: "memory",
+}
+
+
 class Error(Exception):
     """A refusal or a failure. The message says what is wrong, where, and what to do."""
 
+    kind: Kind = "unsupported"
+
+    def __init__(self, *message: object, kind: Kind | None = None) -> None:
+        super().__init__(*message)
+        self.kind = kind or self.kind
+
+
+class UsageError(Error):
+    """An option is wrong or missing, or a file that the user wrote has a mistake."""
+
+    kind = "usage"
+
+
+class NotFoundError(Error):
+    kind = "not-found"
+
 
 class DamagedError(Error):
-    """A file contradicts itself."""
+    """A file contradicts itself, or another file of its checkpoint."""
+
+    kind = "damaged"
+
+
+class ConfigError(DamagedError):
+    """A config does not fit the tensors, or has a value that cannot be."""
 
 
 class ExistsError(Error):
     """An older output is in the way. A batch file spells the remedy otherwise."""
+
+    kind = "exists"
 
     def __init__(self, path: object, remedy: str = "Use --overwrite") -> None:
         super().__init__(f"{path} exists. {remedy} to replace it, or choose another output.")
         self.path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Error, self.args  # Unpickling would take the message for a path.
+        return (
+            Error,
+            self.args,
+            {"kind": self.kind},
+        )  # Unpickling would take the message for a path.
 
 
 class ExternalError(Error):
     """The fault is the system's and not the input's, so the work that is done stays good."""
+
+    kind = "disk"
 
 
 class TransientError(ExternalError):
@@ -59,12 +108,13 @@ def explaining(action: str) -> Iterator[None]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the path and its disk, and try again.")
         message = f"Cannot {action}: {error.strerror or error}. {remedy}"
-        kind = TransientError if error.errno in _PASSING else ExternalError
-        raise kind(" ".join([message, *getattr(error, "__notes__", ())])) from error
+        message = " ".join([message, *getattr(error, "__notes__", ())])
+        failure = TransientError if error.errno in _PASSING else ExternalError
+        raise failure(message, kind=_KINDS.get(error.errno or 0)) from error
 
 
 def changed_error(source: object) -> Error:
-    return Error(f"{source} changed while it was being read. Run again once it is complete.")
+    return DamagedError(f"{source} changed while it was being read. Run again once it is complete.")
 
 
 def require(module: str, extra: str, needed_by: str) -> Any:
@@ -76,6 +126,12 @@ def require(module: str, extra: str, needed_by: str) -> Any:
             f"{needed_by} needs the {extra} extra ({error}). In a clone of streamvit, run: "
             f"pip install '.[{extra}]'"
         ) from None
+
+
+def kind_of(error: Exception) -> Kind:
+    if isinstance(error, Error):
+        return error.kind
+    return "memory" if isinstance(error, MemoryError) else "internal"
 
 
 def message_of(error: BaseException) -> str:
@@ -107,4 +163,4 @@ def choose(option: str, given: str, choices: Collection[str]) -> str:
     if spelled in choices:
         return spelled
     hint = f" Did you mean {meant}?" if (meant := nearest(spelled, choices)) else ""
-    raise Error(f"Unknown {option} {given!r}.{hint} The choices are: {', '.join(choices)}.")
+    raise UsageError(f"Unknown {option} {given!r}.{hint} The choices are: {', '.join(choices)}.")

@@ -1,4 +1,4 @@
-"""The ledger of one job: the fate of each tensor, and every note. The report is made from it."""
+"""The ledger of one job: the fate of each tensor and side file, and every note and warning."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,12 +23,24 @@ class Ledger:
     read: list[Tensor] = field(default_factory=list)  # The source's weights.
     left_out: dict[str, str] = field(default_factory=dict)  # Its other tensors, with the reason.
     dropped: dict[str, str] = field(default_factory=dict)  # Of those read, with the reason.
-    kept: list[str] = field(default_factory=list)  # Written under their own names, with no rule.
+    kept_unmapped: list[str] = field(default_factory=list)  # Written with no rule.
     written: list[Tensor] = field(default_factory=list)
+    side_files: dict[str, str] = field(default_factory=dict)  # "copied", "rewritten", or why not.
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # They are among the notes too.
 
     def note(self, *sentences: str) -> None:
         self.notes.extend(each for each in sentences if each not in self.notes)
+
+    def warn(self, *sentences: str) -> None:
+        """Note that the output may compute another function than the source."""
+        self.note(*sentences)
+        self.warnings.extend(each for each in sentences if each not in self.warnings)
+
+    def refuse_warnings(self) -> None:
+        if self.warnings:
+            said = " ".join(self.warnings)
+            raise Error(f"--strict stops at a warning. {said}", kind="warning")
 
     def drop(self, tensor: Tensor, reason: str) -> None:
         self.dropped.update(dict.fromkeys(tensor.origins, reason))
@@ -40,7 +52,9 @@ class Ledger:
             yield tensor
         known = self._uses().keys() | self.dropped.keys()
         if lost := listing(tensor.name for tensor in self.read if tensor.name not in known):
-            raise Error(f"streamvit would lose {lost}. This is its bug: please report it.")
+            raise Error(
+                f"streamvit would lose {lost}. This is its bug: please report it.", kind="internal"
+            )
 
     @property
     def not_written(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from streamvit.errors import Error
+from streamvit.errors import UsageError
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -19,7 +19,7 @@ def parse_size(option: str, given: int | str) -> int:
         power = "kmgt".index(prefix) + 1 if prefix else 0
         if size := int(Decimal(number) * (1000 if ending == "b" else 1024) ** power):
             return size
-    raise Error(f"{option} takes a size above zero, such as 96MiB or 2GB, not {given!r}.")
+    raise UsageError(f"{option} takes a size above zero, such as 96MiB or 2GB, not {given!r}.")
 
 
 def show_size(size: float) -> str:

@@ -41,7 +41,8 @@ def connected(address: str) -> Iterator[Runner]:
         except (OSError, ValueError, RuntimeError, TypeError) as error:
             raise Error(
                 f"Cannot use the cluster at {without_secrets(address)}: {error}. Name a running "
-                "scheduler with a worker, as tcp://host:8786, or use --cluster local."
+                "scheduler with a worker, as tcp://host:8786, or use --cluster local.",
+                kind="network",
             ) from None
         yield partial(_run, client)
 
@@ -96,7 +97,8 @@ def _result_of(future: Any) -> Any:
     except Exception as error:
         return Failure(
             f"The cluster failed to run it ({type(error).__name__}). Check the workers' logs and "
-            "memory, and that they have this version of streamvit. Then run the batch again."
+            "memory, and that they have this version of streamvit. Then run the batch again.",
+            "network",
         )
     finally:
         future.release()  # Or Dask would run it again, once the worker that holds it is lost.
@@ -116,6 +118,6 @@ def _attempt(step: Step[Result], task: Task, topic: str) -> Result | Failure:
     try:
         return step(task, tell)
     except TransientError as error:
-        raise TransientError(message_of(error)) from None
+        raise TransientError(message_of(error), kind=error.kind) from None
     except Exception as error:
         return Failure.of(error)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from streamvit.batch.tasks import Task
-from streamvit.errors import Error, choose
+from streamvit.errors import Error, UsageError, choose
 from streamvit.formats.registry import SUFFIXES
 from streamvit.io.documents import mistakes_in, read_toml
 from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
@@ -64,18 +64,20 @@ def read_tasks(
             )
             tasks.append(Task(0, source, output, {}, f"In job {position} of {path}: {error}"))
         if len(tasks) > MOST_JOBS:
-            raise Error(f"{path} has more than {MOST_JOBS:,} jobs. Divide it into several files.")
+            raise UsageError(
+                f"{path} has more than {MOST_JOBS:,} jobs. Divide it into several files."
+            )
     return [replace(task, number=n) for n, task in enumerate(_apart(tasks))]
 
 
 def _sections(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     if unknown := document.keys() - {"defaults", "job"}:
-        raise Error(f"{min(unknown)!r} has no place here. There are [defaults], and [[job]]s.")
+        raise UsageError(f"{min(unknown)!r} has no place here. There are [defaults], and [[job]]s.")
     defaults, tables = document.get("defaults", {}), document.get("job")
     if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
-        raise Error("it has no jobs. Start each with [[job]], in double brackets.")
+        raise UsageError("it has no jobs. Start each with [[job]], in double brackets.")
     if not isinstance(defaults, dict):
-        raise Error("the defaults must be one table. Start it with [defaults].")
+        raise UsageError("the defaults must be one table. Start it with [defaults].")
     return _options(defaults), tables
 
 
@@ -85,12 +87,14 @@ def _options(table: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         spelled = key.removeprefix("--").replace("_", "-")
         if spelled in ("json", "quiet"):
-            raise Error(f"--{spelled} is for the whole batch. Give it on the command line.")
+            raise UsageError(f"--{spelled} is for the whole batch. Give it on the command line.")
         types = _KEYS[name := choose("key", spelled, _KEYS)]
         if type(value) not in types:
-            raise Error(f"{key} takes {' or '.join(map(_WORDS.__getitem__, types))}. Correct it.")
+            raise UsageError(
+                f"{key} takes {' or '.join(map(_WORDS.__getitem__, types))}. Correct it."
+            )
         if (keyword := name.replace("-", "_")) in options:
-            raise Error(f"{name} is there twice, in two spellings. Keep one.")
+            raise UsageError(f"{name} is there twice, in two spellings. Keep one.")
         options[keyword] = value
     return options
 
@@ -102,11 +106,11 @@ def _lower(own: int | str | None, ceiling: int | None) -> int | None:
 def _expanded(options: Mapping[str, Any], folder: Path, own: Set[Path]) -> Iterator[Task]:
     for key in ("source", "output"):
         if not options.get(key):
-            raise Error(f"It has no {key}. Add one.")
+            raise UsageError(f"It has no {key}. Add one.")
     pattern, template = options["source"], options["output"]
     matches = _matches(pattern, folder, own)
     if matches and len(matches) > 1 and "{stem}" not in template:
-        raise Error(f"Its source has {len(matches):,} matches. Put {{stem}} in its output.")
+        raise UsageError(f"Its source has {len(matches):,} matches. Put {{stem}} in its output.")
     for source in matches or [pattern]:
         output = template.replace("{stem}", _stem(source, folder))
         keywords = {**options, "source": source, "output": output}
@@ -137,7 +141,7 @@ def _matches(pattern: str, folder: Path, own: Set[Path]) -> list[str] | None:
         found = (each for each, path in real if own.isdisjoint([path, *path.parents]))
     if matches := sorted(islice(found, MOST_JOBS + 1)):
         return matches
-    raise Error(
+    raise UsageError(
         f"Nothing matches {without_secrets(pattern)!r}. Paths start from the file's folder."
     )
 

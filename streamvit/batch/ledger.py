@@ -83,5 +83,7 @@ def recording(path: Path) -> Iterator[Recorder]:
         file = path.open("a+b", buffering=0)
     with file:
         if not try_lock(file.fileno()):
-            raise Error(f"Another run of this batch holds {path}. Wait for it to end.")
+            raise Error(
+                f"Another run of this batch holds {path}. Wait for it to end.", kind="exists"
+            )
         yield Recorder(path, file)

@@ -24,6 +24,7 @@ from streamvit.batch.tasks import (
     plan,
 )
 from streamvit.engine.loop import Progress
+from streamvit.errors import Kind
 from streamvit.jobs.report import Report
 
 Status = Literal["converted", "skipped", "planned", "failed"]
@@ -36,6 +37,7 @@ class Outcome:
     status: Status
     error: str | None = None
     report: Report | None = None
+    kind: Kind | None = None  # Of the error.
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class BatchReport:
 class Watcher(Protocol):
     def begin(self, phase: str, sizes: Mapping[int, int]) -> None:
         """`sizes` are the bytes of the tasks of this phase, by their numbers."""
+
+    def warn(self, task: Task, warnings: Sequence[str]) -> None: ...
 
     def advance(self, task: Task, progress: Progress) -> None: ...
 
@@ -85,6 +89,7 @@ def run_batch(
                 outcomes[task.number] = outcome
             if isinstance(result, Planned):
                 plans[task.number] = result
+                watcher.warn(task, result.warnings)
             watcher.end(task, outcome)
 
         waiting = [
@@ -134,15 +139,19 @@ def _plan(
 def _verdict(task: Task, result: Planned | Failure) -> Outcome | None:
     """None for a task that is to run."""
     if isinstance(result, Failure):
-        return Outcome(task.source, task.output, "failed", result.message)
+        return _failed(task, result)
     if result.is_finished:
         return Outcome(task.source, task.output, "skipped")
     if result.report and result.report.like and not result.report.like.holds:
         fault = "The output would not have the names and shapes that `like` asks for."
-        return Outcome(task.source, task.output, "failed", fault, result.report)
+        return Outcome(task.source, task.output, "failed", fault, result.report, "usage")
     return (
         Outcome(task.source, task.output, "planned", None, result.report) if result.report else None
     )
+
+
+def _failed(task: Task, failure: Failure) -> Outcome:
+    return Outcome(task.source, task.output, "failed", failure.message, kind=failure.kind)
 
 
 def _perform(
@@ -152,7 +161,7 @@ def _perform(
     for task, result in runner(perform, tasks, watcher.advance):
         if isinstance(result, Failure):
             recorder.give_up(task.output)
-            yield task, Outcome(task.source, task.output, "failed", result.message)
+            yield task, _failed(task, result)
         else:
             recorder.finish(task.output, result.record)
             yield task, Outcome(task.source, task.output, "converted", None, result.report)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
+from streamvit.batch import version_1
 from streamvit.batch.ledger import FileStamps, Record
 from streamvit.engine.loop import OnProgress, Progress
 from streamvit.engine.plan import DIGEST_VERSION, digest_of, stamp_sources, tensors_of
 from streamvit.engine.publish import clear_work, present_files
-from streamvit.errors import Error, ExistsError, explaining, message_of
+from streamvit.errors import DamagedError, ExistsError, Kind, explaining, kind_of, message_of
 from streamvit.io import system
 from streamvit.jobs.convert import carry_out, prepare
 from streamvit.jobs.options import parse_options
@@ -37,6 +38,7 @@ class Planned:
     size: int
     reads: Set[Path]
     replaces: Set[Path] = frozenset()
+    warnings: Sequence[str] = ()
     is_finished: bool = False
     report: Report | None = None  # Of a job that is a dry run.
 
@@ -50,12 +52,13 @@ class Performed:
 @dataclass(frozen=True)
 class Failure:
     message: str
+    kind: Kind = "usage"
 
     @classmethod
     def of(cls, error: Exception) -> Self:
         if isinstance(error, ExistsError):
             error = ExistsError(error.path, remedy="Set overwrite = true")
-        return cls(message_of(error))
+        return cls(message_of(error), kind_of(error))
 
 
 Step = Callable[[Task, OnProgress], Result]
@@ -74,22 +77,26 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     conversion = _prepare(task)
     size = sum(tensor.nbytes for tensor in tensors_of(conversion.plan))
     stamps, record, is_dry = _stamps(conversion), task.record, conversion.options.dry_run
-    is_untouched = not is_dry and stamps and stamps == record.files
-    if is_untouched and _digest(conversion, record.version) == record.plan:
+    is_untouched = not is_dry and record.files and record.files.items() <= stamps.items()
+    if is_untouched and _is_made_from(conversion, record):
         return Planned(size, _reads(conversion), is_finished=True)
     may_replace = record.is_started or _is_ours(stamps, record)
     report = carry_out(_with(conversion, dry_run=True, overwrite=may_replace))
     if report.like and not is_dry:
         report.like.insist(conversion.options.like)
     replaces = {path.resolve() for path in present_files(conversion.destination)}
-    return Planned(size, _reads(conversion), replaces, report=report if is_dry else None)
+    return Planned(
+        size, _reads(conversion), replaces, report.warnings, report=report if is_dry else None
+    )
 
 
 def perform(task: Task, on_progress: OnProgress) -> Performed:
     """It may run twice, if it was killed between publishing and being recorded."""
     conversion = _prepare(task)
     if _reads(conversion) != task.reads:
-        raise Error("Its source is made of other files than when it was planned. Run it again.")
+        raise DamagedError(
+            "Its source is made of other files than when it was planned. Run it again."
+        )
     made_from = _digest(conversion)
     if is_in_the_way := _is_in_the_way(conversion, task.record):
         clear_work(conversion.destination)  # It may put a half-replaced folder right.
@@ -126,6 +133,13 @@ def _reads(conversion: Conversion) -> set[Path]:
 
 def _digest(conversion: Conversion, version: int = DIGEST_VERSION) -> str:
     return digest_of(conversion.plan, stamp_sources(conversion.plan), version)
+
+
+def _is_made_from(conversion: Conversion, record: Record) -> bool:
+    if _digest(conversion, record.version) == record.plan:
+        return True
+    older = version_1.plan_of(conversion, record.files) if record.version == 1 else None
+    return bool(older) and _digest(replace(conversion, plan=older or ()), 1) == record.plan
 
 
 def _stamps(conversion: Conversion) -> FileStamps:

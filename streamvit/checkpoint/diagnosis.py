@@ -5,9 +5,9 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from streamvit.errors import Error
+from streamvit.errors import DamagedError, Error, NotFoundError
 from streamvit.formats import FileFormat
-from streamvit.formats.registry import FILE_FORMATS
+from streamvit.formats.registry import FILE_FORMATS, format_by_suffix
 from streamvit.io import documents
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location
@@ -21,6 +21,7 @@ _HEAD_BYTES = 2048
 # The binary files of a distributed checkpoint, an OCDBT store and a zarr array.
 _STORED = re.compile(r"\.metadata|.*\.distcp|manifest\.ocdbt|[0-9a-f]{32}|\d+(\.\d+)*")
 _SAMPLE = 20
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _AGAIN = "Download the checkpoint again."
 _FAILED = f"probably from a download that failed. Check the address and your access. {_AGAIN}"
 _NOT_READ = "which streamvit does not read. Use the checkpoint that it was exported from."
@@ -78,6 +79,16 @@ def format_of(file: File) -> FileFormat:
     raise _unknown_error(file, head)
 
 
+def check_present(path: Location) -> None:
+    """A model's name on the Hub looks like a relative path."""
+    is_like_a_name = isinstance(path, Path) and _HUB_NAME.fullmatch(str(path))
+    if is_like_a_name and not os.path.lexists(str(path)) and not format_by_suffix(path):
+        raise NotFoundError(
+            f"Cannot read {path}: No such file or directory. Check the path. For a model on the "
+            f"Hugging Face Hub, write hf://{path}."
+        )
+
+
 def head_of(file: File) -> bytes:
     return documents.head(FileBytes.whole(file), _HEAD_BYTES)
 
@@ -90,12 +101,12 @@ def check_downloaded(file: File, head: bytes) -> None:
     """Refuse what stands in a file's place until it has been fetched."""
     # aria2 gives a file its full size at once, and fills it in any order.
     if not file.is_remote and os.path.exists(f"{file.path}.aria2"):
-        raise Error(
+        raise DamagedError(
             f"{file} is an unfinished download: {file.path.name}.aria2 lies beside it. "
             "Let aria2 finish, or delete that file if it has."
         )
     if _is_text(head) and (verdict := _verdict(_POINTERS | _PAGES, head)):
-        raise Error(f"{file} {verdict}")
+        raise DamagedError(f"{file} {verdict}")
 
 
 def check_cloned(folder: Location) -> None:
@@ -106,7 +117,7 @@ def check_cloned(folder: Location) -> None:
     stored = (path for path in paths if _STORED.fullmatch(path.name) and path.is_file())
     for file in map(File.at, islice(stored, _SAMPLE)):
         if verdict := _verdict(_POINTERS, head_of(file)):
-            raise Error(f"{file} {verdict}")
+            raise DamagedError(f"{file} {verdict}")
 
 
 def broken_link(path: Location) -> str | None:
@@ -128,7 +139,7 @@ def _unknown_error(file: File, head: bytes) -> Error:
     if _is_text(head):
         text = head.decode("utf-8-sig", "replace").strip()
         kind = "JSON" if text.startswith(("{", "[")) else "text"
-        return Error(
+        return DamagedError(
             f"{file} is {kind}, and not weights: it starts with {text[:120]!r}. If that is a "
             f"server's answer, check the address and your access. {_AGAIN}"
         )

@@ -1,26 +1,26 @@
-"""A model folder: numbered shards, an index in transformers' form, and the side files."""
+"""A model folder: its weights as one file, or as numbered shards with an index."""
 
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from streamvit.checkpoint import diagnosis
-from streamvit.errors import Error, listing
-from streamvit.formats import Data, FileFormat, Files
+from streamvit.checkpoint import diagnosis, ranks, side_files
+from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
+from streamvit.formats import FileFormat, Files
 from streamvit.formats.common import headers
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
 from streamvit.io import documents
-from streamvit.io.files import File, FileBytes
+from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
+from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import Strided
-from streamvit.tensor.dtypes import DType
 
 INDEX_ENDING = ".index.json"
 NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)
 
 _MOST_MISSING = 200
+_OF_FOLDER_FORMATS = ("_METADATA", "manifest.ocdbt", ".metadata")
 # transformers' Trainer and accelerate leave these beside the weights.
 _TRAINER_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)"
@@ -30,25 +30,8 @@ _TRAINER_STATE = re.compile(
 _COPY = re.compile(
     r"( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?|\.(fp|bf)\d\d)(?=\.\w+\Z)", re.IGNORECASE
 )
-# The tokenizer's and the preprocessor's. Data alone: a model's own Python code does not come along.
-_SIDE_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "video_preprocessor_config.json",
-    "vocab.json",
-    "vocab.txt",
-)
+# What loaders call a model's weights, the one that they prefer first.
+STEMS = ("model", "pytorch_model", "open_clip_model", "open_clip_pytorch_model", "adapter_model")
 
 
 def _candidates(folder: Location) -> list[str]:
@@ -61,9 +44,10 @@ def _candidates(folder: Location) -> list[str]:
     )
 
 
-def choose_files(folder: Location) -> list[Location]:
+def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
     """An index wins over bare files, and an earlier format over a later one."""
     names = _without_copies(_candidates(folder))
+    ranks.check_folder(folder, names)
     for ending in (INDEX_ENDING, ""):
         for format in FILE_FORMATS:
             found = [
@@ -73,10 +57,22 @@ def choose_files(folder: Location) -> list[Location]:
                 and format_by_suffix(Path(name.lower().removesuffix(ending))) is format
             ]
             if found and not (ending and _was_passed_over(format, names)):
-                return _one_checkpoint(folder, found)
+                return _one_checkpoint(folder, _preferred(folder, found, ledger))
     if foreign := [name for name in names if name.lower().endswith(diagnosis.FOREIGN_SUFFIXES)]:
         return [folder / foreign[0]]  # Reading it tells what it is.
     raise _nothing_error(folder, names)
+
+
+def _preferred(folder: Location, names: list[str], ledger: Ledger) -> list[str]:
+    """Of several checkpoints, the one that transformers would load."""
+    loaded = [
+        name for name in names if re.fullmatch(r"(pytorch_)?model\.\w+(\.index\.json)?", name)
+    ]
+    if len(names) == 1 or len(loaded) != 1:
+        return names
+    others = listing(name for name in names if name not in loaded)
+    ledger.note(f"Read {folder / loaded[0]}, as transformers does, and not {others} beside it.")
+    return loaded
 
 
 def _without_copies(names: list[str]) -> list[str]:
@@ -101,14 +97,16 @@ def _nothing_error(folder: Location, names: list[str]) -> Error:
     # The Hub's client keeps its unfinished files out of sight.
     hidden = [path.name for path in folder.glob(".cache/huggingface/download/*")]
     if unfinished := _unfinished([*names, *hidden]):
-        return Error(f"{folder} holds no weights yet. {unfinished}Resume it, or start it again.")
+        return DamagedError(
+            f"{folder} holds no weights yet. {unfinished}Resume it, or start it again."
+        )
     inside = sorted(
         str(path.parent)
         for pattern in ("[!.]*/*", "snapshots/*/*")
         for path in folder.glob(pattern)
-        if format_by_suffix(path)
+        if format_by_suffix(path) or path.name in _OF_FOLDER_FORMATS
     )
-    return Error(
+    return NotFoundError(
         f"{folder} is no Orbax or distributed checkpoint, and has no index of shards and no file "
         f"ending in {', '.join(SUFFIXES)}. Name the file"
         + (f", or a folder that has one: {listing(dict.fromkeys(inside))}." if inside else ".")
@@ -126,9 +124,11 @@ def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
     else:
         paths = [folder / names[0]]
     if {path.name for path in paths} != set(names):
-        raise Error(f"{folder} holds more than one checkpoint: {listing(names)}. Name one of them.")
+        raise UsageError(
+            f"{folder} holds more than one checkpoint: {listing(names)}. Name one of them."
+        )
     if broken := diagnosis.broken_link(paths[0]):
-        raise Error(broken)
+        raise NotFoundError(broken)
     return paths
 
 
@@ -143,7 +143,7 @@ def _present(folder: Location, names: Iterable[str], whose: str) -> list[Locatio
         else:
             break
     if missing:
-        raise Error(
+        raise NotFoundError(
             f"Files {whose} are missing: {listing(missing, _MOST_MISSING)}. "
             f"{_unfinished(_candidates(folder))}"
             + (diagnosis.broken_link(folder / missing[0]) or "Copy or download them.")
@@ -151,8 +151,8 @@ def _present(folder: Location, names: Iterable[str], whose: str) -> list[Locatio
     return paths
 
 
-def read_index(index: Location) -> tuple[list[Location], Collection[str]]:
-    """The shards, and the names of the tensors that they should hold."""
+def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
+    """The shards, and the one that should hold each tensor."""
     file = File.at(index)
     diagnosis.check_downloaded(file, diagnosis.head_of(file))
     placed = documents.read_json(file).get("weight_map")
@@ -202,19 +202,15 @@ def json_file(content: object) -> list[bytes]:
     return [f"{json.dumps(content, indent=2)}\n".encode()]
 
 
-def older_shards(format: FileFormat, folder: Path) -> list[Path]:
-    stem, suffix, ending = map(re.escape, (format.shard_stem, format.suffixes[0], INDEX_ENDING))
-    ours = re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
-    found = [path for path in folder.iterdir() if ours.fullmatch(path.name) and not path.is_dir()]
-    return sorted(found, key=lambda path: (not path.name.endswith(INDEX_ENDING), path))
+def older_checkpoint(format: FileFormat, folder: Path) -> list[Path]:
+    """Its weights in this format, the index first, and then the side files that go with them."""
+    stems, suffix = "|".join([format.shard_stem, *STEMS]), re.escape(format.suffixes[0])
+    ours = re.compile(rf"({stems})(-\d+-of-\d+)?{suffix}({re.escape(INDEX_ENDING)})?")
+    paths = sorted(folder.iterdir(), key=lambda path: (not path.name.endswith(INDEX_ENDING), path))
+    weights = [path for path in paths if ours.fullmatch(path.name) and not path.is_dir()]
+    return weights and [*weights, *(path for path in paths if side_files.role_of(path.name))]
 
 
-def side_files(folder: Location) -> Files:
-    """Copies of them, which are streamed as any tensor is."""
-    files = {name: File.at(folder / name) for name in _SIDE_FILES if (folder / name).is_file()}
-    return {name: [_as_data(name, file)] if file.size else [] for name, file in files.items()}
-
-
-def _as_data(name: str, file: File) -> Data:
-    array = Strided.in_c_order(FileBytes.whole(file), DType.UINT8, (file.size,))
-    return Data(Tensor(name, array, ()), file.size)
+def holds_weights(name: str) -> bool:
+    is_foreign = name.lower().endswith((*diagnosis.FOREIGN_SUFFIXES, INDEX_ENDING))
+    return bool(is_foreign or format_by_suffix(Path(name)) or _TRAINER_STATE.fullmatch(name))

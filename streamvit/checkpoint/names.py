@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from streamvit.errors import Error, listing
+from streamvit.errors import Error, UsageError, listing
 from streamvit.io import limits
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor, stages
@@ -33,7 +33,7 @@ def only_and_drop(
         if idle := [glob for glob in globs if glob not in used]:
             raise _idle_error(option, idle[0], examples, "A pattern covers a whole name: 'head.*'.")
     if not chosen:
-        raise Error("--only and --drop leave no tensor to write. Check their patterns.")
+        raise UsageError("--only and --drop leave no tensor to write. Check their patterns.")
 
 
 def rename(tensors: Iterable[Tensor], renamings: Sequence[tuple[str, str]]) -> Iterator[Tensor]:
@@ -49,7 +49,7 @@ def _rename(tensors: Iterable[Tensor], old: str, new: str) -> Iterator[Tensor]:
     for tensor in _sampling(tensors, examples):
         name = _renamed(tensor.name, old, new)
         if name == "":
-            raise Error(f"--rename {old!r} leaves a tensor with no name. Give it a new one.")
+            raise UsageError(f"--rename {old!r} leaves a tensor with no name. Give it a new one.")
         if name:
             limits.check_name("--rename", name)
             is_used = True
@@ -79,4 +79,4 @@ def _sampling(tensors: Iterable[Tensor], examples: list[str]) -> Iterator[Tensor
 
 def _idle_error(option: str, pattern: str, examples: Sequence[str], remedy: str) -> Error:
     shown = listing(examples, most=_EXAMPLES - 1)
-    return Error(f"{option} {pattern!r} matches none of the names, such as {shown}. {remedy}")
+    return UsageError(f"{option} {pattern!r} matches none of the names, such as {shown}. {remedy}")

@@ -1,24 +1,27 @@
 """Open a source: one file, an index of shards, a folder, or a mapping in memory."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from streamvit.checkpoint import diagnosis, folders
+from streamvit.checkpoint import diagnosis, folders, ranks
+from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
-from streamvit.errors import Error, explaining, listing
+from streamvit.errors import DamagedError, explaining, listing
 from streamvit.formats import Entry, FolderFormat, Format, Keys
 from streamvit.formats.common import headers
-from streamvit.formats.registry import FILE_FORMATS, folder_format
-from streamvit.io import documents, limits
+from streamvit.formats.registry import folder_format
+from streamvit.io import limits
 from streamvit.io.files import File
-from streamvit.io.remote.paths import Location, is_listed
+from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor, computed
 
 _MAPPING = "The mapping"
+_FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 
 
 @dataclass(frozen=True)
@@ -29,33 +32,40 @@ class Source:
     tensors: Sequence[Tensor]
     wrapper: str  # The prefix that the names have lost.
     parts: Sequence[Path] = ()  # The local files and folders that it is made of.
-    config_path: Location | None = None
-
-    @property
-    def folder(self) -> Location | None:
-        """The model folder, if the source is one."""
-        return self.config_path.parent if self.config_path else None
-
-    @cached_property
-    def config(self) -> Mapping[str, Any]:
-        """Read only when it is wanted, so that a damaged one stops no job that can do without."""
-        return documents.read_json(File.at(self.config_path)) if self.config_path else {}
+    files: Sequence[Location] = ()  # Those that its weights were read from.
+    side_files: SideFiles = field(default_factory=SideFiles)
 
 
-def open_source(path: Location | Mapping[str, Any], key: str | None, ledger: Ledger) -> Source:
-    """Read the headers, and no tensor's data."""
+def open_source(
+    path: Location | Mapping[str, Any],
+    key: str | None,
+    ledger: Ledger,
+    config: Location | None = None,
+) -> Source:
+    """Read the headers, and no tensor's data. `config` supplies the side files that it lacks."""
     if isinstance(path, Mapping):
         weights = choose_weights(_MAPPING, list(_mapping_entries(path)), key, False, ledger)
-        return Source(_MAPPING, "mapping", False, *weights)
+        return Source(_MAPPING, "mapping", False, *weights, side_files=SideFiles(supplied=config))
+    diagnosis.check_present(path)
     with explaining(f"read {path}"):
-        if path.is_dir() and (folder := folder_format(path)):
-            format, entries, parts = _read_folder(folder, path, ledger)
+        inner = _distributed_weights(path)
+        if inner.is_dir() and (folder := folder_format(inner)):
+            format, entries, files = _read_folder(folder, inner, ledger)
         else:
-            format, entries, parts = _read_files(path, ledger)
-        weights = choose_weights(str(path), entries, key, format.is_tree, ledger)
-        config = _find_config(path)
-    local = [part for part in (*parts, config) if isinstance(part, Path)]
-    return Source(str(path), format.name, format.is_tree, *weights, local, config)
+            format, entries, files = _read_files(path, ledger)
+        tensors, wrapper = choose_weights(str(path), entries, key, format.is_tree, ledger)
+        if key != ".":
+            ranks.check_whole(path, entries, tensors)
+        side = SideFiles(_model_folder(path), files[0].name, config)
+        local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
+    files = [*files, inner]
+    return Source(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)
+
+
+def _distributed_weights(path: Location) -> Location:
+    """A trainer's step keeps them in a folder of their own, beside the config and the optimizer."""
+    has_them = path.is_dir() and (path / _FSDP_WEIGHTS).is_dir()
+    return path / _FSDP_WEIGHTS if has_them and not folders.other_weights(path, ()) else path
 
 
 def _read_folder(
@@ -68,22 +78,24 @@ def _read_folder(
 
 
 def _read_files(path: Location, ledger: Ledger) -> tuple[Format, list[Entry], list[Location]]:
-    named = folders.choose_files(path) if path.is_dir() else [path]
-    paths, listed = folders.read_index(named[0]) if _is_index(named[0]) else (named, ())
+    named = folders.choose_files(path, ledger) if path.is_dir() else [path]
+    paths, placed = folders.read_index(named[0]) if _is_index(named[0]) else (named, {})
     format = diagnosis.format_of(File.at(paths[0]))
     # One at a time, so that a limit on them all is met before they are all in memory.
-    files = map(File.at, dict.fromkeys(paths))
-    found = (entry for file in files for entry in diagnosis.format_of(file).read(file))
-    entries = list(headers.bounded(path, found))
+    shards: list[str] = []
 
-    held = {("/" if format.is_tree else ".").join(entry.keys) for entry in entries}
-    if absent := [name for name in listed if name not in held]:
-        raise Error(
-            f"The index of {path} lists {listing(absent)}, which no shard holds. "
-            "Check that the index and the shards come from one checkpoint."
-        )
+    def found() -> Iterator[Entry]:
+        for file in map(File.at, dict.fromkeys(paths)):
+            shard = file.path.name
+            for entry in diagnosis.format_of(file).read(file):
+                shards.append(shard)
+                yield entry
+
+    entries = list(headers.bounded(path, found()))
+    if placed:
+        entries = _as_indexed(path, list(zip(entries, shards, strict=True)), placed, format, ledger)
     if (numbered := folders.NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
-        ledger.note(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
+        ledger.warn(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
     if _is_index(named[0]) and path != named[0]:
         rival = named[0].name[: -len(folders.INDEX_ENDING)]
         if (path / rival) not in paths and (path / rival).is_file():
@@ -91,6 +103,42 @@ def _read_files(path: Location, ledger: Ledger) -> tuple[Format, list[Entry], li
                 f"Read {named[0]}, and not the {rival} beside it, which transformers prefers."
             )
     return format, entries, [*named, *paths]
+
+
+def _as_indexed(
+    path: Location,
+    found: Sequence[tuple[Entry, str]],
+    placed: Mapping[str, str],
+    format: Format,
+    ledger: Ledger,
+) -> list[Entry]:
+    """Each entry comes with its shard's name. Of two copies, the index settles which counts."""
+    names = [("/" if format.is_tree else ".").join(entry.keys) for entry, _ in found]
+    counts = Counter(names)
+    if absent := [name for name in placed if name not in counts]:
+        raise DamagedError(
+            f"The index of {path} lists {listing(absent)}, which no shard holds. "
+            "Check that the index and the shards come from one checkpoint."
+        )
+    pairs = list(zip(names, found, strict=True))
+    settled = {
+        name
+        for name, (_, shard) in pairs
+        if counts[name] > 1 and PurePosixPath(placed.get(name, "")).name == shard
+    }
+    entries = []
+    for name, (entry, shard) in pairs:
+        if name in settled and PurePosixPath(placed[name]).name != shard:
+            ledger.left_out[f"{name} in {shard}"] = f"the index names the copy in {placed[name]}"
+        else:
+            entries.append(entry)
+    if unlisted := listing(
+        name for name, (each, _) in pairs if each.describe and name not in placed
+    ):
+        ledger.note(
+            f"The index does not list {unlisted}. They are read, as their shards hold them."
+        )
+    return entries
 
 
 def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
@@ -108,10 +156,10 @@ def _is_index(path: Location) -> bool:
     return path.name.lower().endswith(folders.INDEX_ENDING)
 
 
-def _find_config(path: Location) -> Location | None:
+def _model_folder(path: Location) -> Location | None:
+    if path.is_dir():
+        return path.parent if path.name == _FSDP_WEIGHTS else path
     # Beside a lone file with a name of its own, a config.json may be any other model's.
-    is_standard = _is_index(path) or any(path.stem == each.shard_stem for each in FILE_FORMATS)
-    if not (path.is_dir() or is_standard):
-        return None
-    config = (path if path.is_dir() else path.parent) / "config.json"
-    return config if is_listed(config) else None
+    stem = path.name.partition(".")[0]
+    is_standard = _is_index(path) or path.stem in folders.STEMS or stem == "consolidated"
+    return path.parent if is_standard and config_in(path.parent, path.name) else None

@@ -5,10 +5,10 @@ In doubt, more is kept rather than less.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from streamvit.errors import Error, listing
+from streamvit.errors import DamagedError, Error, UsageError, listing
 from streamvit.formats import Entry, Keys, TextArrayError
 from streamvit.io import limits
 from streamvit.ledger import Ledger
@@ -28,6 +28,16 @@ _TRAINING_BRANCH = re.compile(
     r"|(grad_|amp_|loss_)?scaler(_state\w*)?"
 )
 _RANDOM_STATE = re.compile(r"(\w+_)?rngs?(_\w+)?")
+# MindSpore's optimizers put these before a weight's name, and big_vision has its clock.
+_FLAT_BRANCHES = {
+    *("moment1", "moment2", "moments", "vhat", "adam_m", "adam_v", "lamb_m", "lamb_v", "accum"),
+    *("stat", "mean_square", "mean_grad", "moment", "accu_grads", "fp32_params", "chrono"),
+}
+# Those of MindSpore's trainer, and of torch's and other moving averages.
+_COUNTER = re.compile(
+    r"global_step|learning_rate\w*|momentum|beta[12](_power)?|(epoch|step)_num|(loss_scale|scale_sense)"
+    r"|(current|last_overflow)_iterator_step|global_batch_size|n_averaged|num_updates|initted|step"
+)
 
 
 def choose_weights(
@@ -65,7 +75,7 @@ def choose_weights(
         raise _nothing_error(source, entries, taken)
     names = Counter(tensor.name for tensor in tensors)
     if repeated := [name for name, count in names.items() if count > 1]:
-        raise Error(
+        raise DamagedError(
             f"{source} holds more than one tensor named {listing(repeated)}. "
             "Check that all of it comes from one checkpoint."
         )
@@ -82,6 +92,18 @@ def choose_weights(
         )
     ledger.read.extend(tensors)
     return tensors, taken
+
+
+def without_training_state(tensors: Iterable[Tensor], ledger: Ledger) -> Iterator[Tensor]:
+    """The stage for a flat file, where no nesting sets that apart from the weights."""
+    for tensor in tensors:
+        first, *below = re.split(r"[./]", tensor.name)
+        is_branch = _TRAINING_BRANCH.fullmatch(first) or first in _FLAT_BRANCHES
+        is_state = is_branch and below[:1] != ["target"] if below else _COUNTER.fullmatch(first)
+        if is_state:
+            ledger.drop(tensor, "training state")
+        else:
+            yield tensor
 
 
 def _array(entry: Entry) -> Array | None:
@@ -110,7 +132,7 @@ def _nothing_error(source: str, entries: Sequence[Entry], taken: str) -> Error:
     if not heads:
         return Error(f"{source} holds no tensors. Check that it is the file with the weights.")
     where = f"under {taken!r}" if taken else "but training state"
-    return Error(
+    return UsageError(
         f"{source} holds no tensors {where}. It has some under {listing(heads, most=12)}: "
         "choose with --key, or take all with --key ."
     )

@@ -4,15 +4,17 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from inspect import Parameter, signature
 from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 from streamvit import __version__
 from streamvit.batch.run import run_batch
 from streamvit.cli import results
-from streamvit.cli.printing import exit_statuses, flushing
+from streamvit.cli.printing import exit_statuses, flushing, log, print_error
 from streamvit.cli.progress import BatchDisplay, showing_progress
 from streamvit.cli.screens import screen
 from streamvit.engine.sinks.comparison import Tolerance
@@ -20,12 +22,14 @@ from streamvit.errors import explaining
 from streamvit.jobs import convert, diff, inspect, verify
 from streamvit.jobs.options import (
     OPTIONS,
+    Options,
     OutputOptions,
     names_of,
     parse_options,
     parse_path,
     parse_tolerance,
 )
+from streamvit.jobs.report import Conversion
 
 Result = TypeVar("Result")
 Body = Callable[..., None]
@@ -62,6 +66,18 @@ def _top(
     pass
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """typer refuses an unknown option before it has seen them all."""
+        as_json = "--json" in args
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            if as_json:
+                print_error("usage", error.format_message())
+            raise
+
+
 def _command(name: str, *options: str, example: str) -> Callable[[Body], Body]:
     """typer reads a function's signature, so these options take the place of its `**given`."""
 
@@ -73,10 +89,15 @@ def _command(name: str, *options: str, example: str) -> Callable[[Body], Body]:
         ]
         arguments = [each for each in own if each.kind is not each.KEYWORD_ONLY]
         parameters = [*arguments, *map(_parameter, options), *own[len(arguments) :]]
-        command = exit_statuses()(body)
+
+        @wraps(body)
+        def command(**given: Any) -> None:
+            with exit_statuses(given["as_json"]):
+                body(**given)
+
         command.__annotations__ = {each.name: each.annotation for each in parameters}
         vars(command)["__signature__"] = signature(body).replace(parameters=parameters)
-        return app.command(name, epilog=f"Example: streamvit {example}")(command)
+        return app.command(name, cls=_Command, epilog=f"Example: streamvit {example}")(command)
 
     return register
 
@@ -107,8 +128,9 @@ def run_command(
     OUTPUT is a file, whose suffix picks the format, or a folder/ for shards.
     """
     options = parse_options(given)
+    conversion = _prepare(source, output, options)
     with showing_progress(quiet) as on_progress:
-        report = convert.convert(source, output, options, on_progress)
+        report = convert.carry_out(conversion, on_progress)
     subject = "the plan" if options.dry_run else f"the summary of {output}, which is complete"
     _show(report, results.print_summary, as_json, quiet, subject)
     sys.exit(1 if report.like and not report.like.holds else 0)
@@ -129,9 +151,9 @@ def verify_command(
     source: _Source, output: _Output, *, as_json: _Json = False, quiet: _Quiet = False, **given: Any
 ) -> None:
     """Check that OUTPUT holds, bit for bit, what `run` gives."""
-    options = parse_options(given)
+    conversion = _prepare(source, output, parse_options(given))
     with showing_progress(quiet) as on_progress:
-        comparison = verify.verify(convert.prepare(source, output, options), on_progress)
+        comparison = verify.verify(conversion, on_progress)
     _show(comparison, results.print_comparison, as_json, quiet)
     sys.exit(0 if comparison.same else 1)
 
@@ -199,6 +221,14 @@ def batch_command(
 def targets_command(*, as_json: _Json = False, **given: Any) -> None:
     """List the dialects, their settings and the formats."""
     _show(results.list_targets(parse_options(given).catalogue), results.print_targets, as_json)
+
+
+def _prepare(source: str, output: str, options: Options) -> Conversion:
+    """The warnings come at once, while a long job can still be stopped."""
+    conversion = convert.prepare(source, output, options)
+    for warning in conversion.ledger.warnings:
+        log(f"warning: {warning}")
+    return conversion
 
 
 def _show(

@@ -1,5 +1,6 @@
 """Print lines and tables, so that neither a file's names nor a broken pipe can do harm."""
 
+import json
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import TextIO
 
-from streamvit.errors import message_of
+from streamvit.errors import Kind, kind_of, message_of
 
 Row = Sequence[str]
 
@@ -45,16 +46,23 @@ def flushing(stream: TextIO) -> Iterator[None]:
 
 
 @contextmanager
-def exit_statuses() -> Iterator[None]:
+def exit_statuses(as_json: bool = False) -> Iterator[None]:
     """Even a bug is 2, since 1 means that a check has found a difference."""
     try:
         yield
     except Exception as error:
         log(f"error: {message_of(error)}")
+        if as_json:
+            print_error(kind_of(error), message_of(error))
         sys.exit(2)
     except KeyboardInterrupt as interrupt:
         log(message_of(interrupt))
         sys.exit(130)
+
+
+def print_error(kind: Kind, message: str) -> None:
+    with suppress(OSError), flushing(sys.stdout):
+        print(json.dumps({"error": {"kind": kind, "message": message}}, indent=2))
 
 
 def print_table(rows: Iterable[Row], heading: Row = ()) -> None:

@@ -1,7 +1,7 @@
 """What the bars say, of one job or of a batch."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -52,6 +52,10 @@ class BatchDisplay:
         self._started = time.monotonic()
         self._running: dict[int, tuple[str, Progress]] = {}
         self._ended = self._done = self._spared = 0
+
+    def warn(self, task: Task, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            self._screen.announce(f"warning: {task.output}: {warning}")
 
     def advance(self, task: Task, progress: Progress) -> None:
         is_new = task.number not in self._running

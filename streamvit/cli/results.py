@@ -1,5 +1,6 @@
 """What each command prints on stdout, unless it is asked for JSON."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -78,8 +79,18 @@ def _summary_rows(report: Report) -> Iterator[Row]:
         yield "Resumed", f"after {show_size(report.bytes_resumed)} that an earlier run had written"
     if report.like:
         yield from _like_rows(report.like)
-    for note in report.notes:
-        yield "Note", note
+    yield from _side_file_rows(report.side_files)
+    yield from (("Note", note) for note in report.notes if note not in report.warnings)
+    if not (sys.stdout.isatty() and sys.stderr.isatty()):  # Or they stand just above.
+        yield from (("Warning", warning) for warning in report.warnings)
+
+
+def _side_file_rows(fates: Mapping[str, str]) -> Iterator[Row]:
+    for fate in ("copied", "rewritten"):
+        if names := [name for name, each in fates.items() if each == fate]:
+            yield fate.capitalize(), show_names(names)
+    left = {name: each for name, each in fates.items() if each not in ("copied", "rewritten")}
+    yield from _by_reason("Left", left)
 
 
 def _by_reason(label: str, reasons: Mapping[str, str]) -> Iterator[Row]:
@@ -109,8 +120,16 @@ def print_inspection(inspection: Inspection) -> None:
 
 def _inspection_rows(inspection: Inspection) -> Iterator[Row]:
     yield "Source", f"{inspection.source} ({inspection.format})"
-    if inspection.model:
-        yield "Model", f"{inspection.model} in {inspection.dialect} names"
+    if (
+        inspection.model
+        and inspection.model == inspection.model_type
+        and not inspection.architecture
+    ):
+        yield "Model", f"{inspection.model}, as its config says"
+    elif inspection.model:
+        is_other = inspection.model_type not in (None, inspection.model)
+        kind = f" ({inspection.model_type})" if is_other else ""
+        yield "Model", f"{inspection.model}{kind} in {inspection.dialect} names"
     else:
         yield "Model", "none that streamvit knows, so it converts only with its names unchanged"
     for part, facts in inspection.architecture.items():

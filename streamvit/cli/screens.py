@@ -36,7 +36,7 @@ Bars = Callable[[], Iterable[Bar]]  # Called only when they are to be shown.
 
 
 class Screen:
-    """Shows nothing but errors."""
+    """Shows nothing but errors and warnings."""
 
     def show(self, bars: Bars, *, is_new: bool = False, is_last: bool = False) -> None:
         pass

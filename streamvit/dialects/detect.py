@@ -2,36 +2,78 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from streamvit.dialects.config import stated
+from streamvit.dialects.configs import Documents, Stated, model_types, registry
+from streamvit.dialects.configs.check import learn_config
+from streamvit.dialects.parts import PARTS
 from streamvit.dialects.read import WRAPPERS, Detected, Tie, blocks_of, to_canonical, unwrap
-from streamvit.dialects.table import Aside, Condition, Rule, Table
-from streamvit.errors import Error, listing, nearest
+from streamvit.dialects.table import Aside, Condition, Found, Rule, Table
+from streamvit.errors import ConfigError, Error, UsageError, listing, nearest
 from streamvit.models import patterns, positions
-from streamvit.models.model import Geometry, Header, Model
+from streamvit.models.model import Facts, Geometry, Header, Model, split_fact
 from streamvit.tensor import Tensor, stages
 
 _MOST_PREFIX_LEVELS = 6
+_GUESSED = ("activation", "epsilon", "head_width")
 
 
 @dataclass(frozen=True)
 class Hints:
     """What is known beyond the tensors, and what is asked of them."""
 
-    config: Mapping[str, Any]
+    documents: Documents
     heads: Mapping[str, int] = field(default_factory=dict)  # By part, where "" is the main one.
     grid: tuple[int, int] | None = None
     allow_unmapped: bool = True
     allow_absent_parts: bool = False
+    is_edited: bool = False  # The user has left tensors out, which the config still counts.
     keep_padding: bool = False  # To tell it from weights, some values must be read.
+    needed_by: str = "--target"
+
+
+class _NoRuleError(Error):
+    pass
 
 
 def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
+    with naming_the_model(hints.documents, hints.needed_by):
+        names = [tensor.name for tensor in tensors]
+        candidates, prefix = recognise(names, tables, hints.needed_by)
+        try:
+            return _choose(tensors, candidates, prefix, hints)
+        except Error as error:
+            # A dialect that adds a few names to another's may have won by a chance likeness.
+            if hints.allow_unmapped and all(table.borrows for table in candidates):
+                with suppress(Error):
+                    others = [table for table in tables if table not in candidates]
+                    return _choose(tensors, *recognise(names, others), hints)
+            raise error
+
+
+@contextmanager
+def naming_the_model(documents: Documents, option: str) -> Iterator[None]:
+    """What the names suggest misleads, where the config says that it is another model."""
+    try:
+        yield
+    except Error as error:
+        is_of_options = error.kind == "usage" and option != "--part"
+        if is_of_options or not model_types.is_foreign(documents.config):
+            raise
+        if registry.form_of(documents.config) is not registry.TRANSFORMERS:
+            raise
+        model = f"{documents.name} says that this is a {documents.config['model_type']!r}"
+        remedy = f"Leave {option} out to convert it with its names unchanged."
+        detail = error if isinstance(error, _NoRuleError | ConfigError) else remedy
+        raise Error(f"{model}, which streamvit does not know. {detail}") from None
+
+
+def _choose(
+    tensors: Sequence[Tensor], candidates: Sequence[Table], prefix: str, hints: Hints
+) -> Detected:
     """Where names fit several tables, shapes decide."""
-    candidates, prefix = recognise([tensor.name for tensor in tensors], tables)
     trials, refusals = [], []
     for table in candidates:
         try:
@@ -46,14 +88,16 @@ def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> 
             first.ties,
             ours,
         ):
-            raise Error(
+            raise UsageError(
                 f"These names fit both {first.table.dialect} and {other.table.dialect}, which "
                 "read them differently. Say which it is with --source."
             )
     return first
 
 
-def recognise(names: Sequence[str], tables: Sequence[Table]) -> tuple[list[Table], str]:
+def recognise(
+    names: Sequence[str], tables: Sequence[Table], needed_by: str = "--target"
+) -> tuple[list[Table], str]:
     """The tables that know the most names and of those miss the least, and the names' prefix."""
     candidates, best_prefix, names_known, share_of_rules = list[Table](), "", -1, 0.0
     for prefix in _prefixes([unwrap(name, "") for name in names]):
@@ -70,7 +114,7 @@ def recognise(names: Sequence[str], tables: Sequence[Table]) -> tuple[list[Table
     # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
     if names_known > len(names) / 2 or share_of_rules > 1 / 2:
         return candidates, best_prefix
-    raise _unknown_model_error(names, candidates, best_prefix, names_known)
+    raise _unknown_model_error(names, candidates, best_prefix, names_known, needed_by)
 
 
 def wrappers_of(source: Detected) -> str:
@@ -109,37 +153,32 @@ def _try(
     tensors: Sequence[Tensor], table: Table, prefix: str, hints: Hints
 ) -> tuple[Detected, dict[str, Tensor]]:
     """The model as this table has it, and the canonical tensors to tell two tables apart by."""
+    stated = registry.stated_by(hints.documents, table)
+    doubts = (
+        [] if stated else [f"{hints.documents.name} is not of a {table.family}, and is not read."]
+    )
+    stated = stated or Stated()
+    found = [(each, table.by_name.find(unwrap(each.name, prefix))) for each in tensors]
     geometry = Geometry(table.family, table.facts)
-    for part, heads in hints.heads.items():
-        geometry.learn(f"{_scope_of(part, table)}heads", heads, "--heads")
-
-    measured: list[tuple[Tensor, Header]] = []
-    kept, unmapped = [], []
-    for tensor in tensors:
-        match table.by_name.find(unwrap(tensor.name, prefix)):
-            case (Rule() as rule, index):
-                for block, number in blocks_of(tensor, rule, index):
-                    measured += _measure(block, rule, number, geometry, hints.keep_padding)
-            case (Aside(action="keep"), _):
-                kept.append(tensor)
-            case (Aside(action="refuse", reason=reason), _):
-                raise Error(
-                    f"{tensor.name!r} belongs to {reason}, which no target can hold. "
-                    "Leave --target out to convert the checkpoint with its names unchanged."
-                )
-            case None | (Aside(action="unmapped"), _):
-                unmapped.append(tensor)
+    measured, unmapped = _measure_all(found, geometry, stated.facts, hints)
     if unmapped and not hints.allow_unmapped:
         raise _unmapped_error(table, unmapped, prefix)
 
-    for fact, value in stated(table, hints.config):
-        geometry.learn(fact, value, "config.json")
     canonical = {tensor.name: tensor for tensor in stages.distinct(each for each, _ in measured)}
     headers = {tensor.name: header for tensor, header in measured}
     parts = table.family.parts if hints.allow_absent_parts and table.family.tower else ()
     absent = tuple(part for part in parts if not any(name.startswith(part) for name in headers))
-    model = Model(table.family, headers, geometry.conclude(headers), absent)
-    ties = list(_ties(model, may_assume=not hints.allow_absent_parts))
+    model = Model(table.family, headers, {}, absent)
+    for part, heads in hints.heads.items():
+        if (scope := _scope_of(part, model)) in absent:
+            doubts.append(f"--heads does nothing for the {part} part, which is left out.")
+        else:
+            geometry.learn(f"{scope}heads", heads, "--heads")
+    doubts += learn_config(stated, hints.documents.name, model, geometry, is_edited=hints.is_edited)
+    guesses = dict.fromkeys(_guessed(table, geometry), table.dialect)
+    model = replace(model, facts=geometry.conclude(headers), guesses=guesses)
+
+    ties = list(_ties(model, may_assume=not hints.is_edited))
     slots = table.family.slots
     model = model.holding(
         {tie.name: replace(headers[tie.twin], slot=slots[tie.name]) for tie in ties}
@@ -147,31 +186,84 @@ def _try(
     if missing := listing(table.missing(model)):
         raise Error(
             f"This {table} is incomplete: it lacks {missing}. Convert a checkpoint that has "
-            "every part, name the parts that it has with --only, or leave --target out."
+            f"every part, name the parts that it has with --only, or leave {hints.needed_by} out."
         )
+    doubts += _assumptions(canonical.values(), ties, stated)
     model = positions.with_grid(model, table.positions, hints.grid)
-    return Detected(table, prefix, model, ties, kept, unmapped), canonical
+    return Detected(table, prefix, model, ties, unmapped, stated.unknown, doubts), canonical
 
 
-def _scope_of(part: str, table: Table) -> str:
-    family = table.family
+def _measure_all(
+    found: Sequence[tuple[Tensor, Found]], geometry: Geometry, stated: Facts, hints: Hints
+) -> tuple[list[tuple[Tensor, Header]], list[Tensor]]:
+    """Those that have a canonical form, and those that have no rule."""
+    for tensor, entry in found:
+        if entry and isinstance(entry[0], Aside) and entry[0].action == "refuse":
+            raise _NoRuleError(
+                f"{tensor.name!r} belongs to {entry[0].reason}, which no target can hold. Leave "
+                f"{hints.needed_by} out to convert the checkpoint with its names unchanged."
+            )
+    measured: list[tuple[Tensor, Header]] = []
+    unmapped = []
+    for tensor, entry in found:
+        match entry:
+            case (Rule() as rule, index):
+                for block, number in blocks_of(tensor, rule, index):
+                    measured += _measure(block, rule, number, geometry, stated, hints.keep_padding)
+            case None | (Aside(action="unmapped"), _):
+                unmapped.append(tensor)
+    return measured, unmapped
+
+
+def _guessed(table: Table, geometry: Geometry) -> Iterator[str]:
+    """The dialect's usual values, where nothing states one and its library takes others too."""
+    for fact in table.facts:
+        scope, kind = split_fact(fact)
+        is_known = geometry.get(fact) or (kind == "head_width" and geometry.get(f"{scope}heads"))
+        if kind in _GUESSED and not (is_known or fact in table.fixed):
+            yield fact
+
+
+def _assumptions(canonical: Iterable[Tensor], ties: Sequence[Tie], stated: Stated) -> Iterator[str]:
+    for tie in ties:
+        if not any(value for fact, value in stated.facts.items() if fact.endswith("tied")):
+            yield f"The output's {tie.name.rpartition('.')[2]} is {tie.reason}."
+    for tensor in canonical:
+        if "stripped of zeros" in tensor.changed and "channels" not in stated.facts:
+            yield (
+                f"{tensor.origin!r} is {tensor.changed}, which are taken for padding. If the model "
+                'has more channels, give --config a JSON file with their number as "num_channels".'
+            )
+
+
+def _scope_of(part: str, model: Model) -> str:
+    family = model.family
     if not part:
-        return family.stack if family.tower is None else family.tower
+        main = family.stack if family.tower is None else family.tower
+        left = (each for each in (main, family.stack, *family.parts) if each not in model.absent)
+        return next(left, main)
     if f"{part}." in family.parts:
         return f"{part}."
-    if part == "vision" and family.tower == "":
+    if PARTS.get(part) == family.name:
         return ""
     parts = ", ".join(prefix.removesuffix(".") for prefix in family.parts) or "none"
-    raise Error(f"--heads names the part {part!r}, and a {family} has these: {parts}.")
+    raise UsageError(f"--heads names the part {part!r}, and a {family} has these: {parts}.")
 
 
 def _measure(
-    tensor: Tensor, rule: Rule, index: int | None, geometry: Geometry, keep_padding: bool
+    tensor: Tensor,
+    rule: Rule,
+    index: int | None,
+    geometry: Geometry,
+    stated: Facts,
+    keep_padding: bool,
 ) -> Iterator[tuple[Tensor, Header]]:
-    if rule.layout:
+    if rule.layout and rule.layout.keeps_shape:
+        rule = replace(rule, layout=None)  # Its sizes are known only once all is measured.
+    elif rule.layout:
         for factor, size in rule.layout.reverse().merged_sizes(tensor).items():
             geometry.learn(rule.scope + factor, size, f"the shape of {tensor.name!r}")
-    parts = to_canonical(tensor, rule, index, keep_padding=keep_padding)
+    parts = to_canonical(tensor, rule, index, stated, keep_padding=keep_padding)
     for part, slot in zip(parts, rule.slots, strict=True):
         header = Header.of(part, slot, index)
         geometry.measure(header, rule.padding.axis if rule.padding and keep_padding else None)
@@ -206,15 +298,16 @@ def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str) -> Er
             hint = f"The model is under {prefix!r}."
         case _:
             hint = f"The nearest rule is {_nearest_rule(table, first)!r}."
-    return Error(
+    return _NoRuleError(
         f"No rule for {table} knows {listing(tensor.name for tensor in unmapped)}. {hint} "
-        "Use --unmapped keep to write such tensors under their own names, --unmapped drop "
-        "to leave them out, or --recipe to give them rules."
+        "Without such tensors the model may compute something else. Give them rules with "
+        "--recipe, or leave --target out. For a consumer that knows them under these names, "
+        "use --unmapped keep."
     )
 
 
 def _unknown_model_error(
-    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int
+    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int, needed_by: str
 ) -> Error:
     table = closest[0]
     if not names_known:  # Then all the tables are tied, and a likeness must decide.
@@ -225,7 +318,7 @@ def _unknown_model_error(
         f"The names in this checkpoint fit no model that streamvit knows. The closest is the "
         f"{table}, which knows {names_known} of the {len(names)}, and not {listing(unknown, 3)}. "
         f"Its nearest rule is {_nearest_rule(table, unknown[0])!r}. Adapt the names with --rename, "
-        "--only or --recipe, or convert the checkpoint with its names unchanged, without --target."
+        f"--only or --recipe, or leave {needed_by} out to convert it with its names unchanged."
     )
 
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Self
 
+from streamvit.dialects import settings
 from streamvit.dialects.catalogue import Catalogue, Dialect
 from streamvit.dialects.read import Detected
-from streamvit.dialects.table import Constant, Rule, Table, refusals
-from streamvit.errors import Error, listing
+from streamvit.dialects.table import Constant, Rule, Table
+from streamvit.errors import Error, UsageError, listing
 from streamvit.ledger import Ledger
-from streamvit.models.model import Facts, Header, Model
+from streamvit.models.family import FAMILIES, Family, family_of
+from streamvit.models.model import Facts, Header, Model, within
 from streamvit.tensor import Tensor, computed
 
 _MOST_COUNTED = 50
@@ -27,12 +30,22 @@ class Fit:
     dropped: Mapping[str, str] = field(default_factory=dict)  # By canonical name, the reason.
     generated: Sequence[Tensor] = ()
 
+    @classmethod
+    def keeping_names(cls, source: Detected) -> Self:
+        return cls(source, source.table, source.model, keeps_names=True)
+
+    @property
+    def facts_before(self) -> Facts:
+        return within(self.part, self.source.model.facts)
+
     def block_of(self, name: str) -> int | None:
         """The block that a name of the output goes with in a pipeline, if a rule knows it."""
         stack = self.model.family.stack
         match self.source.find(name) if self.keeps_names else self.table.by_name.find(name):
             case (Rule(is_stacked=True), _):
-                raise Error(f"{name!r} holds all blocks in one. To divide them, give a --target.")
+                raise UsageError(
+                    f"{name!r} holds all blocks in one. To divide them, give a --target."
+                )
             case (Rule() | Constant() as entry, int(index)) if entry.scope == stack:
                 return index
             case (Rule() as rule, _):
@@ -42,22 +55,24 @@ class Fit:
         return None
 
 
-def fit_target(source: Detected, dialect: Dialect, settings: Facts, catalogue: Catalogue) -> Fit:
-    """The table that loses the least. `settings` hold for every part of the model."""
-    family = source.model.family
-    model = source.model.knowing(
-        {scope + name: value for scope in family.scopes for name, value in settings.items()}
-    )
+def fit_target(
+    source: Detected, dialect: Dialect, given: Facts, catalogue: Catalogue, *, whole: bool = False
+) -> Fit:
+    """The table that loses the least. With `whole`, only one that the model fills."""
+    family, model = source.model.family, source.model.knowing_everywhere(given)
     trials = [
         _try(source, model, prefix, table, catalogue)
         for table in dialect.tables
         for prefix, name in [("", family.name), *family.parts.items()]
         if table.is_target and table.family.name == name and prefix not in model.absent
+        if prefix or not (whole and model.absent)
     ]
     if not trials:
+        left = [name for prefix, name in family.parts.items() if prefix not in model.absent]
+        wanted = family_of(left[0]) if len(left) == 1 and left[0] in FAMILIES else family
         raise Error(
-            f"The source is a {source.table}, and the {dialect.name} dialect has no {family}. "
-            f"The targets that have one are: {_able(model, catalogue)}."
+            f"The source is a {source.table}, and the {dialect.name} dialect has no {wanted}. "
+            f"The targets that have one are: {_able(wanted, catalogue)}."
         )
 
     def cost(trial: tuple[Fit, Sequence[str]]) -> tuple[int, ...]:
@@ -80,11 +95,11 @@ def drop_and_generate(tensors: Iterable[Tensor], fit: Fit, ledger: Ledger) -> It
     yield from fit.generated
 
 
-def _able(model: Model, catalogue: Catalogue) -> str:
+def _able(family: Family, catalogue: Catalogue) -> str:
     return ", ".join(
         name
         for name, dialect in catalogue.items()
-        if any(table.is_target and table.family is model.family for table in dialect.tables)
+        if any(table.is_target and table.family is family for table in dialect.tables)
     )
 
 
@@ -100,8 +115,7 @@ def _try(
         parts = " and ".join(dict.fromkeys(name.partition(".")[0] for name in rest))
         objections += _MOST_COUNTED * [
             f"{table.dialect} has no place for the {parts} parts of this {whole.family}. The "
-            f"targets that have are: {_able(whole, catalogue)}. Or take the {part[:-1]} part "
-            "with --only."
+            f"targets that have are: {_able(whole.family, catalogue)}. Or add --part {part[:-1]}."
         ]
     model = whole.part(part) if part else whole
 
@@ -109,7 +123,8 @@ def _try(
     if f"{tower}global_pool" in model.facts:
         norms = [name for name in model.headers if name.startswith(f"{tower}norm.")]
         dropped |= {part + name: "--global-pool has no use for it" for name in norms}
-        model = model.without(norms)
+        facts = {fact: each for fact, each in model.facts.items() if fact != f"{tower}pooling"}
+        model = replace(model.without(norms), facts=facts)
         if not any(rule.slots[0].name == f"{tower}pool_norm.weight" for rule in table.rules):
             objections.append(
                 f"{table.dialect} has no norm after the mean of the patches for a {model.family}. "
@@ -136,7 +151,7 @@ def _try(
     ]
     generated = [tensor for name, (tensor, _) in defaults.items() if name not in homeless]
     fit = Fit(source, table, model, part=part, dropped=dropped, generated=generated)
-    return fit, [*objections, *refusals(model, table)]
+    return fit, [*objections, *settings.notes(model, table, "refuse")]
 
 
 def _homeless(model: Model, table: Table) -> Iterator[tuple[str, str]]:

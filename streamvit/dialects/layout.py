@@ -5,12 +5,12 @@ becomes a reshape, a permutation and another reshape of a lazy one.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
-from streamvit.errors import Error
+from streamvit.errors import Error, UsageError
 from streamvit.tensor import Tensor, boxes, computed
 from streamvit.tensor.arrays import Joined
 from streamvit.tensor.boxes import Shape
@@ -19,6 +19,8 @@ from streamvit.tensor.boxes import Shape
 Axes = tuple[tuple[str, ...], ...]
 
 _SIDE = re.compile(r"(\s*(\([\w\s]*\)|\b\w+\b)){0,32}\s*")
+_SIZE = re.compile(r"[2-9]")  # A factor that is its own size.
+_OF_HEADS = {"heads", "head_width", "half_head", "key_heads"}
 _READ_AT_ONCE = 1 << 16
 
 
@@ -38,6 +40,11 @@ class Layout:
         if sorted(factors) != sorted(_factors(after)) or len(set(factors)) < len(factors):
             raise Error(f"the layout {text!r} must name each axis once on each side")
         return cls(before, after)
+
+    @property
+    def keeps_shape(self) -> bool:
+        """It only reorders within axes, so the shapes need none of its sizes."""
+        return list(map(sorted, self.before)) == list(map(sorted, self.after))
 
     def reverse(self) -> "Layout":
         return Layout(self.after, self.before)
@@ -64,12 +71,10 @@ class Layout:
         sizes: dict[str, int] = {}
         for factors, length in zip(self.before, tensor.shape, strict=True):
             given = {name: known[name] for name in factors if name in known and len(factors) > 1}
+            given |= {name: int(name) for name in factors if _SIZE.fullmatch(name)}
             unknown = [name for name in factors if name not in given]
             if len(unknown) > 1:
-                raise Error(
-                    f"{tensor.name!r} needs the number of {unknown[0]}, which the weights do not "
-                    f"show. Give it with --{unknown[0]}."
-                )
+                raise _open_split_error(tensor, unknown)
             sizes |= given | dict.fromkeys(unknown, length // max(prod(given.values()), 1))
             if prod(sizes[name] for name in factors) != length:
                 raise self._misfit(tensor, given)
@@ -82,6 +87,18 @@ class Layout:
             f"{tensor.origin!r} has the shape {list(tensor.shape)}, where [{expected}]"
             f"{settled} is expected. Check that it belongs to this model."
         )
+
+
+def _open_split_error(tensor: Tensor, unknown: Sequence[str]) -> Error:
+    if _OF_HEADS.intersection(unknown):
+        return UsageError(
+            f"{tensor.origin!r} needs the number of heads, which the weights do not show. Give it "
+            "with --heads."
+        )
+    return UsageError(
+        f"The layout of {tensor.origin!r} needs the size of {unknown[0]!r}, which nothing tells. "
+        f"In the recipe, add it to the model's facts, as facts = {{ {unknown[0]} = N }}."
+    )
 
 
 def _parse_side(side: str) -> Axes:
@@ -106,13 +123,13 @@ def pad(tensor: Tensor, axis: int, sizes: Shape) -> Tensor:
     return tensor.altered(array, f"padded with zeros from {size} channels to {padded}")
 
 
-def strip(tensor: Tensor, axis: int, sizes: Shape) -> Tensor:
-    """Only the values tell padding from weights, so this reads some of them."""
+def strip(tensor: Tensor, axis: int, sizes: Shape, least: int) -> Tensor:
+    """Down to `least` at most. Only the values tell padding from weights, so this reads some."""
     if axis >= len(tensor.shape) or tensor.shape[axis] not in sizes:
         return tensor
     before = (slice(None),) * axis
     size = padded = tensor.shape[axis]
-    while size - 1 not in (0, *sizes) and _is_zero(tensor[(*before, size - 1)]):
+    while size > least and size - 1 not in sizes and _is_zero(tensor[(*before, size - 1)]):
         size -= 1
     if size == padded:
         return tensor

@@ -67,9 +67,11 @@ _PART = {
     "tensors": _Each((str, _RULE)),
     "facts": _Each(object),
     "remedies": _Each(str),
+    "fixed": [str],
+    "holds": [str],
     "config": _Each(object),
     "positions": {"rows": [{"all", "class", "none"}], "resize": set(METHODS), "square": bool},
-    "notes": [{"text": _Needed(str), "refuse": bool, **_CONDITION}],
+    "notes": [{"text": _Needed(str), "refuse": bool, "warn": bool, **_CONDITION}],
 }
 _SETTING = {
     "help": _Needed(str),
@@ -209,6 +211,9 @@ def build_table(dialect: str, name: str, documents: Mapping[str, Document], pref
             for fact, value in part.get(key, {}).items()
         }
 
+    def terms(key: str) -> set[str]:
+        return {place.scope + term for part, place in parts for term in part.get(key, [])}
+
     config: dict[tuple[str, ...], Any] = {}
     for part, place in parts:
         for path, leaf in _leaves(part.get("config", {}), place.config, place.scope):
@@ -223,16 +228,22 @@ def build_table(dialect: str, name: str, documents: Mapping[str, Document], pref
         constants=[entry for entry in entries if isinstance(entry, Constant)],
         asides=[entry for entry in entries if isinstance(entry, Aside)],
         notes=[
-            Note(note["text"], place.scope, place.condition(note), note.get("refuse", False))
+            Note(note["text"], place.scope, place.condition(note), _kind(note))
             for part, place in parts
             for note in part.get("notes", [])
         ],
         positions=Positions(**positions),
         facts=scoped("facts"),
         remedies=scoped("remedies"),
+        fixed=terms("fixed") & scoped("facts").keys(),
+        holds=terms("holds"),
         config=config,
         spellings=document.get("spellings", {}),
     )
+
+
+def _kind(note: Document) -> str:
+    return next((kind for kind in ("refuse", "warn") if note.get(kind)), "advice")
 
 
 def loose_rules(tensors: Document, family: Family) -> list[Rule | Constant | Aside]:
@@ -308,7 +319,7 @@ def _entry(
         if action == "constant":
             yield Constant(each, value[action], place.scope, place.condition(value))
         else:
-            yield Aside(each, action, value[action])
+            yield Aside(each, action, value[action], place.scope)
 
 
 def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iterator[Rule]:

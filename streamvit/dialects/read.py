@@ -8,7 +8,7 @@ from streamvit.dialects.layout import strip
 from streamvit.dialects.table import Aside, Constant, Found, Rule, Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
-from streamvit.models.model import Model
+from streamvit.models.model import Facts, Model, within
 from streamvit.tensor import Tensor, stages
 
 # torch.compile, FSDP and activation checkpointing put these at any level of a name.
@@ -33,21 +33,27 @@ class Detected:
     prefix: str  # That DataParallel or a training harness put before the names.
     model: Model
     ties: Sequence[Tie]
-    kept: Sequence[Tensor]  # A rule has them written under their own names.
     unmapped: Sequence[Tensor]
+    unknown: Sequence[str]  # What its config has that streamvit cannot interpret.
+    doubts: Sequence[str]  # Warnings, on what had to be assumed.
 
     def find(self, name: str) -> Found:
         return self.table.by_name.find(unwrap(name, self.prefix))
 
 
-def read(tensors: Iterable[Tensor], source: Detected, ledger: Ledger) -> Iterator[Tensor]:
-    """Those that have a canonical form, in it. The copies of tied ones come last."""
+def read(
+    tensors: Iterable[Tensor], source: Detected, aside: list[Tensor], ledger: Ledger
+) -> Iterator[Tensor]:
+    """Those that have a canonical form, in it, with the copies of tied ones last.
+
+    The others are set `aside`, unless a rule drops them.
+    """
     shared, twins = {tie.twin for tie in source.ties}, {}
     for tensor in tensors:
         match source.find(tensor.name):
             case (Rule() as rule, index):
                 for block, number in blocks_of(tensor, rule, index):
-                    for part in to_canonical(block, rule, number):
+                    for part in to_canonical(block, rule, number, source.model.facts):
                         if part.name in shared:
                             twins[part.name] = part
                         yield part
@@ -55,6 +61,8 @@ def read(tensors: Iterable[Tensor], source: Detected, ledger: Ledger) -> Iterato
                 ledger.drop(tensor, "a constant that is made for each target")
             case (Aside(action="drop", reason=reason), _):
                 ledger.drop(tensor, reason)
+            case _:
+                aside.append(tensor)
     for tie in source.ties:
         yield replace(twins[tie.twin], name=tie.name, generated=tie.reason)
 
@@ -77,11 +85,18 @@ def blocks_of(tensor: Tensor, rule: Rule, index: int | None) -> Sequence[tuple[T
 
 
 def to_canonical(
-    tensor: Tensor, rule: Rule, index: int | None, *, keep_padding: bool = False
+    tensor: Tensor, rule: Rule, index: int | None, facts: Facts, *, keep_padding: bool = False
 ) -> Iterator[Tensor]:
     """One tensor for each of the rule's slots."""
     if rule.layout:
-        tensor = rule.layout.reverse().apply(tensor, {})
+        sizes = sizes_for(rule, facts) if rule.layout.keeps_shape else {}
+        tensor = rule.layout.reverse().apply(tensor, sizes)
     if rule.padding and not keep_padding:
-        tensor = strip(tensor, rule.padding.axis, rule.padding.sizes)
+        stated = facts.get(rule.slots[0].sizes[rule.padding.axis])
+        least = max(stated, 1) if type(stated) is int else 1
+        tensor = strip(tensor, rule.padding.axis, rule.padding.sizes, least)
     return stages.split(tensor, rule.canonical_names(index))
+
+
+def sizes_for(rule: Rule, facts: Facts) -> dict[str, int]:
+    return {name: each for name, each in within(rule.scope, facts).items() if type(each) is int}

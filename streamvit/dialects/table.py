@@ -1,6 +1,6 @@
-"""A table: the rules of one dialect for one model, and what it has to say of a model."""
+"""A table: the rules of one dialect for one model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from streamvit.dialects.layout import Layout
 from streamvit.models import patterns
 from streamvit.models.family import Family, Slot
-from streamvit.models.model import QUOTED_FACT, Facts, Model, within
+from streamvit.models.model import Facts, Model
 from streamvit.models.patterns import Matcher
 from streamvit.models.positions import Positions
 
@@ -86,16 +86,17 @@ class Aside:
     pattern: str
     action: str  # "drop", "keep", "unmapped" or "refuse".
     reason: str
+    scope: str
 
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """Advice for the consumer, or the reason that it cannot take the model."""
+    """Advice for the consumer, a warning, or the reason that it cannot take the model."""
 
     text: str
     scope: str
     condition: Condition
-    refuses: bool
+    kind: str  # "advice", "warn" or "refuse".
 
 
 # What a table has for a name, with the block number in that name.
@@ -115,6 +116,8 @@ class Table:
     positions: Positions
     facts: Facts  # What holds unless the tensors, a config or the user say otherwise.
     remedies: Mapping[str, str]  # What to set where a fact is another.
+    fixed: Collection[str]  # The facts that its library has no setting for.
+    holds: Collection[str]  # The unusual settings that it has a place for, as a condition's terms.
     config: Mapping[tuple[str, ...], Any]  # config.json's template, by path.
     spellings: Mapping[str, Mapping[str, Sequence[str]]]  # Of each fact's values.
     fallbacks: Sequence[Rule] = ()  # A recipe's, which only read.
@@ -143,7 +146,9 @@ class Table:
         rules = [rule for rule in self.rules if rule.condition.holds(model)]
         groups = {rule.group for rule in rules if any(slot.name in held for slot in rule.slots)}
         for rule in rules:
-            if rule.group in (None, *groups) and not rule.scope.startswith(model.absent):
+            # What only joins the parts, as CLIP's logit_scale, goes with any one of them.
+            is_gone = rule.scope.startswith(model.absent) or (model.absent and not rule.scope)
+            if rule.group in (None, *groups) and not is_gone:
                 for index in rule.indices(model):
                     if not all(name in model.headers for name in rule.canonical_names(index)):
                         yield patterns.spell(rule.pattern, index)
@@ -158,43 +163,3 @@ class Table:
 
     def _spellings_of(self, fact: str) -> Mapping[str, Sequence[str]]:
         return self.spellings.get(fact.rpartition(".")[2], {})
-
-
-def refusals(model: Model, table: Table) -> Iterator[str]:
-    return _notes(model, table, refuses=True)
-
-
-def advice(model: Model, table: Table) -> Iterator[str]:
-    return _notes(model, table, refuses=False)
-
-
-def differences(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
-    """What the weights do not say. `configured` is for an output whose config.json says it."""
-    for fact, remedy in table.remedies.items():
-        name = fact.rpartition(".")[2]
-        scope, words = fact.removesuffix(name), name.replace("_", " ")
-        if not any(each.startswith(scope) for each in model.headers):
-            continue
-        value, usual = model.facts.get(fact), table.facts.get(fact)
-        if value is None and usual is not None:
-            how = f"Give another with --set {name}=..." if configured else "Check that it is right."
-            yield f"The source does not state its {words}, and {table.dialect} takes {usual}. {how}"
-        elif value != usual and not configured:
-            contrast = f", and the default in {table.dialect} is {usual}" if usual else ""
-            if filled := _fill(remedy, scope, model, table):
-                yield f"The source's {words} is {value}{contrast}. {filled}"
-
-
-def _notes(model: Model, table: Table, *, refuses: bool) -> Iterator[str]:
-    for note in table.notes:
-        is_absent = note.scope.startswith(model.absent)
-        if note.refuses == refuses and not is_absent and note.condition.holds(model):
-            yield from filter(None, [_fill(note.text, note.scope, model, table)])
-
-
-def _fill(text: str, scope: str, model: Model, table: Table) -> str | None:
-    """None unless every fact that the text quotes is known."""
-    facts = within(scope, model.facts)
-    if not all(fact in facts for fact in QUOTED_FACT.findall(text)):
-        return None
-    return QUOTED_FACT.sub(lambda fact: str(table.spelled(fact[1], facts[fact[1]])), text)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from streamvit.dialects.layout import pad
-from streamvit.dialects.read import Detected, to_canonical
+from streamvit.dialects.read import Detected, sizes_for, to_canonical
 from streamvit.dialects.table import Rule, Table
-from streamvit.errors import Error
+from streamvit.errors import UsageError
 from streamvit.ledger import Ledger
 from streamvit.models import patterns, positions
 from streamvit.models.model import Facts, Model, within
@@ -31,50 +31,54 @@ def write(
             rule = writers[header.slot.name]
             name = patterns.spell(rule.pattern, header.index)
             if rules.setdefault(name, rule) is not rule or rule.is_stacked:
-                raise Error(f"{table.dialect} has more than one tensor for {name!r}. Correct it.")
+                raise UsageError(
+                    f"{table.dialect} has more than one tensor for {name!r}. Correct it."
+                )
             yield stages.Member(tensor, name, rule.slots.index(header.slot), len(rule.slots))
 
     for tensor in stages.fuse(members()):
-        yield _rearrange(tensor, rules[tensor.name], model)
+        yield _rearrange(tensor, rules[tensor.name], model, table)
     yield from _constants(model, table, dtype or model.weight_dtype)
 
 
-def add_unmapped(
-    tensors: Iterable[Tensor], source: Detected, keep: bool, ledger: Ledger
+def add_aside(
+    tensors: Iterable[Tensor], aside: list[Tensor], source: Detected, keep: bool, ledger: Ledger
 ) -> Iterator[Tensor]:
-    """After the others, those that have no canonical form and stay under their own names."""
+    """After the others, those that `read` has set aside. `keep` is for those without a rule."""
     yield from tensors
-    yield from source.kept
-    for tensor in source.unmapped:
-        if keep:
-            ledger.kept.append(tensor.name)
+    unmapped = {tensor.name for tensor in source.unmapped}
+    for tensor in sorted(aside, key=lambda tensor: tensor.name in unmapped):
+        if tensor.name not in unmapped:
+            yield tensor
+        elif keep:
+            ledger.kept_unmapped.append(tensor.name)
             yield tensor
         else:
             ledger.drop(tensor, "no rule knows it")
 
 
 def resize_in_place(
-    tensors: Iterable[Tensor], source: Detected, model: Model, method: str
+    tensors: Iterable[Tensor], source: Detected, model: Model, method: str, dtype: DType | None
 ) -> Iterator[Tensor]:
     """Without a target, the positions alone go through canonical form, and keep their names."""
     origins = {model.headers[name].origin for name in positions.resized_names(source.model, model)}
     for tensor in tensors:
         match tensor.origin in origins and source.find(tensor.name):
             case (Rule() as rule, index):
-                parts = to_canonical(tensor, rule, index)
+                parts = to_canonical(tensor, rule, index, source.model.facts)
+                parts = positions.widen(parts, source.model, model, dtype)
                 resized = list(positions.resize(parts, source.model, model, method))
-                yield _rearrange(stages.join(tensor.name, resized), rule, model)
+                yield _rearrange(stages.join(tensor.name, resized), rule, model, source.table)
             case _:
                 yield tensor
 
 
-def _rearrange(tensor: Tensor, rule: Rule, model: Model) -> Tensor:
+def _rearrange(tensor: Tensor, rule: Rule, model: Model, table: Table) -> Tensor:
     if rule.padding and rule.padding.condition.holds(model):
         tensor = pad(tensor, rule.padding.axis, rule.padding.sizes)
     if rule.layout is None:
         return tensor
-    facts = within(rule.scope, model.facts)
-    return rule.layout.apply(tensor, {name: n for name, n in facts.items() if type(n) is int})
+    return rule.layout.apply(tensor, sizes_for(rule, {**table.facts, **model.facts}))
 
 
 def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
@@ -85,7 +89,7 @@ def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
             facts = within(constant.scope, model.facts)
             array = OPERATIONS[constant.operation](facts, dtype)
         except KeyError as error:
-            raise Error(
+            raise UsageError(
                 f"{table.dialect} makes {constant.pattern!r} from the model's {error.args[0]}, "
                 "which is not known. Give its rule a `when`."
             ) from None
@@ -110,14 +114,16 @@ def _flash_attention_offsets(facts: Facts, dtype: DType) -> Array | None:
         if tokens >= 512 and batch <= 2:
             return None
         if "heads" not in facts:
-            raise Error(
+            raise UsageError(
                 f"With {tokens} tokens, AITemplate's constants depend on the number of heads, "
                 "which the weights do not show. Give it with --heads."
             )
         if facts["head_width"] not in _FLASH_HEAD_WIDTHS:
             return None
     if batch * tokens >= 1 << 31:
-        raise Error(f"A batch of {batch} has too many tokens for 32 bits. Choose a smaller one.")
+        raise UsageError(
+            f"A batch of {batch} has too many tokens for 32 bits. Choose a smaller one."
+        )
     return computed.held(np.arange(batch + 1, dtype=np.int32) * tokens)
 
 

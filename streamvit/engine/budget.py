@@ -114,5 +114,6 @@ def _ceiling_error(ceiling: int, lowest: int, encodings: Sequence[Encoded]) -> E
     # Rounded well up, since the interpreter's own memory varies from run to run.
     return Error(
         f"This conversion cannot stay within {show_size(ceiling)}{cause}. "
-        f"The lowest ceiling that works is --max-memory {lowest // MIB + 2}MiB."
+        f"The lowest ceiling that works is --max-memory {lowest // MIB + 2}MiB.",
+        kind="memory",
     )

@@ -13,7 +13,7 @@ from streamvit.engine import work_folder
 from streamvit.engine.journal import Journal
 from streamvit.engine.plan import Plan, check_unchanged, stamp_sources
 from streamvit.engine.work_folder import WorkFolder
-from streamvit.errors import Error, ExistsError, ExternalError, explaining
+from streamvit.errors import Error, ExistsError, ExternalError, UsageError, explaining
 from streamvit.io.system import sync_folder
 from streamvit.sizes import show_size
 
@@ -128,21 +128,29 @@ def _replaced(destination: Destination, plan: Plan) -> Sequence[Path]:
     if older is None:
         paths: Sequence[Path] = [output]
         if output.exists() and not output.is_file():
-            raise Error(f"{output} exists, and is not a regular file. Choose another output.")
+            raise Error(
+                f"{output} exists, and is not a regular file. Choose another output.", kind="exists"
+            )
     elif output.is_dir():
         if any(map(output.samefile, {path.parent for path in protected})):
-            raise Error(f"{output} is the source's own folder. Choose another output.")
+            raise UsageError(f"{output} is the source's own folder. Choose another output.")
         paths = older(output)
         for path in sorted({output / name for name in _entries(plan)}.difference(paths)):
-            if os.path.lexists(path):
-                raise Error(f"{path} is in the way, and is no part of a checkpoint. Move it first.")
+            # A dry run may meet the links of a swap that was killed.
+            if os.path.lexists(path) and not WorkFolder(destination.work_path()).is_our_link(path):
+                raise Error(
+                    f"{path} is in the way, and is no part of a checkpoint. Move it first.",
+                    kind="exists",
+                )
     else:
-        raise Error(f"{output} is not a folder. Name another, or end the name with a suffix.")
+        raise Error(
+            f"{output} is not a folder. Name another, or end the name with a suffix.", kind="exists"
+        )
 
     doomed = {_identity(path): path for path in paths if path.exists()}
     for part in filter(Path.exists, protected):
         for identity in doomed.keys() & map(_identity, [part, *part.resolve().parents]):
-            raise Error(
+            raise UsageError(
                 f"The output would replace {doomed[identity]}, which is the source. Choose another."
             )
     if paths and not destination.overwrite:
@@ -162,14 +170,18 @@ def _check_space(output: Path, disk: Path, work: WorkFolder, plan: Plan) -> None
     if usage.total and usage.free < size:
         raise Error(
             f"{output} needs {show_size(size)}, and its disk has {show_size(usage.free)} free. "
-            "Free some space, or write to another disk."
+            "Free some space, or write to another disk.",
+            kind="disk",
         )
 
 
 def _nearest_folder(home: Path) -> Path:
     nearest = next(filter(os.path.lexists, (home, *home.parents)), home)
     if not nearest.is_dir():
-        raise Error(f"{nearest} is not a folder, so it cannot hold the output. Choose another.")
+        raise Error(
+            f"{nearest} is not a folder, so it cannot hold the output. Choose another.",
+            kind="exists",
+        )
     return nearest
 
 

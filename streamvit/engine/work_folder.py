@@ -21,6 +21,8 @@ from pathlib import Path
 from streamvit.errors import Error, TransientError
 from streamvit.io import system
 
+_OLDER = ".older"  # Marks the folder of the older entries, under whichever name it has.
+
 
 @dataclass(frozen=True)
 class WorkFolder:
@@ -58,6 +60,7 @@ class WorkFolder:
         """The entry that lists the others must be the first to leave and the last to arrive."""
         home, current, coming = self.path.parent, self.path / "current", self.path / "next"
         current.mkdir()
+        (current / _OLDER).touch()
         system.sync_folder(self.path)
         for name in leaving:
             self._leave_link(current / name)
@@ -80,10 +83,13 @@ class WorkFolder:
         current, coming = self.path / "current", self.path / "next"
         if (self.path / "old").exists() and coming.exists() and not current.exists():
             coming.rename(current)
+        if (current / _OLDER).exists() and coming.exists():
+            coming.rename(self.new)  # The journal vouches for it again.
         if current.is_dir():
-            places = (self.path.parent / name for name in sorted(os.listdir(current)))
+            names = sorted(set(os.listdir(current)) - {_OLDER})
+            places = (self.path.parent / name for name in names)
             vacant = [
-                each for each in places if self._is_our_link(each) or not os.path.lexists(each)
+                each for each in places if self.is_our_link(each) or not os.path.lexists(each)
             ]
             self._move_out(each.name for each in vacant)
 
@@ -91,7 +97,7 @@ class WorkFolder:
         home = self.path.parent
         for name in names:
             _move(self.path / "current" / name, home / name)
-        for path in filter(self._is_our_link, sorted(home.iterdir())):
+        for path in filter(self.is_our_link, sorted(home.iterdir())):
             path.unlink()  # It leads nowhere: the checkpoint that stays has no such entry.
         system.sync_folder(home)
 
@@ -99,7 +105,7 @@ class WorkFolder:
         with suppress(OSError):
             path.symlink_to(Path(self.path.name, "current", path.name))
 
-    def _is_our_link(self, path: Path) -> bool:
+    def is_our_link(self, path: Path) -> bool:
         return path.is_symlink() and path.readlink() == Path(self.path.name, "current", path.name)
 
     def _settle_version_1(self) -> None:
@@ -115,7 +121,7 @@ class WorkFolder:
             system.sync_folder(home)
             record.unlink()
         links = [path for path in (self.path / "next", self.path / "current") if path.is_symlink()]
-        if links and not any(map(self._is_our_link, home.iterdir())):
+        if links and not any(map(self.is_our_link, home.iterdir())):
             for link in links:
                 link.unlink()
 
@@ -130,12 +136,15 @@ def _move(origin: Path, destination: Path) -> None:
 @contextmanager
 def locked(path: Path, output: Path) -> Iterator[WorkFolder]:
     busy = TransientError(
-        f"Another run is writing {output}. Wait for it, or choose another output."
+        f"Another run is writing {output}. Wait for it, or choose another output.", kind="exists"
     )
     folder = WorkFolder(path)
     path.mkdir(exist_ok=True)
     if path.is_symlink():
-        raise Error(f"{path} is a link, where streamvit needs a folder of its own. Remove it.")
+        raise Error(
+            f"{path} is a link, where streamvit needs a folder of its own. Remove it.",
+            kind="exists",
+        )
     with folder.lock.open("ab") as lock:
         # Without a link, its owner removed it a moment ago.
         if not system.try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_nlink == 0:

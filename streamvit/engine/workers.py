@@ -71,7 +71,9 @@ class Workers:
         try:
             return self._pool.submit(job)
         except RuntimeError as error:
-            raise Error(f"The system refuses a thread ({error}). Use fewer --threads.") from error
+            raise Error(
+                f"The system refuses a thread ({error}). Use fewer --threads.", kind="memory"
+            ) from error
 
     def in_order(
         self, work: Callable[[Job, Buffer], Result], jobs: Iterable[Job]

@@ -128,7 +128,8 @@ def validate(path: Path) -> None:
             pass
     except SafetensorError as error:
         raise Error(
-            f"The safetensors library rejects what streamvit wrote ({error}). Please report this."
+            f"The safetensors library rejects what streamvit wrote ({error}). Please report this.",
+            kind="internal",
         ) from error
 
 

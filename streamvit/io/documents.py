@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from streamvit.errors import Error
+from streamvit.errors import Error, UsageError
 from streamvit.io import limits
 from streamvit.io.compression import Blob, Encoded
 from streamvit.io.files import File, FileBytes
@@ -95,4 +95,4 @@ def mistakes_in(role: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{role} has a mistake: {str(error).removesuffix('.')}.") from None
+        raise UsageError(f"{role} has a mistake: {str(error).removesuffix('.')}.") from None

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, ClassVar, Self
 import numpy as np
 from zlib_ng import zlib_ng
 
-from streamvit.errors import DamagedError, Error, changed_error, explaining
+from streamvit.errors import DamagedError, Error, UsageError, changed_error, explaining
 from streamvit.io.remote.fetcher import Fetcher
 from streamvit.io.remote.paths import HEADER_READ, Location, RemotePath
 from streamvit.io.system import map_window, read_ahead, read_at, read_rows
@@ -58,7 +58,7 @@ class File:
         with explaining(f"read {path}"):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise Error(f"{path} is not a regular file. Save the checkpoint to a file first.")
+            raise UsageError(f"{path} is not a regular file. Save the checkpoint to a file first.")
         return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
     def __str__(self) -> str:

@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from streamvit.checkpoint import names, quantisation
+from streamvit.checkpoint import names, quantisation, weights
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.fit import Fit, drop_and_generate
 from streamvit.dialects.read import read
-from streamvit.dialects.write import add_unmapped, resize_in_place, write
+from streamvit.dialects.write import add_aside, resize_in_place, write
 from streamvit.engine.budget import Budget, MemoryUse, choose_budget
 from streamvit.engine.loop import OnProgress, fill, ignore
 from streamvit.engine.plan import plan_file, tensors_of
@@ -19,10 +19,11 @@ from streamvit.engine.publish import check_destination, publishing
 from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat
 from streamvit.io import system
+from streamvit.jobs.describe import describe, files_beside
 from streamvit.jobs.options import Options, parse_location
-from streamvit.jobs.output import advise, choose_output, config_files, lay_out
+from streamvit.jobs.output import advise, choose_output, lay_out
 from streamvit.jobs.report import Conversion, Report, hold_against, report_of
-from streamvit.jobs.survey import describe, survey
+from streamvit.jobs.survey import survey, with_part
 from streamvit.ledger import Ledger
 from streamvit.models import frames, positions
 from streamvit.tensor import Tensor, stages
@@ -52,16 +53,18 @@ def chain(
         before, after = fit.source.model, fit.model
         method = options.resize or fit.table.positions.resize
         if fit.keeps_names:
-            tensors = resize_in_place(tensors, fit.source, after, method)
+            tensors = resize_in_place(tensors, fit.source, after, method, options.output_dtype)
         else:
-            tensors = read(tensors, fit.source, ledger)
+            aside: list[Tensor] = []
+            tensors = read(tensors, fit.source, aside, ledger)
             tensors = drop_and_generate(tensors, fit, ledger)
+            tensors = positions.widen(tensors, before, after, options.output_dtype)
             tensors = positions.resize(tensors, before, after, method)
             tensors = positions.move_prefix_rows(tensors, before, after)
             # Casting before fusing lets the members of a group differ in dtype.
             tensors = stages.cast(tensors, options.output_dtype)
             tensors = write(tensors, after, fit.table, options.output_dtype)
-            tensors = add_unmapped(tensors, fit.source, options.unmapped == "keep", ledger)
+            tensors = add_aside(tensors, aside, fit.source, options.unmapped == "keep", ledger)
             tensors = stages.distinct(tensors)
             tensors = quantisation.guard(tensors, layers)
     tensors = frames.check_applied(tensors, options.frames, fit.model if fit else None)
@@ -72,7 +75,7 @@ def chain(
 def _edit_values(tensors: Iterable[Tensor], options: Options) -> Iterator[Tensor]:
     # Widening comes before any arithmetic, and rounding after it.
     tensors = stages.cast(tensors, options.dtype if options.dtype is DType.FLOAT32 else None)
-    return frames.resize(tensors, options.frames, options.inflate)
+    return frames.resize(tensors, options.frames, options.inflate, options.output_dtype)
 
 
 def convert_tensors(
@@ -80,10 +83,15 @@ def convert_tensors(
 ) -> tuple[Iterator[Tensor], Fit | None]:
     """Survey the headers, under the user's names for them, and then set up the stages."""
     chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
-    headers = list(names.rename(chosen, options.rename))
+    renamed = names.rename(chosen, options.rename)
+    if (options.target or options.part) and options.unmapped != "keep":
+        renamed = weights.without_training_state(renamed, ledger)
+    headers = list(renamed)
+    if options.part:
+        headers, options = with_part(headers, source, options, ledger)
     layers = []
     if options.target or options.dtype:
-        layers = quantisation.find_layers(headers, lambda: source.config)
+        layers = quantisation.find_layers(headers, lambda: source.side_files.config)
     if options.dtype:
         quantisation.check_cast(layers, options.dtype, ledger)
     edited = list(_edit_values(headers, options))
@@ -99,14 +107,17 @@ def prepare(
     location, output = parse_location("source", source_path), choose_output(output_path, options)
     device = Device(options.device) if options.device else None
     earlier = MemoryUse.now()
-    source = open_source(location, options.key, ledger)
+    source = open_source(location, options.key, ledger, options.config)
     converted, fit = convert_tensors(source, options, ledger)
     tensors = list(converted)  # A file's header lists them all, so the plan needs them all.
-    config = describe(fit, source.config if output.has_shards else None, options, ledger)
-    beside = config_files(config, source, options, ledger)
-    files = lay_out(tensors, beside, output, fit, options, ledger)
+    description = describe(source, fit, options, output.has_shards, ledger)
+    beside = files_beside(description, source, ledger)
+    files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
+    advise(output, files.older, plan, ledger)
+    if options.strict:
+        ledger.refuse_warnings()
     read_as = fit.source.table if fit else None
     return Conversion(
         options, source, read_as, output, files, plan, ledger, device, started, earlier
@@ -125,7 +136,6 @@ def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Repor
         if like:
             like.insist(options.like)
         resumed, peak = _write(conversion, budget, on_progress), system.peak_memory()
-    advise(conversion.output, conversion.files.older, plan, conversion.ledger)
     return report_of(conversion, like, resumed, peak)
 
 

@@ -15,10 +15,11 @@ from streamvit.dialects.table import Table
 from streamvit.engine.budget import MemoryUse, choose_budget
 from streamvit.engine.loop import OnProgress, fill
 from streamvit.engine.sinks.comparison import ComparisonSink, Deviation, Tolerance
-from streamvit.errors import Error, listing
+from streamvit.errors import Error, UsageError, listing
 from streamvit.io.remote.paths import Location
 from streamvit.jobs.options import Options, parse_location
 from streamvit.jobs.report import ShapeCheck
+from streamvit.jobs.survey import documents_of
 from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.models.model import Model
@@ -54,6 +55,7 @@ class Comparison:
     not_finite: Sequence[str] = ()
     faults: Sequence[str] = ()
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # Of the conversion that `verify` holds the output against.
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ def diff(
 def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> list[Source]:
     """Two that hold the same things are compared whole, moving average and optimizer included."""
     if len(keys) > len(paths):
-        raise Error("Give --key once for both checkpoints, or twice: first A's, and then B's.")
+        raise UsageError("Give --key once for both checkpoints, or twice: first A's, and then B's.")
 
     def open_both(*keys: str | None) -> list[tuple[Source, Ledger]]:
         sides = zip(paths, (keys[0], keys[-1]), (Ledger(), Ledger()), strict=True)
@@ -171,7 +173,8 @@ def _as_models(
     """Both in canonical form. None where their own names serve better."""
     try:
         ours, theirs = (
-            detect(each.tensors, tables, Hints(each.config)) for each in (first, second)
+            detect(each.tensors, tables, Hints(documents_of(each, Ledger())))
+            for each in (first, second)
         )
     except Error as error:
         is_known = (_is_known(each, tables) for each in (first, second))
@@ -205,7 +208,8 @@ def _are_spelled_differently(first: Model, second: Model) -> bool:
 
 def _canonical(source: Source, found: Detected, other: Model, ledger: Ledger) -> list[Tensor]:
     """Under the names of the larger model, where one is a part of the other."""
-    model, tensors = found.model, list(read(source.tensors, found, ledger))
+    aside: list[Tensor] = []
+    model, tensors = found.model, list(read(source.tensors, found, aside, ledger))
     # Some dialects add a prefix token's position embedding to the token itself.
     ours, theirs = model.of_tower("prefix_rows"), other.of_tower("prefix_rows")
     if None not in (ours, theirs) and ours > theirs:
@@ -219,5 +223,5 @@ def _canonical(source: Source, found: Detected, other: Model, ledger: Ledger) ->
     taken = {tensor.name for tensor in tensors}
     return tensors + [
         replace(tensor, name=f"{tensor.name} (no rule)") if tensor.name in taken else tensor
-        for tensor in (*found.kept, *found.unmapped)
+        for tensor in aside
     ]

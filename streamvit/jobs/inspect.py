@@ -9,10 +9,12 @@ from typing import Any
 from streamvit.checkpoint import quantisation
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.catalogue import Catalogue, tables_of
+from streamvit.dialects.configs import Documents, model_types, registry
 from streamvit.dialects.detect import Hints, detect, recognise
 from streamvit.dialects.table import Table
 from streamvit.errors import Error, listing
 from streamvit.jobs.options import Options, parse_location
+from streamvit.jobs.survey import documents_of
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model, within
 from streamvit.tensor.boxes import Shape
@@ -33,6 +35,7 @@ class Inspection:
     format: str
     dialect: str | None
     model: str | None
+    model_type: str | None
     architecture: Mapping[str, Mapping[str, Any]]
     quantisation: str | None
     parameters: int
@@ -46,12 +49,21 @@ class Inspection:
 def inspect(path: str, options: Options) -> Inspection:
     ledger = Ledger()
     source = open_source(parse_location("source", path), options.key, ledger)
-    table, model = _identify(source, options.catalogue, ledger)
+    try:
+        documents = documents_of(source, ledger)
+        kind = model_types.type_of(documents.config)
+    except Error as error:
+        ledger.note(str(error))
+        documents, kind = Documents(), None
+    table, model = _identify(source, documents, options.catalogue, ledger)
+    # Another model's names may look like those of one that streamvit knows.
+    is_foreign = kind and model_types.is_foreign(registry.in_transformers_form(documents.config)[0])
     return Inspection(
         source=source.name,
         format=source.format,
         dialect=table.dialect if table else None,
-        model=table.family.name if table else None,
+        model=kind if is_foreign else table.family.name if table else None,
+        model_type=kind,
         architecture=_architecture(model) if model else {},
         quantisation=quantisation.describe(source.tensors),
         parameters=sum(prod(tensor.shape) for tensor in source.tensors),
@@ -64,12 +76,12 @@ def inspect(path: str, options: Options) -> Inspection:
 
 
 def _identify(
-    source: Source, catalogue: Catalogue, ledger: Ledger
+    source: Source, documents: Documents, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Table | None, Model | None]:
     """What would stop a conversion is only a note here."""
     tables = tables_of(catalogue)
     try:
-        found = detect(source.tensors, tables, Hints(source.config, keep_padding=True))
+        found = detect(source.tensors, tables, Hints(documents, keep_padding=True))
     except Error as error:
         try:
             candidates, _ = recognise([tensor.name for tensor in source.tensors], tables)

@@ -10,11 +10,11 @@ from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.table import Table
 from streamvit.engine.loop import fill
 from streamvit.engine.sinks.module import BUDGET, ModuleSink
-from streamvit.errors import Error, listing
+from streamvit.errors import UsageError, listing
 from streamvit.io.remote.paths import Location
 from streamvit.jobs.convert import convert_tensors
+from streamvit.jobs.describe import advise
 from streamvit.jobs.options import Options
-from streamvit.jobs.survey import describe
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.tensor import Tensor, stages
@@ -32,6 +32,7 @@ class LoadReport:
     changed: Mapping[str, str]
     dropped: Mapping[str, str]
     notes: Sequence[str]
+    warnings: Sequence[str] = ()
 
 
 def load(
@@ -41,9 +42,10 @@ def load(
     parameters, ledger = _parameters_of(model), Ledger()
     if options.target:
         options = replace(options, target=_in_the_models_spelling(options.target, parameters))
-    converted, fit = convert_tensors(open_source(source, options.key, ledger), options, ledger)
+    opened = open_source(source, options.key, ledger, options.config)
+    converted, fit = convert_tensors(opened, options, ledger)
     tensors = list(converted)
-    describe(fit, None, options, ledger)
+    advise(fit, options, ledger)
 
     missing, unexpected = _match_names(parameters, [each.name for each in tensors], strict)
     fitted = [_fitted(each, parameters[each.name]) for each in tensors if each.name in parameters]
@@ -67,6 +69,7 @@ def load(
         changed=ledger.changed,
         dropped=ledger.not_written,
         notes=ledger.notes,
+        warnings=ledger.warnings,
     )
 
 
@@ -74,13 +77,13 @@ def _parameters_of(model: Any) -> dict[str, Any]:
     """The module's own tensors, under the names that it saves them by."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
-        raise Error(f"load_into takes a torch module, not a {type(model).__name__}.")
+        raise UsageError(f"load_into takes a torch module, not a {type(model).__name__}.")
     own = {id(each) for each in (*model.parameters(), *model.buffers())}
     state = model.state_dict(keep_vars=True)
     state = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
     for name, parameter in state.items():
         if id(parameter) not in own or torch.nn.parameter.is_lazy(parameter):
-            raise Error(
+            raise UsageError(
                 f"The model's {name!r} has no memory to load into: it is lazy, or made by a hook. "
                 "Run the model once, or remove the hook."
             )
@@ -113,7 +116,7 @@ def _match_names(
     if strict and (missing or unexpected):
         faults = {"the source lacks": missing, "the model has no place for": unexpected}
         found = ", and ".join(f"{fault} {listing(each)}" for fault, each in faults.items() if each)
-        raise Error(
+        raise UsageError(
             f"Nothing was loaded: {found}. Check `target` and how the model was built, or pass "
             "strict=False."
         )
@@ -123,19 +126,19 @@ def _match_names(
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
     steps = zip(parameter.shape, parameter.stride(), strict=True)
     if any(size > 1 and not stride for size, stride in steps):
-        raise Error(
+        raise UsageError(
             f"Nothing was loaded: the model's {tensor.name!r} has no memory for each element, as "
             "it is expanded. Clone it first."
         )
     if tensor.shape != tuple(parameter.shape):
-        raise Error(
+        raise UsageError(
             f"Nothing was loaded: {tensor.name!r} is {list(tensor.shape)} from the source, and "
             f"{list(parameter.shape)} in the model. Check how the model was built, or use "
             "`image_size`, `frames` or `drop`."
         )
     dtype = BY_NAME.get(str(parameter.dtype).removeprefix("torch."))
     if dtype is not tensor.dtype and not (dtype in CASTABLE and tensor.dtype in CASTABLE):
-        raise Error(
+        raise UsageError(
             f"Nothing was loaded: {tensor.name!r} is {tensor.dtype} from the source, and "
             f"{parameter.dtype} in the model. Only floats are cast, so make the two agree."
         )

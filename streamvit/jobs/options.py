@@ -15,7 +15,8 @@ from typing import Any
 
 from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets, with_recipe
 from streamvit.dialects.parse import Document
-from streamvit.errors import Error, choose
+from streamvit.dialects.parts import PARTS
+from streamvit.errors import UsageError, choose
 from streamvit.formats import Format
 from streamvit.formats.registry import SUFFIXES, WRITABLE
 from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
@@ -55,31 +56,33 @@ def parse_location(role: str, given: str | os.PathLike[str]) -> Location:
 def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
     text = os.fspath(given)
     if is_address(text):
-        raise Error(f"The {role} cannot be an address, as {without_secrets(text)} is. Name a path.")
+        raise UsageError(
+            f"The {role} cannot be an address, as {without_secrets(text)} is. Name a path."
+        )
     # An unset shell variable leaves "" or ".ckpt", and "-" asks for a pipe.
     if text in ("", "-") or Path(text).name.lower() in SUFFIXES or "\0" in text:
-        raise Error(f"The {role} cannot be {text!r}. Name a file or a folder.")
+        raise UsageError(f"The {role} cannot be {text!r}. Name a file or a folder.")
     return Path(text)
 
 
 def parse_count(option: str, given: object, most: int) -> int:
-    if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(given)) and 1 <= int(str(given)) <= most:
+    if re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", str(given)) and 1 <= int(str(given)) <= most:
         return int(str(given))
-    raise Error(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")
+    raise UsageError(f"{option} takes a whole number from 1 to {most:,}, not {given!r}.")
 
 
 def parse_device(option: str, given: str) -> str | None:
     """None for the CPU, where NumPy does the work."""
     spelled = str(given).strip().lower()
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", spelled):
-        raise Error(f"{option} takes cpu, cuda or cuda:N, not {given!r}.")
+        raise UsageError(f"{option} takes cpu, cuda or cuda:N, not {given!r}.")
     return None if spelled == "cpu" else spelled
 
 
 def parse_tolerance(option: str, given: float) -> float:
     if 0 <= given < math.inf:
         return given
-    raise Error(f"{option} takes a number of zero or more, such as 1e-5, not {given!r}.")
+    raise UsageError(f"{option} takes a number of zero or more, such as 1e-5, not {given!r}.")
 
 
 def parse_texts(option: str, given: Texts) -> tuple[str, ...]:
@@ -92,7 +95,7 @@ def parse_pairs(option: str, given: Pairs) -> list[tuple[str, str]]:
     pairs = [text.partition("=") for text in parse_texts(option, given)]
     for key, sign, _ in pairs:
         if not sign:
-            raise Error(f"{option} takes two things with = between them, not {key!r}.")
+            raise UsageError(f"{option} takes two things with = between them, not {key!r}.")
     return [(key, value) for key, _, value in pairs]
 
 
@@ -100,7 +103,7 @@ def parse_renamings(option: str, given: Pairs) -> list[tuple[str, str]]:
     renamings = parse_pairs(option, given)
     for old, new in renamings:
         if new.count("*") > old.count("*"):
-            raise Error(f"{option} has more * in {new!r} than in {old!r}. Take one out.")
+            raise UsageError(f"{option} has more * in {new!r} than in {old!r}. Take one out.")
     return renamings
 
 
@@ -120,7 +123,7 @@ def parse_sides(option: str, given: int | str | Iterable[int]) -> tuple[int, int
     """From 224, or from a height and a width as 224x320."""
     sides = _items(given, "[xX\N{MULTIPLICATION SIGN}]")
     if len(sides) not in (1, 2) or not all(str(side).strip().isdecimal() for side in sides):
-        raise Error(
+        raise UsageError(
             f"{option} takes one number, or a height and a width as 224x320, not {given!r}."
         )
     height, width = (parse_count(option, side, _LONGEST_SIDE) for side in (sides[0], sides[-1]))
@@ -133,7 +136,7 @@ def parse_division(option: str, given: int | str | Iterable[int]) -> Division:
         return parse_count(f"{option} auto:", stages[1], _MOST_STAGES)
     counts = _items(given, ",")
     if not (0 < len(counts) <= _MOST_STAGES and all(str(n).strip().isdecimal() for n in counts)):
-        raise Error(
+        raise UsageError(
             f"{option} takes the blocks of up to {_MOST_STAGES} stages as 3,3,3,3, or a number "
             f"of stages as auto:4, not {given!r}."
         )
@@ -150,7 +153,7 @@ def parse_settings(dialect: Dialect, given: Mapping[str, str]) -> dict[str, Any]
     """The values of --set, checked against those that the target's file declares."""
     declared = dialect.settings
     if given and not declared:
-        raise Error(f"The {dialect.name} dialect has no settings. Leave --set out.")
+        raise UsageError(f"The {dialect.name} dialect has no settings. Leave --set out.")
     values = {name: each["default"] for name, each in declared.items() if "default" in each}
     for spelled, text in given.items():
         name = choose(f"setting of {dialect.name}", spelled, declared)
@@ -165,7 +168,7 @@ def _setting(name: str, declaration: Document, text: str) -> str | int | float:
     if kind == "text":
         if re.fullmatch(r"[\w./-]{0,200}", text):
             return text
-        raise Error(f"--set {name} takes letters, digits and . _ / -, not {text!r}.")
+        raise UsageError(f"--set {name} takes letters, digits and . _ / -, not {text!r}.")
     if kind == "count":
         return parse_count(f"--set {name}", text, _LARGEST_COUNT)
     try:
@@ -173,7 +176,7 @@ def _setting(name: str, declaration: Document, text: str) -> str | int | float:
             return number
     except ValueError:
         pass
-    raise Error(f"--set {name} takes a number above zero, not {text!r}.")
+    raise UsageError(f"--set {name} takes a number above zero, not {text!r}.")
 
 
 @dataclass(frozen=True)
@@ -206,7 +209,7 @@ _SIDES = Value(parse_sides, (int, str, list))
 _GLOBS = Value(parse_texts, (str, list), is_repeatable=True)
 _PAIRS = Value(parse_pairs, (str, list, dict), is_repeatable=True)
 _RECIPE = Value(lambda flag, given: with_recipe(parse_path("recipe", given)), is_path=True)
-_LIKE = Value(lambda flag, given: parse_location(f"checkpoint of {flag}", given), is_path=True)
+_LOCATION = Value(lambda flag, given: parse_location(f"path of {flag}", given), is_path=True)
 
 
 @dataclass(frozen=True)
@@ -242,6 +245,10 @@ class TensorOptions:
         _one_of(_DTYPES), "TYPE", "Cast floats to float32, float16 or bfloat16."
     )
     key: str | None = _option(_TEXT, "PATH", "Which weights of a training checkpoint; . for all.")
+    config: Location | None = _option(
+        _LOCATION, "PATH", "The config, tokenizer and preprocessing that the source lacks."
+    )
+    part: str | None = _option(_word(*PARTS), "NAME", "Take one part as a whole model.")
     recipe: Catalogue | None = _option(_RECIPE, "FILE", "A dialect file of your own.")
     rename: Sequence[tuple[str, str]] = _option(
         replace(_PAIRS, parse=parse_renamings),
@@ -251,11 +258,10 @@ class TensorOptions:
     )
     only: Sequence[str] = _option(_GLOBS, "GLOB", "Take only these tensors.", default=())
     drop: Sequence[str] = _option(_GLOBS, "GLOB", "Leave these tensors out.", default=())
-    unmapped: str = _option(
+    unmapped: str | None = _option(
         _word("error", "keep", "drop"),
         "error|keep|drop",
-        "For tensors without a rule.",
-        default="error",
+        "For tensors without a rule. By default, error.",
     )
     heads: Mapping[str, int] = _option(
         Value(parse_heads, (int, str, dict)),
@@ -269,18 +275,20 @@ class TensorOptions:
         _word(*METHODS), "METHOD", "By default the target's own method.", needs="image_size"
     )
     frames: int | None = _option(_count(LONGEST_AXIS), "N", "Resize or generate temporal weights.")
-    inflate: str = _option(
+    inflate: str | None = _option(
         _one_of(_INFLATIONS),
         "METHOD",
         "For more frames: bilinear (default), nearest, zeros.",
         needs="frames",
-        default="bilinear",
     )
     global_pool: bool = _option(
         _SWITCH, "", "For a model that averages its patch tokens.", needs="target", default=False
     )
     set: Mapping[str, Any] = _option(
         _PAIRS, "KEY=VALUE", "A setting that `targets` lists.", needs="target", default={}
+    )
+    strict: bool = _option(
+        _SWITCH, "", "Stop at a warning, before any byte is written.", default=False
     )
 
     @property
@@ -317,7 +325,7 @@ class Options(OutputOptions):
         "Where casts and transposes run.",
     )
     like: Location | None = _option(
-        _LIKE, "CHECKPOINT", "The output must have these names and shapes."
+        _LOCATION, "CHECKPOINT", "The output must have these names and shapes."
     )
     dry_run: bool = _option(_SWITCH, "", "Show the plan, and write nothing.", default=False)
     overwrite: bool = _option(_SWITCH, "", "Replace an older output.", default=False)
@@ -349,7 +357,7 @@ def parse_options(keywords: Mapping[str, Any], group: type[TensorOptions] = Opti
             continue
         if option.needs and keywords.get(option.needs) is None and given:
             needed = OPTIONS[option.needs].flag
-            raise Error(f"{option.flag} needs {needed}. Add that, or leave it out.")
+            raise UsageError(f"{option.flag} needs {needed}. Add that, or leave it out.")
         values[name] = option.value.parse(option.flag, given)
 
     # A dialect's name may be the recipe's, and its settings are its own.

@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from streamvit.checkpoint import folders
-from streamvit.checkpoint.source import Source
-from streamvit.dialects.config import Config
+from streamvit.checkpoint import folders, side_files
 from streamvit.dialects.fit import Fit
 from streamvit.engine.plan import Plan
 from streamvit.engine.publish import Older
-from streamvit.errors import Error, explaining, listing
+from streamvit.errors import Error, UsageError, explaining, listing
 from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, folder_format, format_by_suffix
 from streamvit.jobs.options import OutputOptions, parse_path
 from streamvit.ledger import Ledger
-from streamvit.models.pipeline import partition
+from streamvit.models import pipeline
 from streamvit.tensor import Tensor
 
-_DEFAULT_SHARD_SIZE = 5 * 10**9
-_DEVICE_MAP = "device_map.json"
+DEFAULT_SHARD_SIZE = 5 * 10**9
+DEVICE_MAP = "device_map.json"
+
+# For the libraries that load one file, and no shards.
+_LOADED_SUFFIXES = {"safetensors": ".safetensors", "torch": ".bin"}
+_TORCH_STEMS = {"model": "pytorch_model", "open_clip_model": "open_clip_pytorch_model"}
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,11 @@ class OutputFiles:
 def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Output:
     path, chosen = parse_path("output", given), options.format
     if options.pipeline and options.max_shard_size:
-        raise Error("--pipeline makes one shard for each stage. Leave --max-shard-size out.")
+        raise UsageError("--pipeline makes one shard for each stage. Leave --max-shard-size out.")
     sharding = "--pipeline" if options.pipeline else options.max_shard_size and "--max-shard-size"
     if isinstance(chosen, FolderFormat):
         if sharding or chosen.writer is None:
-            raise Error(f"{chosen.name} has no shards. Leave {sharding} out.")
+            raise UsageError(f"{chosen.name} has no shards. Leave {sharding} out.")
         _check_folder(path, chosen)
         return Output(path, chosen, chosen.writer)
 
@@ -66,12 +68,12 @@ def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Outp
 
     chosen = chosen or format_by_suffix(path)
     if chosen is None:
-        raise Error(
+        raise UsageError(
             f"The suffix of {path} names no format ({', '.join(SUFFIXES)}). Choose one with "
             "--format, or end the name with a slash for a folder of shards."
         )
     if sharding:
-        raise Error(
+        raise UsageError(
             f"{sharding} is for folders, and {path} is one file. For shards, write to "
             f"{path.with_suffix('')}/ with --format {chosen.name}."
         )
@@ -85,25 +87,15 @@ def _check_folder(path: Path, format: Format) -> None:
         if found and not (found is format and found.writer and found.writer.older(path)):
             raise Error(
                 f"{path} holds a checkpoint ({found.name}) that the output would mix with, and "
-                "not replace. Choose another output."
+                "not replace. Choose another output.",
+                kind="exists",
             )
-
-
-def config_files(
-    config: Config | None, source: Source, options: OutputOptions, ledger: Ledger
-) -> Files:
-    """config.json, and the source's side files, which come along only with it."""
-    if not config:
-        return {}
-    copies = folders.side_files(source.folder) if source.folder else {}
-    if options.image_size and (stale := [name for name in copies if "processor" in name]):
-        ledger.note(f"The source's image size is still in {listing(stale)}. Change it there.")
-    return {"config.json": folders.json_file(config), **copies}
 
 
 def lay_out(
     tensors: Sequence[Tensor],
     beside: Files,
+    weights_stem: str | None,
     output: Output,
     fit: Fit | None,
     options: OutputOptions,
@@ -130,30 +122,59 @@ def lay_out(
     if not output.has_shards:
         return OutputFiles({}, {name: writer.lay_out(tensors)}, None)
 
-    if options.pipeline and fit:
-        division = partition(tensors, fit.model, fit.block_of, options.pipeline)
+    if options.pipeline:
+        find_block, depth = (
+            (fit.block_of, pipeline.depth_of(fit.model))
+            if fit
+            else pipeline.numbered_blocks(tensors)
+        )
+        division = pipeline.partition(tensors, find_block, depth, options.pipeline)
         shards = division.stages
-        beside = {**beside, _DEVICE_MAP: folders.json_file(division.device_map())}
+        beside = {**beside, DEVICE_MAP: folders.json_file(division.device_map())}
         ledger.note(f"The stages have {', '.join(map(str, division.blocks))} blocks.")
+    elif weights_stem and not options.max_shard_size:
+        shards = [tensors]
     else:
-        shards = folders.shards_by_size(tensors, options.max_shard_size or _DEFAULT_SHARD_SIZE)
+        shards = folders.shards_by_size(tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
+
+    weights = folders.lay_out_shards(writer, shards)
+    if weights_stem and len(shards) == 1 and (suffix := _LOADED_SUFFIXES.get(writer.name)):
+        stem = _TORCH_STEMS.get(weights_stem, weights_stem) if suffix == ".bin" else weights_stem
+        weights = {stem + suffix: next(iter(weights.values()))}
+    elif weights_stem:
+        ledger.warn(
+            "The library of this config loads its weights from one safetensors or torch file, so "
+            "not from this folder. For that, leave --format, --max-shard-size and --pipeline out."
+        )
     # A device map of other shards would be wrong for these.
-    older = partial(_older, writer, sorted({*beside, _DEVICE_MAP}))
-    return OutputFiles(beside, folders.lay_out_shards(writer, shards), older)
+    written = {Path(name).parts[0] for name in (*beside, *weights, DEVICE_MAP)}
+    return OutputFiles(beside, weights, partial(_older, writer, sorted(written)))
 
 
-def _older(format: FileFormat, beside: Sequence[str], folder: Path) -> list[Path]:
-    paths = (folder / name for name in beside)
+def _older(format: FileFormat, written: Sequence[str], folder: Path) -> list[Path]:
+    paths = (folder / name for name in written)
     others = [path for path in paths if path.is_file() or path.is_symlink()]
-    return [*folders.older_shards(format, folder), *others]
+    return list(dict.fromkeys([*folders.older_checkpoint(format, folder), *others]))
 
 
 def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> None:
     """On the files themselves, and on what else lies in their folder."""
     if isinstance(output.format, FileFormat):
         ledger.note(*output.format.advise(max(file.size for file in plan)))
-    if older and output.path.is_dir():
-        # A dry run still finds those that would be replaced.
-        known = {*(file.name for file in plan), *(path.name for path in older(output.path))}
-        if others := folders.other_weights(output.path, known):
-            ledger.note(f"{output.path} also holds {listing(others)}, which a loader may prefer.")
+    if not (older and os.path.isdir(output.path)):
+        return
+    with explaining(f"write {output.path}"):
+        planned = {Path(file.name).parts[0] for file in plan}
+        leaving = {path.name for path in older(output.path)} - planned
+        names = {path.name for path in output.path.iterdir()} - planned - leaving
+        others = folders.other_weights(output.path, planned | leaving)
+    if stale := listing(sorted(filter(side_files.role_of, leaving)), most=20):
+        ledger.note(f"The older checkpoint in {output.path} is removed with its {stale}.")
+    if others:
+        ledger.warn(f"{output.path} also holds {listing(others)}, which a loader may prefer.")
+    foreign = (name for name in names if side_files.role_of(name) not in (None, "licence"))
+    if output.has_shards and (foreign_files := listing(sorted(foreign))):
+        ledger.warn(
+            f"{output.path} holds {foreign_files}, which this conversion does not write and a "
+            "loader will take. Move that to a folder of its own, and name it with --config."
+        )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from streamvit.checkpoint.source import Source, open_source
@@ -10,7 +10,7 @@ from streamvit.dialects.table import Table
 from streamvit.engine.budget import MemoryUse
 from streamvit.engine.plan import Plan
 from streamvit.engine.publish import Destination
-from streamvit.errors import Error, listing
+from streamvit.errors import UsageError, listing
 from streamvit.io.remote.paths import Location
 from streamvit.jobs.options import Options
 from streamvit.jobs.output import Output, OutputFiles
@@ -70,7 +70,7 @@ class ShapeCheck:
     def insist(self, pattern: object) -> None:
         faults = {"lack": self.missing, "add": self.extra, "differ in the shape of": self.misshapen}
         if found := [f"{fault} {listing(names)}" for fault, names in faults.items() if names]:
-            raise Error(
+            raise UsageError(
                 f"Beside {pattern}, the output would {', and '.join(found)}. Add --dry-run to list "
                 "them all, and check --target, --image-size and the other options."
             )
@@ -120,6 +120,8 @@ class Report:
     seconds: float
     peak_memory: int
     notes: Sequence[str]
+    warnings: Sequence[str] = ()
+    side_files: Mapping[str, str] = field(default_factory=dict)
     bytes_resumed: int = 0
     like: ShapeCheck | None = None
     plan: Trace | None = None  # Only of a dry run.
@@ -147,11 +149,13 @@ def report_of(conversion: Conversion, like: ShapeCheck | None, resumed: int, pea
         generated=ledger.generated,
         changed=ledger.changed,
         dropped=ledger.not_written,
-        kept_unmapped=ledger.kept,
+        kept_unmapped=ledger.kept_unmapped,
         bytes_written=sum(file.size for file in conversion.plan),
         seconds=round(time.monotonic() - conversion.started, 3),
         peak_memory=peak,
         notes=ledger.notes,
+        warnings=ledger.warnings,
+        side_files=ledger.side_files,
         bytes_resumed=resumed,
         like=like,
         plan=_trace(conversion) if options.dry_run else None,

@@ -1,95 +1,170 @@
-"""What the headers decide before any stage runs, and the config and advice that follow from it."""
+"""What the headers decide before any stage runs: which model it is, and how it will be written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from streamvit.checkpoint import side_files
 from streamvit.checkpoint.source import Source
-from streamvit.dialects import config
-from streamvit.dialects.catalogue import tables_of
-from streamvit.dialects.config import Config
-from streamvit.dialects.detect import Hints, detect, wrappers_of
+from streamvit.dialects import parts, settings
+from streamvit.dialects.catalogue import built_in, tables_of
+from streamvit.dialects.configs import Documents, preprocessing, registry
+from streamvit.dialects.detect import Hints, detect, naming_the_model, recognise, wrappers_of
 from streamvit.dialects.fit import Fit, fit_target
-from streamvit.dialects.table import advice, differences
-from streamvit.errors import Error
-from streamvit.jobs.options import Options
+from streamvit.dialects.read import Detected
+from streamvit.dialects.table import Table
+from streamvit.errors import ConfigError, DamagedError, Error, UsageError, listing
+from streamvit.jobs.options import Options, parse_settings
 from streamvit.ledger import Ledger
 from streamvit.models import positions
-from streamvit.models.model import Model
 from streamvit.tensor import Tensor
+
+
+def documents_of(source: Source, ledger: Ledger) -> Documents:
+    side, processors = source.side_files, {}
+    for name in {preprocessing.PREPROCESSOR, preprocessing.PROCESSOR} & side.entries.keys():
+        try:
+            processors[name] = side_files.read(side.entries[name])
+        except DamagedError as error:
+            ledger.warn(f"The source's preprocessing is not known. {error}")
+    path, offered = side.config_path, side.supplied_config
+    if offered and offered != path and side_files.read(offered) != side.config:
+        ledger.warn(
+            f"Took the source's own {path}, and not the one of --config, which differs. For that "
+            f"one, give --config {offered}."
+        )
+    return Documents(path.name if path else "config.json", side.config, processors)
+
+
+def with_part(
+    tensors: Sequence[Tensor], source: Source, options: Options, ledger: Ledger
+) -> tuple[list[Tensor], Options]:
+    """The part's tensors, and the options with the source's dialect for a target that they lack."""
+    with naming_the_model(documents_of(source, ledger), "--part"):
+        tables, prefix = recognise([tensor.name for tensor in tensors], _tables(options))
+        chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
+    # The part alone may fit other dialects too, which say less of it.
+    own = replace(options.catalogue[tables[0].dialect], tables=tables)
+    if options.target is None:
+        target = options.catalogue[own.name if own.is_target else "hf"]
+        options = replace(options, target=target, set=parse_settings(target, {}))
+    return chosen, replace(options, source_dialect=own)
 
 
 def survey(
     tensors: Sequence[Tensor], source: Source, options: Options, ledger: Ledger
 ) -> Fit | None:
-    """Which model it is, and how it will be written. None where no option depends on that."""
+    """None where no option depends on what the model is."""
     target = options.target
     if not (target or options.image_size or options.pipeline):
         if options.recipe or options.source_dialect or options.grid:
-            raise Error(
+            raise UsageError(
                 "--recipe, --source and --grid say how to read a model, and without --target the "
                 "names stay as they are. Add a --target, which may be the recipe's own name."
             )
+        ledger.warn(*_idle(options, None))
         return None
 
-    given = options.source_dialect
-    hints = Hints(
-        source.config,
-        options.heads,
-        options.grid,
-        allow_unmapped=options.unmapped != "error" or not target,
-        allow_absent_parts=bool(options.only or options.drop),
-    )
-    found = detect(tensors, given.tables if given else tables_of(options.catalogue), hints)
-    if target:
-        flags = {"frames": options.frames, "global_pool": options.global_pool}
-        settings = {**options.set, **{name: value for name, value in flags.items() if value}}
-        fit = fit_target(found, target, settings, options.catalogue)
-        if wrappers := wrappers_of(found):
-            ledger.note(f"Took {wrappers} off the source's names.")
-    else:
-        fit = Fit(found, found.table, found.model, keeps_names=True)
+    documents = documents_of(source, ledger)
+    try:
+        found = detect(tensors, _tables(options), _hints(documents, options))
+    except Error as error:
+        if target or options.image_size or error.kind == "usage":
+            raise
+        return None  # Stages need only the numbers of the blocks.
+    fit = _fit(found, documents, options, ledger) if target else Fit.keeping_names(found)
+    ledger.warn(*found.doubts, *_idle(options, fit))
 
     model, table = fit.model, fit.table
     if options.image_size:
         model = positions.at_image_size(model, options.image_size)
+        if steps := model.of_tower("preprocessing"):
+            resized = replace(steps, size=options.image_size)
+            model = model.knowing({f"{model.family.tower}preprocessing": resized})
     if target:
         model = positions.conformed(model, found.table.positions, table.positions, table.dialect)
     return replace(fit, model=model)
 
 
-def describe(
-    fit: Fit | None, source_config: Config | None, options: Options, ledger: Ledger
-) -> Config | None:
-    """The output's config. What that cannot tell the consumer goes into the ledger's notes.
-
-    `source_config` is None where the output has no place for a config, and may be empty.
-    """
-    if fit is None or fit.keeps_names:
-        # With the names unchanged, the source's config still holds.
-        if not source_config or options.only or options.drop or options.rename:
-            return None
-        if fit:
-            source_config = config.updated(source_config, fit.model, fit.table, fit.source.model)
-        return config.in_dtype(source_config, options.dtype)
-
-    model, table, written = fit.model, fit.table, None
-    if source_config is not None and table.config:
-        if model.family is fit.source.model.family and config.is_for(source_config, model, table):
-            written = config.updated(source_config, model, table, fit.source.model)
-        elif gap := next(config.gaps(model, table), None):
-            ledger.note(_without_config(model, gap))
-        else:
-            written = config.new_config(model, table)
-            model = model.knowing({f"{scope}new_config": True for scope in model.family.scopes})
-    ledger.note(*advice(model, table), *differences(model, table, configured=written is not None))
-    target, dtype = options.target, options.output_dtype
-    if target and target.dtype not in (None, dtype):
-        ledger.note(f"{target.name} expects {target.dtype}, and --dtype made it {dtype}.")
-    return written and config.in_dtype(written, options.dtype)
+def _tables(options: Options) -> Sequence[Table]:
+    given = options.source_dialect
+    return given.tables if given else tables_of(options.catalogue)
 
 
-def _without_config(model: Model, gap: str) -> str:
-    # A language model's config has more that the weights do not show, so users bring their own.
-    if "llama" in (model.family.name, *model.family.parts.values()):
-        return f"No config.json was written, so add the model's own. A new one needs {gap}"
-    raise Error(f"The folder's config.json needs {gap}")
+def _hints(documents: Documents, options: Options) -> Hints:
+    return Hints(
+        documents,
+        options.heads,
+        options.grid,
+        allow_unmapped=options.unmapped in ("keep", "drop") or not options.target,
+        allow_absent_parts=bool(options.only or options.drop or options.part),
+        is_edited=bool(options.only or options.drop),
+        needed_by="--part" if options.part else "--target" if options.target else "--image-size",
+    )
+
+
+def _fit(found: Detected, documents: Documents, options: Options, ledger: Ledger) -> Fit:
+    assert options.target
+    flags = {"frames": options.frames, "global_pool": options.global_pool}
+    given = {**options.set, **{name: value for name, value in flags.items() if value}}
+    fit = fit_target(found, options.target, given, options.catalogue, whole=bool(options.part))
+    for objection in settings.objections(fit.model, fit.table):
+        if options.target.name in built_in():
+            raise Error(objection)
+        ledger.warn(objection)  # A recipe's consumer may have settings that it does not list.
+    if wrappers := wrappers_of(found):
+        ledger.note(f"Took {wrappers} off the source's names.")
+    ledger.warn(*_losses(fit, documents, options))
+    return fit
+
+
+def _losses(fit: Fit, documents: Documents, options: Options) -> Iterator[str]:
+    found, table = fit.source, fit.table
+    config, lost = registry.in_transformers_form(documents.config)
+    yield from lost
+    form = registry.form_for(table)
+    if found.unknown and form is not registry.form_of(config):
+        yield (
+            f"{documents.name} has {' and '.join(found.unknown)}, which streamvit does not know. "
+            f"The weights are carried as they are, so check that {table.dialect} computes the same."
+        )
+    is_at_home = options.unmapped == "keep" and table.dialect == found.table.dialect
+    if found.unmapped and not is_at_home:
+        names = listing(tensor.name for tensor in found.unmapped)
+        fate = "may pass over" if options.unmapped == "keep" else "does not get"
+        yield f"{table.dialect} {fate} {names}, so the model may compute something else."
+    if form and "head.weight" in fit.dropped:
+        head = found.model.headers["head.weight"].origin
+        yield f"{table.dialect} cannot hold the head, {head!r}, so the output gives no logits."
+    if fit.model.of_tower("labels") and fit.model.classes and not fit.model.labels:
+        yield f"{documents.name} has labels for another number of classes. They are left out."
+
+
+def _idle(options: Options, fit: Fit | None) -> Iterator[str]:
+    """An option that does nothing shows that the user expects another conversion."""
+    if options.heads and (fit is None or fit.keeps_names):
+        yield "--heads does nothing without a --target."
+    if options.unmapped and (fit is None or fit.keeps_names):
+        yield "--unmapped does nothing without a --target."
+    elif options.unmapped in ("keep", "drop") and fit and not fit.source.unmapped:
+        yield "--unmapped does nothing here, since every tensor has a rule."
+    if options.global_pool and fit:
+        tower = fit.source.model.family.tower
+        if f"{tower}norm.weight" not in fit.source.model.headers and not fit.generated:
+            yield "--global-pool does nothing here, since there is no ViT with a final norm."
+
+
+def fit_as_it_is(tensors: Sequence[Tensor], documents: Documents, options: Options) -> Fit | None:
+    """For tensors that keep their names, if they make a whole model. A wrong config is raised."""
+    hints = replace(_hints(documents, options), keep_padding=True)
+    try:
+        found = detect(tensors, tables_of(options.catalogue), hints)
+    except ConfigError:
+        raise
+    except Error:
+        return None
+    with suppress(Error):
+        fit = fit_target(found, options.catalogue[found.table.dialect], {}, options.catalogue)
+        changes = (found.prefix, found.unmapped, fit.part, fit.dropped, fit.generated)
+        return None if any(changes) else fit
+    return None

@@ -42,7 +42,8 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     )
     tensors_agree = comparison.same and not comparison.dtypes
     faults = [*comparison.faults, *_file_faults(conversion, written, tensors_agree)]
-    return replace(comparison, same=tensors_agree and not faults, faults=faults)
+    warnings = conversion.ledger.warnings
+    return replace(comparison, same=tensors_agree and not faults, faults=faults, warnings=warnings)
 
 
 def _open_output(conversion: Conversion) -> Source:

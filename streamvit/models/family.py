@@ -10,7 +10,7 @@ from typing import Any
 
 from streamvit.models.patterns import expand
 
-FAMILIES = ("vit", "clip", "llama", "llava")  # The others are only parts of these.
+FAMILIES = ("vit", "clip", "llama", "llava", "text")  # The others are only parts of these.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,23 +1,30 @@
 """Fit a video model's temporal and prompt embeddings to another number of frames."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
-from streamvit.errors import Error
+from streamvit.errors import UsageError
 from streamvit.models.model import Model
 from streamvit.tensor import Tensor, computed
 from streamvit.tensor.arrays import Array, Joined
-from streamvit.tensor.dtypes import CASTABLE
+from streamvit.tensor.dtypes import CASTABLE, DType
 
 INFLATIONS = ("bilinear", "nearest", "zeros")
 
+# TimeSformer's authors, and transformers after them, take the nearest frame both up and down.
+_OF_THE_AUTHORS = ("time_embed", "time_embeddings")
+_OF_LAVILA = ("temporal_embed", "prompt_embed")
 
-def _has_frames(tensor: Tensor) -> bool:
-    return tensor.name.rpartition(".")[2] in ("temporal_embed", "prompt_embed")
+
+def _has_frames(tensor: Tensor, names: Container[str] = _OF_LAVILA + _OF_THE_AUTHORS) -> bool:
+    return tensor.name.rpartition(".")[2] in names
 
 
-def resize(tensors: Iterable[Tensor], frames: int | None, inflation: str) -> Iterator[Tensor]:
+def resize(
+    tensors: Iterable[Tensor], frames: int | None, inflation: str | None, dtype: DType | None
+) -> Iterator[Tensor]:
+    """`dtype` is what a later stage will cast to."""
     for tensor in tensors:
-        yield _fit(tensor, frames, inflation) if frames and _has_frames(tensor) else tensor
+        yield _fit(tensor, frames, inflation, dtype) if frames and _has_frames(tensor) else tensor
 
 
 def check_applied(
@@ -31,19 +38,19 @@ def check_applied(
         is_met = is_met or _has_frames(tensor)
         yield tensor
     if not is_met:
-        raise Error(
-            "--frames finds no temporal_embed or prompt_embed to resize. To generate the temporal "
-            "weights, add --target timesformer."
+        raise UsageError(
+            "--frames finds no temporal_embed, prompt_embed or time_embed to resize. To generate "
+            "the temporal weights, add --target timesformer."
         )
 
 
-def _fit(tensor: Tensor, frames: int, inflation: str) -> Tensor:
+def _fit(tensor: Tensor, frames: int, inflation: str | None, dtype: DType | None) -> Tensor:
     if not (
         len(tensor.shape) == 3
         and 0 < tensor.shape[1] <= computed.LONGEST_AXIS
         and tensor.dtype in CASTABLE
     ):
-        raise Error(
+        raise UsageError(
             f"{tensor.name!r} is {tensor.dtype} {list(tensor.shape)}, where --frames expects "
             f"floats of [1, frames, width], with up to {computed.LONGEST_AXIS} frames. "
             "Leave it out."
@@ -51,13 +58,17 @@ def _fit(tensor: Tensor, frames: int, inflation: str) -> Tensor:
     before = tensor.shape[1]
     if before == frames:
         return tensor
+    if inflation is None and _has_frames(tensor, _OF_THE_AUTHORS):
+        array = _inflate(tensor, frames, "nearest", dtype)
+        return tensor.altered(array, f"resized from {before} frames to {frames}, by nearest")
+    inflation = inflation or "bilinear"
     if before > frames:
         return tensor.altered(tensor[:, :frames].array, f"cut from {before} frames to {frames}")
-    array = _inflate(tensor, frames, inflation)
+    array = _inflate(tensor, frames, inflation, dtype)
     return tensor.altered(array, f"inflated from {before} frames to {frames}, by {inflation}")
 
 
-def _inflate(tensor: Tensor, frames: int, inflation: str) -> Array:
+def _inflate(tensor: Tensor, frames: int, inflation: str, dtype: DType | None) -> Array:
     count, before, width = tensor.shape
     if inflation == "zeros":
         zeros = computed.filled(0, tensor.dtype, (count, frames - before, width))
@@ -66,4 +77,6 @@ def _inflate(tensor: Tensor, frames: int, inflation: str) -> Array:
         chosen = computed.nearest_indices(before, frames)
         return Joined(tuple(tensor[:, frame : frame + 1].array for frame in chosen), axis=1)
     taps = computed.METHODS["bilinear"](before, frames)
-    return computed.resampled(tensor.array, computed.unchanged(count), taps)
+    return computed.resampled(
+        computed.unrounded(tensor.array, dtype), computed.unchanged(count), taps
+    )

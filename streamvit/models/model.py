@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Collection, Container, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Self
 
-from streamvit.errors import Error
+from streamvit.errors import ConfigError, DamagedError, Error, UsageError
 from streamvit.models.family import Family, Slot, family_of
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
@@ -43,11 +43,14 @@ class Model:
     headers: Mapping[str, Header]  # By canonical name, in the source's order.
     facts: Facts
     absent: tuple[str, ...] = ()  # The prefixes of the parts that the user left out.
+    # The facts that nothing states, each with the dialect whose usual value it has.
+    guesses: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def truths(self) -> set[str]:
         """What a condition may ask for: a tensor, a known fact, or a fact with its value."""
-        values = (f"{fact}={value}" for fact, value in self.facts.items())
+        plain = (each for each in self.facts.items() if isinstance(each[1], str | int | float))
+        values = (f"{fact}={value}" for fact, value in plain)
         return {*self.headers, *self.facts, *values}
 
     @cached_property
@@ -55,6 +58,28 @@ class Model:
         floats = (header for header in self.headers.values() if header.dtype in CASTABLE)
         largest = max(floats, key=lambda header: prod(header.shape), default=None)
         return largest.dtype if largest else DType.FLOAT32
+
+    @cached_property
+    def scopes(self) -> set[str]:
+        """Of the whole, and of the parts that it has tensors of."""
+        return {"", *(header.slot.scope for header in self.headers.values())}
+
+    @property
+    def classes(self) -> int:
+        heads = (self.headers.get(name) for name in ("head.weight", "joined_head.weight"))
+        return next((head.shape[0] for head in heads if head), 0)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the classes, if they are known for this head."""
+        labels: tuple[str, ...] = self.facts.get("labels", ())
+        return labels if len(labels) == self.classes else ()
+
+    def implied_pooling(self, scope: str) -> str:
+        """How a model with these tensors usually makes one vector of its tokens."""
+        signs = {"pool.latent": "map", "pool_norm.weight": "avg", "class_token": "token"}
+        signs |= {"embedding": "argmax"}
+        return next((each for name, each in signs.items() if scope + name in self.headers), "avg")
 
     def depth(self, scope: str) -> int:
         return int(self.facts.get(f"{scope}depth", 1))
@@ -64,7 +89,13 @@ class Model:
         return self.facts.get(f"{self.family.tower}{fact}")
 
     def knowing(self, facts: Facts) -> "Model":
-        return replace(self, facts={**self.facts, **facts})
+        guesses = {fact: each for fact, each in self.guesses.items() if fact not in facts}
+        return replace(self, facts={**self.facts, **facts}, guesses=guesses)
+
+    def knowing_everywhere(self, facts: Facts) -> "Model":
+        """These hold for each of its parts."""
+        scopes = self.family.scopes
+        return self.knowing({each + fact: facts[fact] for each in scopes for fact in facts})
 
     def holding(self, headers: Mapping[str, Header]) -> "Model":
         return replace(self, headers={**self.headers, **headers})
@@ -80,7 +111,7 @@ class Model:
             name: replace(header, slot=family.slots[header.slot.name.removeprefix(prefix)])
             for name, header in within(prefix, self.headers).items()
         }
-        return Model(family, headers, within(prefix, self.facts))
+        return Model(family, headers, within(prefix, self.facts), (), within(prefix, self.guesses))
 
 
 def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,6 +120,12 @@ def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in values.items()
         if name.startswith(prefix)
     }
+
+
+def split_fact(fact: str) -> tuple[str, str]:
+    """Into the prefix of its part, and its own name."""
+    name = fact.rpartition(".")[2]
+    return fact.removesuffix(name), name
 
 
 class Geometry:
@@ -105,17 +142,20 @@ class Geometry:
         if is_count and isinstance(value, float) and value.is_integer():
             value = int(value)
         if is_count and not (type(value) is int and value > 0):
-            raise Error(
+            raise _error_class(witness)(
                 f"The model's {fact} is {value!r} according to {witness}, and must be a whole "
                 "number above zero. Check that it belongs to this model."
             )
         known = self._facts.setdefault(fact, value)
         first_witness = self._witnesses.setdefault(fact, witness)
         if known is not value and known != value:
-            raise Error(
+            raise _error_class(first_witness, witness)(
                 f"The model's {fact} is {known!r} according to {first_witness}, but {value!r} "
                 f"according to {witness}. Check that they belong to one model."
             )
+
+    def get(self, fact: str) -> Any:
+        return self._facts.get(fact)
 
     def measure(self, header: Header, padded_axis: int | None = None) -> None:
         """Learn from a canonical tensor, but for an axis that may still have its padding."""
@@ -140,7 +180,10 @@ class Geometry:
         facts = {**self._defaults, **self._facts}
         for scope in self._family.scopes:
             derived = _derived(within(scope, facts), f"{scope}block.0.gate.weight" in names)
-            facts |= {scope + fact: value for fact, value in derived}
+            for fact, value in derived:
+                if self.get(scope + fact) not in (None, [value, value]):
+                    self.learn(scope + fact, value, "its tensors")
+                facts[scope + fact] = value
         return facts
 
     def _divide_into_heads(self, scope: str) -> None:
@@ -150,13 +193,21 @@ class Geometry:
             witness = self._witnesses.get(f"{scope}heads", "its dialect")
             self.learn(f"{scope}heads", facts["heads"], witness)
             if width % facts["heads"]:
-                raise Error(
+                raise _error_class(witness)(
                     f"The model's {scope}width of {width} does not divide into {facts['heads']} "
                     f"heads, as {witness} has it. Check the number."
                 )
             self.learn(f"{scope}head_width", width // facts["heads"], witness)
         elif _divides(facts.get("head_width"), width):
             self._facts[f"{scope}heads"] = facts.get("query_width", width) // facts["head_width"]
+
+
+def _error_class(*witnesses: str) -> type[Error]:
+    """Whose fault it is, where these disagree."""
+    if any(each.startswith("--") for each in witnesses):
+        return UsageError
+    is_of_tensors = (each.startswith(("the shape of", "its ")) for each in witnesses)
+    return DamagedError if all(is_of_tensors) else ConfigError
 
 
 def _divides(part: object, whole: object) -> bool:
@@ -169,6 +220,10 @@ def _derived(facts: Mapping[str, Any], is_gated: bool) -> Iterator[tuple[str, An
         yield "patch_size", square_or_pair(facts["patch_height"], facts["patch_width"])
     if _divides(facts.get("head_width"), facts.get("key_width")):
         yield "key_heads", facts["key_width"] // facts["head_width"]
+    if _divides(2, facts.get("head_width")):
+        yield "half_head", facts["head_width"] // 2
+    if facts.get("query_width") not in (None, facts.get("width")):
+        yield "own_head_width", True
     width, mlp_width = facts.get("width"), facts.get("mlp_width")
     if isinstance(width, int) and isinstance(mlp_width, int):
         ratio = (mlp_width * 3 // 2 if is_gated else mlp_width) // width

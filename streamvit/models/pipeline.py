@@ -2,12 +2,12 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from streamvit.errors import Error
+from streamvit.errors import UsageError
 from streamvit.models.model import Model
 from streamvit.tensor import Tensor
 
@@ -15,6 +15,13 @@ from streamvit.tensor import Tensor
 BlockOf = Callable[[str], int | None]
 # The blocks of each stage, or the number of stages to balance.
 Division = tuple[int, ...] | int
+
+_NUMBERED = re.compile(r"(|.*?[./_])([0-9]{1,6})[./]")
+# What usually comes before the blocks of a model that has no rules.
+_EARLY = re.compile(
+    r"(?i)embed|vis(ion|ual)|image|audio|patch|projector|connector|merger|stem|shared"
+    r"|\b(wte|wpe|cls\w*token|encoder\.block)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -33,20 +40,17 @@ class Partition:
 
 
 def partition(
-    tensors: Sequence[Tensor], model: Model, find_block: BlockOf, division: Division
+    tensors: Sequence[Tensor], find_block: BlockOf, depth: int, division: Division
 ) -> Partition:
     """What comes before the blocks goes with the first of them, and the rest with the last."""
-    stack = model.family.stack
-    if not any(name.startswith(f"{stack}block.") for name in model.headers):
-        raise Error(f"This {model.family} has none of its {stack}blocks. Leave --pipeline out.")
-    depth = model.depth(stack)
     found = {tensor.name: find_block(tensor.name) for tensor in tensors}
     block_of = {name: block for name, block in found.items() if block is not None}
-    # A tensor without a rule stays with the nearest module that has one.
+    # A tensor without a rule stays with the nearest block that has one, or else its name decides.
     spread = _spread(block_of)
     for name in found.keys() - block_of.keys():
-        nearest = next((each for each in reversed(list(_modules(name))) if each in spread), None)
-        block_of[name] = depth - 1 if nearest is None else min(spread[nearest])
+        nearest = next((each for each in reversed(list(_modules(name))) if each in spread), "")
+        places = spread.get(nearest, ())
+        block_of[name] = min(places) if len(places) == 1 else 0 if _is_early(name) else depth - 1
 
     sizes = [0] * depth
     for tensor in tensors:
@@ -59,17 +63,51 @@ def partition(
     return Partition(stages, blocks)
 
 
+def depth_of(model: Model) -> int:
+    stack = model.family.stack
+    if not any(name.startswith(f"{stack}block.") for name in model.headers):
+        raise UsageError(
+            f"This {model.family} has none of its {stack}blocks. Leave --pipeline out."
+        )
+    return model.depth(stack)
+
+
+def numbered_blocks(tensors: Sequence[Tensor]) -> tuple[BlockOf, int]:
+    """For a model without rules: its main series of numbered modules, and how long that is."""
+    sizes, numbers = Counter[str](), defaultdict(set)
+    for tensor in tensors:
+        if found := _NUMBERED.match(tensor.name):
+            sizes[found[1]] += tensor.nbytes
+            numbers[found[1]].add(int(found[2]))
+    if not sizes:
+        raise UsageError("These names have no numbered blocks to divide. Leave --pipeline out.")
+    stack = max(sizes, key=lambda each: (len(numbers[each]) > 1, not _is_early(each), sizes[each]))
+    places = {number: place for place, number in enumerate(sorted(numbers[stack]))}
+
+    def find_block(name: str) -> int | None:
+        found = _NUMBERED.match(name)
+        return places[int(found[2])] if found and found[1] == stack else None
+
+    return find_block, len(places)
+
+
+def _is_early(name: str) -> bool:
+    return _EARLY.search(name) is not None
+
+
 def _blocks(division: Division, sizes: Sequence[int]) -> list[int]:
     depth = len(sizes)
     if isinstance(division, tuple):
         if sum(division) != depth:
-            raise Error(
+            raise UsageError(
                 f"--pipeline adds up to {sum(division)} blocks, and the model has {depth}. "
                 f"Correct it, or use --pipeline auto:{min(len(division), depth)}."
             )
         return list(division)
     if division > depth:
-        raise Error(f"The model has {depth} blocks, too few for {division} stages. Ask for fewer.")
+        raise UsageError(
+            f"The model has {depth} blocks, too few for {division} stages. Ask for fewer."
+        )
     return list(balance(sizes, division))
 
 

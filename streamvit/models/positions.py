@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import isqrt, prod
 
-from streamvit.errors import Error
+from streamvit.errors import Error, UsageError
 from streamvit.models.model import Model, square_or_pair
 from streamvit.tensor import Tensor, computed
 from streamvit.tensor.arrays import Array, Joined
-from streamvit.tensor.dtypes import CASTABLE
+from streamvit.tensor.dtypes import CASTABLE, DType
 
 Pair = tuple[int, int]
 
@@ -33,7 +33,7 @@ def with_grid(model: Model, convention: Positions, given: Pair | None) -> Model:
     """Learn the grid and the number of prefix rows, unless the shapes leave them open."""
     if not _has_positions(model):
         if given:
-            raise Error(f"This {model.family} has no grid of patches. Leave --grid out.")
+            raise UsageError(f"This {model.family} has no grid of patches. Leave --grid out.")
         return model
     tower = model.family.tower
     tokens = model.facts[f"{tower}tokens"]
@@ -45,7 +45,7 @@ def with_grid(model: Model, convention: Positions, given: Pair | None) -> Model:
             [(height, width)] = fitting
             return _on_grid(model, (height, width), tokens - height * width)
     if given:
-        raise Error(
+        raise UsageError(
             f"{model.headers[f'{tower}positions'].origin!r} has {tokens} rows, and not a grid "
             f"of {_show(given)} and {' or '.join(map(str, counts))} more. Check --grid."
         )
@@ -54,19 +54,19 @@ def with_grid(model: Model, convention: Positions, given: Pair | None) -> Model:
 
 def at_image_size(model: Model, image: Pair) -> Model:
     if not _has_positions(model):
-        raise Error(f"This {model.family} has no position embeddings. Leave --image-size out.")
+        raise UsageError(f"This {model.family} has no position embeddings. Leave --image-size out.")
     old = model.of_tower("grid")
     if old is None:
         raise _open_grid_error(model)
     patch = _patch(model)
     new = image[0] // patch[0], image[1] // patch[1]
     if image[0] % patch[0] or image[1] % patch[1]:
-        raise Error(
+        raise UsageError(
             f"An image of {_show(image)} is no whole number of {_show(patch)} patches. Choose "
             f"another --image-size, such as {_show(_pixels(model, (new[0] or 1, new[1] or 1)))}."
         )
     if max(*old, *new) > computed.LONGEST_AXIS:
-        raise Error(
+        raise UsageError(
             f"From {_show(old)} patches to {_show(new)} is past the limit of "
             f"{computed.LONGEST_AXIS} a side. Check --image-size and --grid."
         )
@@ -77,6 +77,22 @@ def at_image_size(model: Model, image: Pair) -> Model:
 
 def resized_names(before: Model, after: Model) -> list[str]:
     return _embeddings(after) if before.of_tower("grid") != after.of_tower("grid") else []
+
+
+def widen(
+    tensors: Iterable[Tensor], before: Model, after: Model, dtype: DType | None
+) -> Iterator[Tensor]:
+    """The stage before the two below, for the tensors that they will do arithmetic on."""
+    names = resized_names(before, after)
+    if (after.of_tower("prefix_rows") or 0) < (before.of_tower("prefix_rows") or 0):
+        names += [*_token_rows(after), f"{after.family.tower}positions"]
+    for tensor in tensors:
+        is_changing = tensor.name in names
+        yield (
+            replace(tensor, array=computed.unrounded(tensor.array, dtype))
+            if is_changing
+            else tensor
+        )
 
 
 def resize(tensors: Iterable[Tensor], before: Model, after: Model, method: str) -> Iterator[Tensor]:
@@ -149,7 +165,7 @@ def _plus(token: Tensor, rows: Tensor) -> Tensor:
 def _resized(tensor: Tensor, old: Pair, new: Pair, method: str) -> Tensor:
     rows, width = tensor.shape[0] - prod(old), tensor.shape[1]
     if rows < 0:
-        raise Error(f"{tensor.origin!r} is too short for {_show(old)} patches. Check --grid.")
+        raise UsageError(f"{tensor.origin!r} is too short for {_show(old)} patches. Check --grid.")
     taps = map(computed.METHODS[method], old, new)
     grid = computed.resampled(_floats(tensor[rows:]).reshape((*old, width)), *taps)
     array = grid.reshape((prod(new), width))
@@ -235,7 +251,7 @@ def _show(pair: Pair) -> str:
 
 def _open_grid_error(model: Model) -> Error:
     positions = model.headers[f"{model.family.tower}positions"]
-    return Error(
+    return UsageError(
         f"The {positions.shape[0]} rows of {positions.origin!r} do not tell the source's grid. "
         + ASK_FOR_GRID
     )

@@ -50,6 +50,14 @@ def resampled(array: Array, rows: "Taps", columns: "Taps") -> Array:
     return as_type(Strided.in_c_order(storage, wide, storage.shape), array.dtype)
 
 
+def unrounded(array: Array, final: DType | None) -> Array:
+    """Wide enough that a result of arithmetic, which is then cast to `final`, is rounded once."""
+    is_narrow = array.dtype in (DType.FLOAT16, DType.BFLOAT16)
+    return (
+        as_type(array, DType.FLOAT32) if is_narrow and final not in (None, array.dtype) else array
+    )
+
+
 def as_type(array: Array, dtype: DType) -> Array:
     return array if array.dtype is dtype else Cast(array, dtype)
 

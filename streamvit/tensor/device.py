@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from streamvit.errors import Error, TransientError, require
+from streamvit.errors import TransientError, UsageError, require
 from streamvit.io.workspace import Buffer, Workspace, allocate
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Array, Cast, Joined, Strided
@@ -120,7 +120,8 @@ class Device:
                 raise
             reason = str(error).splitlines()[0].partition(". ")[0]
             raise TransientError(
-                f"The device {self.device} failed: {reason}. Free it, or choose another."
+                f"The device {self.device} failed: {reason}. Free it, or choose another.",
+                kind="memory",
             ) from error
 
 
@@ -187,7 +188,7 @@ def _available(torch: Any, name: Any) -> Any:
         if device.type != "cuda":
             return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError):
-        raise Error(f"torch has no device {name!r} here. Name one such as 'cuda:0'.") from None
+        raise UsageError(f"torch has no device {name!r} here. Name one such as 'cuda:0'.") from None
     _check_cuda(torch, device)
     # Each thread has a current GPU of its own, so the caller's is fixed here.
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
@@ -200,7 +201,7 @@ def _check_cuda(torch: Any, device: Any) -> None:
             cause = f"torch {torch.__version__} is built without CUDA"
         else:
             cause = f"torch finds {count} GPUs"
-        raise Error(
+        raise UsageError(
             f"There is no device {device}: {cause}. Use the CPU, which gives the same values, or "
             "check the build of torch, the driver and CUDA_VISIBLE_DEVICES."
         )

@@ -7,7 +7,7 @@ A stage is a generator from lazy tensors to lazy tensors. It holds back only an 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from streamvit.errors import Error, listing
+from streamvit.errors import Error, UsageError, listing
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Cast, Joined
 from streamvit.tensor.dtypes import CASTABLE, DType
@@ -86,7 +86,7 @@ def distinct(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     origins: dict[str, str] = {}
     for tensor in tensors:
         if tensor.name in origins:
-            raise Error(
+            raise UsageError(
                 f"{origins[tensor.name]!r} and {tensor.origin!r} would both become "
                 f"{tensor.name!r}. Leave one of them out with --drop."
             )

@@ -44,6 +44,7 @@ def test_an_index_and_shards_that_disagree():
     assert "'lost'" in refusal(folder)
     save({"a": WEIGHTS["a"], "lost": WEIGHTS["a"]}, "in/more.safetensors")
     edit_index(lost="more.safetensors")
+    edit_index(a="model-00002-of-00003.safetensors")  # Which has neither copy.
     assert "more than one tensor named 'a'" in refusal(folder)
 
 

@@ -36,13 +36,15 @@ def test_the_summary_and_the_log():
     assert "79 in, 68 out: 61 renamed, 6 fused, 1 generated, 0 dropped" in result.stdout
     assert re.search(r"Generated +language_model.lm_head.weight", result.stdout)
     assert re.search(r"KiB in [\d.]+ s, peak memory [\d.]+ MiB", result.stdout)
-    assert re.fullmatch(r"100% .* of .*/s, 0:00:00 left, memory .* MiB, \S+\n", result.stderr)
+    tied, progress = result.stderr.splitlines()
+    assert re.fullmatch(r"warning: .* taken to be tied.*", tied)
+    assert re.fullmatch(r"100% .* of .*/s, 0:00:00 left, memory .* MiB, \S+", progress)
 
 
 def test_json_has_these_fields():
     result = streamvit("run", save(jax_vit()), "out.pth", "--target", "mmseg", "--json", "--quiet")
     report = json.loads(result.stdout)
-    assert result.stderr == ""
+    assert result.stderr.splitlines() == [f"warning: {each}" for each in report.pop("warnings")]
     assert report.pop("seconds") > 0
     assert 20 << 20 < report.pop("peak_memory") < 100 << 20
     assert "patch_bias=True" in report.pop("notes")[0]
@@ -69,6 +71,7 @@ def test_json_has_these_fields():
             "mmseg has no place for it",
         ),
         "kept_unmapped": [],
+        "side_files": {},
         "bytes_written": Path("out.pth").stat().st_size,
         "bytes_resumed": 0,
         "like": None,
@@ -99,8 +102,8 @@ def test_quiet_and_version():
 def test_bad_input_gets_one_message(arguments, cause):
     save_shards(llava())
     result = streamvit("run", *arguments.split(), "--json")
-    assert (result.returncode, result.stdout) == (2, "")
     [message] = result.stderr.splitlines()
+    assert (result.returncode, json.loads(result.stdout)["error"]["message"]) == (2, message[7:])
     assert cause in message
 
 

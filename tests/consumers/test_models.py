@@ -68,7 +68,7 @@ def assert_there_and_back(model, **save_options):
     assert_same(load_in_mindspore("out.ckpt"), expected.mindformers_llava(layout_a(model)))
 
     report = streamvit.convert("out.ckpt", "back/", target="hf", max_shard_size="100MB")
-    assert "No config.json was written" in report.notes[0]
+    assert "No config was written" in report.notes[0]
     inputs = {
         "input_ids": torch.tensor([[1, *[IMAGE_TOKEN] * 4, 17, 25, 9]]),
         "pixel_values": torch.randn(1, 3, 8, 8).to(model.dtype),

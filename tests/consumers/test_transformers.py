@@ -116,7 +116,7 @@ def test_the_config_and_its_companions_come_along(target):
     assert pretrained(type(model), "out").dtype == torch.bfloat16
     assert "--overwrite" in refusal("saved", "out/", target=target)
     report = streamvit.convert("saved", "out/", target=target, image_size=8, overwrite=True)
-    assert "image size is still in 'preprocessor_config.json'" in report.notes[-1]
+    assert report.side_files["preprocessor_config.json"] == "rewritten"
 
 
 def test_a_llava_with_its_own_config_or_a_new_one():
@@ -133,7 +133,8 @@ def test_a_llava_with_its_own_config_or_a_new_one():
     expected = model(**inputs).logits
 
     streamvit.convert("saved", "out/", target="hf")
-    assert config() == config("saved")
+    before = config("saved")
+    assert config() == before | {"text_config": before["text_config"] | {"rope_theta": 10000}}
     assert_close(pretrained(type(model), "out")(**inputs).logits, expected)
 
     streamvit.convert("saved", "llava.ckpt", target="mindspore")

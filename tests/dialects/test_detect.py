@@ -20,8 +20,9 @@ from tests.support.checkpoints import (
 @pytest.mark.parametrize("dialect", targets(built_in()))
 def test_each_dialect_is_recognised_from_its_names(dialect):
     model = clip() if dialect in ("open-clip", "openai-clip", "timesformer") else timm_vit()
-    source = save(read(model, target=dialect, heads=3))
-    report = streamvit.convert(source, "out.npz", target=dialect, heads=3)
+    heads = None if dialect == "openai-clip" else 3  # Its heads are always 64 wide.
+    source = save(read(model, target=dialect, heads=heads))
+    report = streamvit.convert(source, "out.npz", target=dialect, heads=heads)
     assert report.source_dialect == {"mae": "timm", "openai-clip": "open-clip"}.get(
         dialect, dialect
     )
@@ -78,11 +79,11 @@ def test_a_stranger_gets_the_closest_dialect_and_what_did_not_fit():
         (timm_vit(), {"target": "hf", "source_dialect": "jax"}, "fit no model"),
         (timm_vit(), {"target": "jax", "heads": "text=3"}, "has these: decoder"),
         (timm_vit(), {"target": "jax", "heads": "many"}, "whole number"),
-        (timm_vit(), {"target": "timm", "set": "batch=1"}, "has no settings"),
+        (timm_vit(), {"target": "jax", "set": "batch=1"}, "has no settings"),
         (timm_vit(), {"target": "mmseg", "set": "prefix=(a|b)"}, "takes letters"),
         (without(timm_vit(), "head.bias"), {"target": "hf"}, "lacks 'head.bias'"),
         (clip(), {"target": "torchvision"}, "no place for 'visual.ln_pre."),
-        (llava(), {"target": "timm"}, "take the vision part with --only"),
+        (llava(), {"target": "timm"}, "add --part vision"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

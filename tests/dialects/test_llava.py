@@ -75,11 +75,11 @@ def test_mindformers_takes_biases_for_q_k_and_v_alone():
     assert "no place for 'language_model.model.layers.0.self_attn.o_proj.bias'" in message
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+@pytest.mark.parametrize("architecture", ["llama", "yi"])
 def test_another_architecture_under_llamas_names_is_pointed_out(architecture):
     source = save_shards(llava(), config={"text_config": {"model_type": architecture}})
-    notes = " ".join(streamvit.convert(source, "out.ckpt", target="mindspore").notes)
-    assert (f"is a {architecture} with Llama's names" in notes) == (architecture != "llama")
+    warnings = " ".join(streamvit.convert(source, "out.ckpt", target="mindspore").warnings)
+    assert (f"the model_type '{architecture}'" in warnings) == (architecture != "llama")
 
 
 def test_the_config_reveals_a_missing_last_block():

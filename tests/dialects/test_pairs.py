@@ -2,6 +2,7 @@
 
 from itertools import permutations
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -52,12 +53,22 @@ REFUSAL = "has no |which this model lacks"
 
 
 def options(target):
-    return {"target": target, "heads": 1, "set": "decoder=keep" if target == "mae" else None}
+    heads = None if target == "openai-clip" else 1  # Its heads are always 64 wide.
+    return {"target": target, "heads": heads, "set": "decoder=keep" if target == "mae" else None}
 
 
 def same_name(one, other):
     """A model that loses its head or its text tower may lose a prefix with it."""
     return one == other or one.endswith(f".{other}")
+
+
+def first_tokens(weights):
+    """What enters the blocks for a black picture, in timm's names."""
+    own = [weights[name][0] for name in ("cls_token", "reg_token") if name in weights]
+    tokens = np.concatenate([*own, np.zeros((16, 12))])
+    rows = weights["pos_embed"][0]
+    tokens[-len(rows) :] += rows
+    return tokens
 
 
 def holders(model, saved_by):
@@ -91,7 +102,7 @@ def test_what_both_hold_returns_and_the_rest_is_reported(home, away):
         back = convert("away.safetensors", "back.safetensors", home)
         assert back.dropped.keys() <= there.generated.keys()
 
-        end = load_file("back.safetensors")
+        end, moved = load_file("back.safetensors"), set()
         for name in start.keys() - there.dropped.keys():
             [twin] = [name] if name in end else [each for each in end if same_name(name, each)]
             if end[twin].dtype != start[name].dtype:
@@ -100,4 +111,8 @@ def test_what_both_hold_returns_and_the_rest_is_reported(home, away):
             if end[twin].shape != expected.shape or end[twin].tobytes() != expected.tobytes():
                 assert any("tokens before the patches" in how for how in there.changed.values())
                 assert any(word in name for word in ("pos", "cls", "class_", "reg"))
+                moved.add(name)
+        if moved:  # Each token must have the same sum with its row.
+            before, after = (read(each, target="timm") for each in (start, end))
+            np.testing.assert_allclose(first_tokens(after), first_tokens(before), atol=4e-3)
         assert len(end) == len(start) - len(there.dropped) + len(back.generated)

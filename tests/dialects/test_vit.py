@@ -43,7 +43,7 @@ def test_mmseg_to_jax_needs_the_heads():
 
 
 def test_heads_that_contradict_the_shapes():
-    assert "4 according to --heads, but 3" in refusal(save(jax_vit()), target="mmseg", heads=4)
+    assert "but 4 according to --heads" in refusal(save(jax_vit()), target="mmseg", heads=4)
 
 
 def test_what_a_target_needs_or_cannot_hold():

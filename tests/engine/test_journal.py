@@ -23,6 +23,7 @@ from streamvit.tensor import computed
 from streamvit.tensor.arrays import Cast, Strided
 from streamvit.tensor.dtypes import DType
 from tests.support import faults, processes
+from tests.support.batches import batch, write_jobs
 from tests.support.checkpoints import assert_same, filled, interrupt, jax_vit, read, refusal, save
 
 OUTPUTS = [
@@ -112,6 +113,19 @@ def test_a_folder_is_one_whole_checkpoint_at_every_step_of_its_swap(output):
     first, last = steps.index("exchange"), len(steps) - steps[::-1].index("exchange")
     for step in range(first + 1, last + 2):
         break_and_resume(keywords, "kill", step, after)
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_swap_that_is_undone_keeps_the_work_and_a_batch_goes_on():
+    Path("out").mkdir()
+    keywords = {"source": str(save(weights())), "output": "out/", "format": "orbax"}
+    steps = json.loads(with_fault("kill", 0, keywords).stdout)
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    with_fault("kill", steps.index("exchange") + 1, keywords)
+    [job] = batch(write_jobs([keywords]))["jobs"]
+    assert job["report"]["bytes_resumed"] > 400_000
+    assert_same(read("out"), read("in.safetensors"))
 
 
 @pytest.mark.usefixtures("small_units")

@@ -111,12 +111,12 @@ def test_the_next_run_settles_a_swap_in_steps_that_was_killed(step):
 
 def test_a_folder_keeps_what_is_not_the_checkpoint():
     streamvit.convert(save(OLDER), "out/", max_shard_size=1000)
-    others = ["out/config.json", "out/mine.safetensors", "out/model.ckpt"]
+    others = ["out/notes.json", "out/mine.safetensors", "out/model.ckpt"]
     for name in [*others, "out/model.safetensors"]:
         Path(name).write_text("older")
     report = streamvit.convert(save(WEIGHTS), "out/", overwrite=True)
     assert sorted(map(str, Path("out").iterdir())) == sorted([*others, *report.files])
-    assert "also holds 'mine.safetensors', 'model.ckpt'" in report.notes[0]
+    assert "also holds 'mine.safetensors', 'model.ckpt'" in report.warnings[0]
 
 
 def test_a_private_output_stays_private():

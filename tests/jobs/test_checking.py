@@ -105,8 +105,8 @@ def test_inspect_folds_blocks_and_reads_no_data(monkeypatch):
 
 @pytest.mark.parametrize("target", targets(built_in()))
 def test_inspect_reads_no_weights_of_any_dialect(target, monkeypatch):
-    weights = clip() if "clip" in target else timm_vit()
-    streamvit.convert(save(weights), "out.safetensors", target=target, heads=1)
+    weights, heads = (clip(), None) if "clip" in target else (timm_vit(), 1)
+    streamvit.convert(save(weights), "out.safetensors", target=target, heads=heads)
     monkeypatch.setattr(Strided, "read", lambda *_: pytest.fail("It has read weights."))
     inspection = as_json("inspect", "out.safetensors")
     assert (inspection["notes"], bool(inspection["architecture"])) == ([], True)

@@ -1,6 +1,7 @@
 """An option is declared once, and so the command, a batch file and Python agree on it."""
 
 import re
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def test_a_bad_value_gets_the_same_refusal_everywhere(name):
 
     flags = [f"{OPTIONS[key].flag}={value}" for key, value in keywords.items()]
     result = CliRunner().invoke(app, ["run", source, "out.pth", *flags])
-    assert (result.exit_code, result.stderr) == (2, f"error: {message}\n")
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (2, f"error: {message}")
     [job] = batch(write_jobs([{"source": source, "output": "out.pth", **keywords}]))["jobs"]
     assert job["error"].endswith(message.removeprefix("--"))
 
@@ -35,6 +36,11 @@ def test_a_keyword_that_a_function_does_not_take_is_a_type_error():
         streamvit.convert("in", "out", dtyp="fp16")
     with pytest.raises(TypeError, match="overwrite"):
         streamvit.stream("in", overwrite=True)
+
+
+def test_help_shows_the_keywords():
+    assert list(signature(streamvit.convert).parameters) == ["source", "output", *OPTIONS]
+    assert signature(streamvit.load_into).parameters["strict"].default is True
 
 
 def test_the_manual_has_every_option():

@@ -7,7 +7,7 @@ from math import prod
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
-from streamvit.errors import Error
+from streamvit.errors import DamagedError, Error
 from streamvit.formats import Entry, TextArrayError
 from streamvit.io import limits
 from streamvit.io.compression import Blob
@@ -61,7 +61,9 @@ def path_inside(folder: Location, name: object, named_by: File) -> Location:
         path = PurePosixPath(name.replace("\\", "/"))
         if not path.is_absolute() and ".." not in path.parts:
             return folder / name
-    raise Error(f"{named_by} names {name!r}, which is not a file inside its folder. Correct it.")
+    raise DamagedError(
+        f"{named_by} names {name!r}, which is not a file inside its folder. Correct it."
+    )
 
 
 def check_shape(file: File, name: str, dtype: DType, shape: Sequence[Any]) -> None:

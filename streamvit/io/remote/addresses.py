@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from streamvit.errors import Error, require
+from streamvit.errors import UsageError, require
 from streamvit.io.remote import Store
 from streamvit.io.remote.paths import RemotePath, Site
 
@@ -37,13 +37,15 @@ def parse_address(text: str) -> RemotePath:
     scheme, _, rest = text.partition("://")
     parsers = {"hf": _hub, "s3": _bucket, "https": _web, "http": _web}
     if scheme.lower() not in parsers:
-        raise Error(f"streamvit reads hf://, https:// and s3://, not {scheme}://. Download it.")
+        raise UsageError(
+            f"streamvit reads hf://, https:// and s3://, not {scheme}://. Download it."
+        )
     try:
         if not scheme.lower().startswith("http") and _QUERY.search(rest):
             raise ValueError
         store, key = parsers[scheme.lower()](text, rest)
     except ValueError:
-        raise Error(
+        raise UsageError(
             f"{without_secrets(text)} is not a valid address. The forms are "
             "hf://org/model[@revision][/path], https://host/path and s3://bucket/path."
         ) from None
@@ -76,7 +78,7 @@ def _web(text: str, rest: str) -> tuple[Store, str]:
     if not parts.hostname or parts.port == 0:
         raise ValueError
     if not parts.path.rpartition("/")[2]:
-        raise Error(
+        raise UsageError(
             f"{without_secrets(text)} is a folder, which a web server cannot list. Name the "
             "checkpoint's file, or its index of shards."
         )

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from huggingface_hub import HfApi, RepoFile, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from streamvit.errors import Error
+from streamvit.errors import Error, NotFoundError
 from streamvit.io.remote import Answer, BusyError, Version
 from streamvit.io.remote.web import TIMEOUT, Client, check_status
 
@@ -76,14 +76,16 @@ class Repository:
         try:
             return await asyncio.to_thread(request)
         except errors.RevisionNotFoundError:
-            raise Error(f"Cannot read {label}: there is no such revision. Check it.") from None
+            raise NotFoundError(
+                f"Cannot read {label}: there is no such revision. Check it."
+            ) from None
         except errors.RepositoryNotFoundError:
-            raise Error(
+            raise NotFoundError(
                 f"Cannot read {label}: the Hub shows you no such repository. Check the name, and "
                 f"your access: {_CREDENTIALS}."
             ) from None
         except (errors.HFValidationError, errors.OfflineModeIsEnabled) as error:
-            raise Error(f"Cannot read {label}: {error}") from None
+            raise Error(f"Cannot read {label}: {error}", kind="network") from None
         except errors.HfHubHTTPError as error:
             check_status(label, error.response.status_code, error.response.headers, _CREDENTIALS)
             raise BusyError("the Hub's answer is not valid") from None

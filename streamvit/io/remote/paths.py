@@ -12,7 +12,7 @@ from operator import itemgetter
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from streamvit.errors import Error
+from streamvit.errors import NotFoundError
 from streamvit.io.remote import Store, Version
 from streamvit.sizes import KIB, MIB
 
@@ -165,7 +165,7 @@ class RemotePath:
     def version(self) -> Version:
         if found := self._version(is_guess=False):
             return found
-        raise Error(f"Cannot read {self}: there is no such file. Check the address.")
+        raise NotFoundError(f"Cannot read {self}: there is no such file. Check the address.")
 
     def download(
         self,

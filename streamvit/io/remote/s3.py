@@ -96,7 +96,8 @@ class Bucket:
         except (exceptions.BotoCoreError, ValueError) as error:
             raise Error(
                 f"Cannot read {label}: the S3 client is not set up ({type(error).__name__}). "
-                f"Check AWS_ENDPOINT_URL, and your access: {_CREDENTIALS}."
+                f"Check AWS_ENDPOINT_URL, and your access: {_CREDENTIALS}.",
+                kind="network",
             ) from None
 
 

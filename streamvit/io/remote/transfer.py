@@ -56,7 +56,8 @@ async def retrying(
             if failures >= (_ATTEMPTS_TO_REACH if is_hopeless else _ATTEMPTS):
                 raise TransientError(
                     f"Cannot read {label}: {busy}, in {failures} attempts. "
-                    "Check the address and the network, and try again."
+                    "Check the address and the network, and try again.",
+                    kind="network",
                 ) from None
             pause = _FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1.25)
             await asyncio.sleep(min(max(pause, busy.seconds), _LONGEST_PAUSE))
@@ -82,7 +83,8 @@ async def download(
                 if answer.start != start and (start, part.stop) != (0, version.size):
                     raise Error(
                         f"The server of {label} does not send parts of a file (it ignores Range). "
-                        "Download the file, and convert the copy."
+                        "Download the file, and convert the copy.",
+                        kind="network",
                     )
                 if (answer.start or 0) != start:
                     raise BusyError("the server sent another part than was asked for")

@@ -36,7 +36,8 @@ def check_status(label: str, status: int, headers: Mapping[str, str], credential
         raise BusyError(answered, int(pause[1]) if pause else 0)
     if status >= 300:
         remedy = f", and your access: {credentials}" if status in (401, 403) else ""
-        raise Error(f"Cannot read {label}: {answered}. Check the address{remedy}.")
+        message = f"Cannot read {label}: {answered}. Check the address{remedy}."
+        raise Error(message, kind="not-found" if status in (404, 410) else "network")
 
 
 def parse_range(header: str | None) -> tuple[int | None, int | None]:
@@ -85,11 +86,15 @@ class Client:
                         self.redirected[address] = url
                     yield got
                     return
-            raise Error(f"Cannot read {label}: its redirects have no end. Check the address.")
+            raise Error(
+                f"Cannot read {label}: its redirects have no end. Check the address.",
+                kind="network",
+            )
         except aiohttp.ClientSSLError:
             raise Error(
                 f"Cannot read {label}: its server's certificate is not trusted. Check the address, "
-                "or name your own authority in SSL_CERT_FILE."
+                "or name your own authority in SSL_CERT_FILE.",
+                kind="network",
             ) from None
         except aiohttp.ClientConnectorError as error:
             is_known = error.errno and error.errno > 0
@@ -98,7 +103,8 @@ class Client:
         except ValueError as error:
             raise Error(
                 f"Cannot read {label}: the request is not valid ({type(error).__name__}). Check "
-                "the address, and that .netrc does not give other credentials for it."
+                "the address, and that .netrc does not give other credentials for it.",
+                kind="network",
             ) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BusyError(f"the connection broke ({type(error).__name__})") from None
@@ -164,7 +170,8 @@ class Server:
             if (size := response.content_length if size is None else size) is None:
                 raise Error(
                     f"The server of {label} gives neither its size nor parts of it, so it may be "
-                    "a web page. Check the address, or download the file and convert the copy."
+                    "a web page. Check the address, or download the file and convert the copy.",
+                    kind="network",
                 )
             return Version(size, _tag(response))
 

@@ -1,0 +1,146 @@
+"""What lies beside the weights: the config, the tokenizer and the like, each with its role."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from streamvit.errors import NotFoundError, explaining
+from streamvit.formats import Data, Files
+from streamvit.io import documents, limits
+from streamvit.io.files import File, FileBytes
+from streamvit.io.remote.paths import Location, is_listed
+from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Strided
+from streamvit.tensor.dtypes import DType
+
+# Each config, by how the name of its weights starts. A folder may hold several such pairs.
+CONFIGS = {
+    "config.json": ("model", "pytorch_model"),
+    "open_clip_config.json": ("open_clip",),
+    "params.json": ("consolidated",),
+    "adapter_config.json": ("adapter_model",),
+}
+# The names that loaders know. A web server lists nothing, so it is asked for each of these.
+_NAMES = {
+    "config": [*CONFIGS],
+    "tokenizer": [
+        *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
+        *("added_tokens.json", "special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt"),
+        *("sentencepiece.bpe.model", "spiece.model", "chat_template.jinja"),
+    ],
+    "generation": ["generation_config.json"],
+    "images": ["preprocessor_config.json"],
+    "whole": ["processor_config.json", "video_preprocessor_config.json", "chat_template.json"],
+    "licence": ["LICENSE"],
+}
+_PATTERNS = {
+    "tokenizer": r"tokenizer\.model\.v\w+|[\w.-]+\.(tiktoken|spm)|bpe\.codes|normalizer\.json"
+    r"|additional_chat_templates",
+    # sentence-transformers' files and modules, and the quantisers' settings.
+    "whole": r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"
+    r"|\d{1,2}_[A-Z][A-Za-z]+|(quant|quantize|quantization|hf_quant)_config\.json",
+    "code": r"(modeling|configuration|tokenization|(image_)?processing)_\w+\.py",
+    "licence": r"(?i:(licen[cs]e|notice|copying|use_policy)[\w-]*(\.(txt|md))?)",
+}
+_MOST_FILES = 1000  # In one folder of a module.
+
+
+def role_of(name: str) -> str | None:
+    exact = (role for role, names in _NAMES.items() if name in names)
+    fitting = (role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, name))
+    return next(exact, None) or next(fitting, None)
+
+
+@dataclass(frozen=True)
+class SideFiles:
+    """Each is read when it is wanted, so that a damaged one stops no job that can do without."""
+
+    folder: Location | None = None  # The source's own, if it is a model folder.
+    weights: str = ""  # The name of its first file of weights.
+    supplied: Location | None = None  # By --config.
+
+    @cached_property
+    def entries(self) -> Mapping[str, Location]:
+        """The source's own, and from --config those whose role the source has no file for."""
+        own = _entries(self.folder) if self.folder else {}
+        roles = {role_of(name) for name in own}
+        offered = _entries(self._supplied_folder) if self._supplied_folder else {}
+        lacking = {name: each for name, each in offered.items() if role_of(name) not in roles}
+        return {name: each for name, each in lacking.items() if role_of(name)} | own
+
+    @cached_property
+    def _supplied_folder(self) -> Location | None:
+        path = self.supplied
+        if path is None or path.is_dir():
+            return path
+        return path.parent if path.name in CONFIGS else None
+
+    @cached_property
+    def config_path(self) -> Location | None:
+        """A file that --config names takes the place of the source's own."""
+        if self.supplied and not self.supplied.is_dir():
+            File.at(self.supplied)  # It must exist, even where no step reads it.
+            return self.supplied
+        own = config_in(self.folder, self.weights) if self.folder else None
+        if self.supplied and not (own or self.supplied_config):
+            raise NotFoundError(
+                f"{self.supplied} holds none of {', '.join(CONFIGS)}. Give --config the model's "
+                "folder, or its config file."
+            )
+        return own or self.supplied_config
+
+    @cached_property
+    def supplied_config(self) -> Location | None:
+        is_folder = self.supplied is not None and self.supplied.is_dir()
+        return config_in(self.supplied, self.weights) if self.supplied and is_folder else None
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        return read(self.config_path) if self.config_path else {}
+
+
+def read(path: Location) -> Mapping[str, Any]:
+    return documents.read_json(File.at(path))
+
+
+def config_in(folder: Location, weights: str) -> Location | None:
+    """An adapter's config is of no other weights."""
+    names = sorted(CONFIGS, key=lambda name: not weights.startswith(CONFIGS[name]))
+    names = names[:1] if weights.startswith("adapter_model") else names[:3]
+    return next((folder / name for name in names if is_listed(folder / name)), None)
+
+
+def _entries(folder: Location) -> dict[str, Location]:
+    with explaining(f"read {folder}"):
+        names = [path.name for path in folder.iterdir()]
+    known = (name for each in _NAMES.values() for name in each)
+    names = names or [name for name in known if (folder / name).is_file()]
+    return {name: folder / name for name in sorted(names)}
+
+
+def copies(entries: Mapping[str, Location]) -> Files:
+    """They are streamed as any tensor is."""
+    files = {name: File.at(path) for name, path in _files(entries.items())}
+    return {name: [_as_data(name, file)] if file.size else [] for name, file in files.items()}
+
+
+def _files(entries: Iterable[tuple[str, Location]]) -> Iterator[tuple[str, Location]]:
+    for name, path in entries:
+        if not path.is_dir():
+            yield name, path
+            continue
+        with explaining(f"read {path}"):
+            inside = sorted(islice((each.name for each in path.iterdir()), _MOST_FILES + 1))
+        limits.check_limit(path, "files", len(inside), _MOST_FILES)
+        # A server's names are text, and may hold a slash.
+        inside = [each for each in inside if Path(each).name == each and (path / each).is_file()]
+        yield from ((f"{name}/{each}", path / each) for each in inside)
+
+
+def _as_data(name: str, file: File) -> Data:
+    array = Strided.in_c_order(FileBytes.whole(file), DType.UINT8, (file.size,))
+    return Data(Tensor(name, array, ()), file.size)

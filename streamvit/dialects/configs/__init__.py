@@ -1,0 +1,83 @@
+"""Settings: what a model's config says of its function, and the tensors do not show.
+
+Each form of config is one module here, with an entry in `registry`. It reads its settings as facts
+of the canonical model, so any config can describe any dialect's tensors. It also leaves itself
+among those facts, so that a target with the same form can carry it whole.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamvit.errors import ConfigError, UsageError
+from streamvit.models.model import Facts, Model
+from streamvit.models.positions import ASK_FOR_GRID
+
+Config = Mapping[str, Any]
+Configs = Mapping[str, Config]  # By file name.
+
+# transformers and timm have these under the same names.
+SHARED_ACTIVATIONS = (
+    *("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
+    *("relu6", "leaky_relu", "mish", "sigmoid", "tanh"),
+)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """What a source has beside its weights."""
+
+    name: str = "config.json"
+    config: Config = field(default_factory=dict)
+    processors: Configs = field(default_factory=dict)  # transformers' files on preprocessing.
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What a config says of one family of models."""
+
+    facts: Facts = field(default_factory=dict)
+    defaults: Facts = field(default_factory=dict)  # What its library takes where it is silent.
+    presences: Mapping[str, bool] = field(default_factory=dict)  # Of canonical tensors.
+    unknown: Sequence[str] = ()  # What streamvit cannot interpret, and so only carry whole.
+
+
+class GapError(UsageError):
+    """A config cannot be written. The message completes "It needs ..."."""
+
+
+def check_gaps(model: Model, needed: Sequence[str]) -> None:
+    unknown = [fact for fact in needed if fact not in model.facts]
+    if scopes := [fact.removesuffix("heads") for fact in unknown if _is_heads(fact)]:
+        main = model.family.tower or ""
+        example = ",".join("N" if scope == main else f"{scope[:-1]}=N" for scope in scopes)
+        raise GapError(
+            f"the number of heads, which the weights do not show. Give it with --heads {example}."
+        )
+    if any(fact.endswith("image_size") for fact in unknown):
+        raise GapError(f"the image size, and the source's grid is not square. {ASK_FOR_GRID}")
+
+
+def _is_heads(fact: str) -> bool:
+    return fact.rpartition(".")[2] == "heads"
+
+
+def get(config: Config, key: str, *types: type) -> Any:
+    """A field of one of these types. None where it is absent or null."""
+    value = config.get(key)
+    if value is None or type(value) in types:
+        return value
+    raise ConfigError(f"The config's {key} cannot be {value!r:.60}. Correct it.")
+
+
+def section(config: Config, key: str) -> Config:
+    return get(config, key, dict) or {}
+
+
+def known(facts: Facts, scope: str = "") -> dict[str, Any]:
+    return {scope + fact: value for fact, value in facts.items() if value is not None}
+
+
+def ratio_of(part: int, whole: int) -> float:
+    """For a library that takes `int(whole * ratio)`, which a rounded quotient may fall short of."""
+    return part / whole if int(whole * (part / whole)) == part else (part + 0.5) / whole

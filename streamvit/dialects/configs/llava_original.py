@@ -1,0 +1,63 @@
+"""The flat config.json of LLaVA's authors, which is read as the nested one of transformers.
+
+It is the language model's config, with fields of their own that mostly start with `mm_`.
+"""
+
+import re
+
+from streamvit.dialects.configs import Config, get, known, model_types
+
+_THEIR_OWN = re.compile(
+    r".*(?<![a-z])mm_.*|image_.*|tokenizer_.*|(freeze|tune|unfreeze)_.*|architectures|auto_map"
+    r"|_name_or_path"
+)
+_TYPES = {"": "llama", "qwen": "qwen2"}
+_USUAL: dict[str, tuple[object, ...]] = {
+    "image_aspect_ratio": ("square", "pad"),
+    "mm_patch_merge_type": ("flat",),
+    "mm_use_im_start_end": (False,),
+    "s2": (False,),
+}
+# The tower's own config is not in the folder. These are the same in all of OpenAI's.
+_OPENAI = re.compile(r"openai/clip-vit-(base|large)-patch\d+(-336)?")
+_OPENAI_SIZES = {"base": (768, 12), "large": (1024, 16)}
+
+
+def recognise(config: Config) -> bool:
+    return "text_config" not in config and any(key.startswith("mm_") for key in config)
+
+
+def translated(config: Config) -> Config:
+    kind = re.sub(r"^llava[_-]?", "", model_types.type_of(config) or "")
+    text = {key: each for key, each in config.items() if not _THEIR_OWN.fullmatch(key)}
+    with_class = config.get("mm_vision_select_feature") == "cls_patch"
+    fields = {
+        "model_type": "llava",
+        "text_config": text | {"model_type": _TYPES.get(kind, kind)},
+        "vision_config": _tower(config),
+        "vision_feature_layer": config.get("mm_vision_select_layer"),
+        "vision_feature_select_strategy": "full" if with_class else "default",
+        "torch_dtype": config.get("torch_dtype"),
+        "dtype": config.get("dtype"),
+    }
+    return known(fields)
+
+
+def _tower(config: Config) -> Config:
+    """With no type, it has no defaults, so what is not known stays so."""
+    name = _OPENAI.fullmatch(get(config, "mm_vision_tower", str) or "")
+    if not name:
+        return {"model_type": None}
+    width, heads = _OPENAI_SIZES[name[1]]
+    tower = {"model_type": None, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+    fits = config.get("mm_hidden_size") == width
+    return tower | ({"hidden_size": width, "num_attention_heads": heads} if fits else {})
+
+
+def warnings(config: Config) -> list[str]:
+    odd = [key for key, usual in _USUAL.items() if config.get(key) not in (None, *usual)]
+    return [
+        f"The source has {key}={config[key]!r}, which only the code of LLaVA's authors follows. "
+        "Elsewhere, images become other tokens."
+        for key in odd
+    ]

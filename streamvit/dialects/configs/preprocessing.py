@@ -1,0 +1,152 @@
+"""How a picture becomes pixels: one form for all libraries, and transformers' files for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import floor, nextafter
+from typing import Any
+
+from streamvit.dialects.configs import Config, Configs, get, section
+from streamvit.errors import ConfigError
+from streamvit.ledger import Ledger
+from streamvit.models.model import Model
+from streamvit.models.positions import Pair
+
+PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"  # transformers 5 has the other's content in here.
+
+OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
+OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
+
+_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By Pillow's numbers.
+_SQUASHING = {"image_mean": 0.5, "image_std": 0.5, "resample": 2, "do_center_crop": False}
+_CROPPING = {"image_mean": OPENAI_MEAN, "image_std": OPENAI_STD, "resample": 3}
+_CROPPING_TYPES = ("CLIP", "Bit", "Llava")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The mean and the deviation are those of values from 0 to 1."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    interpolation: str
+    fit: str  # "squash" resizes both sides. "shortest" and "longest" keep the proportions.
+    crop: float = 1.0  # The share of the resized picture that is kept, about its centre.
+    size: Pair | None = None  # Of the result, where that is stated.
+    is_transformers: bool = False  # Then its own file goes to a folder of transformers.
+
+    def __str__(self) -> str:
+        crop = f", cropped to {self.crop:.3g}" if self.crop != 1 else ""
+        return f"mean {list(self.mean)}, std {list(self.std)}, {self.interpolation}{crop}"
+
+
+def numbers(config: Config, key: str, default: Sequence[float] | float) -> tuple[float, ...]:
+    """One for each channel."""
+    given = get(config, key, list, tuple, int, float) or default
+    values = given if isinstance(given, Sequence) else [given] * 3
+    if not all(type(each) in (int, float) for each in values):
+        raise ConfigError(f"The config's {key} cannot be {given!r:.60}. Correct it.")
+    return tuple(values)
+
+
+def sides(given: object) -> Pair | None:
+    match given:
+        case int(side) | {"shortest_edge": int(side)} if side > 0:
+            return side, side
+        case [int(height), int(width)] | {"height": int(height), "width": int(width)}:
+            return (height, width) if min(height, width) > 0 else None
+    return None
+
+
+def image_processor(processors: Configs) -> Config | None:
+    nested = section(processors.get(PROCESSOR, {}), "image_processor")
+    return nested or processors.get(PREPROCESSOR)
+
+
+def read(processor: Config) -> Preprocessing:
+    kind = str(processor.get("image_processor_type") or processor.get("feature_extractor_type"))
+    is_cropping = kind.startswith(_CROPPING_TYPES)
+    defaults: dict[str, Any] = {"size": 224, "crop_size": 224, "do_center_crop": True}
+    defaults |= _CROPPING if is_cropping else _SQUASHING
+    fields = defaults | {key: each for key, each in processor.items() if each is not None}
+
+    mean, std = (numbers(fields, key, defaults[key]) for key in ("image_mean", "image_std"))
+    if not fields.get("do_normalize", True):
+        mean, std = (0.0,) * len(mean), (1.0,) * len(std)
+    factor = get(fields, "rescale_factor", int, float) if fields.get("do_rescale", True) else 1
+    if (scale := round(255 * (factor or 1 / 255), 9)) not in (0, 1):
+        mean, std = (tuple(each / scale for each in values) for values in (mean, std))
+
+    size = fields["size"]
+    keeps_shape = "shortest_edge" in size if isinstance(size, dict) else is_cropping
+    resized = sides(size) or (224, 224)
+    kept = (sides(fields["crop_size"]) if fields["do_center_crop"] else None) or resized
+    crop = kept[0] / resized[0]
+    if floor(kept[0] / crop) < resized[0]:  # As timm works the size out again.
+        crop = nextafter(crop, 0)
+    interpolation = dict(enumerate(_FILTERS)).get(get(fields, "resample", int), "bicubic")
+    fit = "shortest" if keeps_shape else "squash"
+    return Preprocessing(mean, std, interpolation, fit, crop, kept, is_transformers=True)
+
+
+def for_transformers(model: Model, ledger: Ledger) -> Config | None:
+    """A new file, for the preprocessing of another library."""
+    steps: Preprocessing | None = model.of_tower("preprocessing")
+    size = sides(model.of_tower("image_size"))
+    if steps is None or steps.is_transformers or size is None:
+        return None
+    if steps.fit == "longest" or steps.interpolation not in _FILTERS:
+        ledger.warn(
+            f"transformers has no processor that prepares pictures as the source does ({steps}, "
+            f"by the {steps.fit} side), so none was written."
+        )
+        return None
+    is_clip = f"{model.family.tower}pre_norm.weight" in model.headers
+    is_plain = steps.fit == "squash" and steps.crop == 1
+    kind = "CLIP" if is_clip else "ViT" if is_plain else "Bit"
+    return {
+        "image_processor_type": f"{kind}ImageProcessor",
+        "do_resize": True,
+        **_sizes(replace(steps, size=size), is_cropping=not is_plain),
+        "resample": _FILTERS.index(steps.interpolation),
+        "do_center_crop": not is_plain,
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": list(steps.mean),
+        "image_std": list(steps.std),
+        "do_convert_rgb": len(steps.mean) == 3,
+    }
+
+
+def _sizes(steps: Preprocessing, *, is_cropping: bool) -> dict[str, Any]:
+    height, width = steps.size or (224, 224)
+    tall, wide = floor(height / steps.crop), floor(width / steps.crop)
+    is_squashed = steps.fit == "squash"
+    size = {"height": tall, "width": wide} if is_squashed else {"shortest_edge": max(tall, wide)}
+    crop = {"crop_size": {"height": height, "width": width}}
+    return {"size": size} | (crop if is_cropping else {})
+
+
+def resized(processors: Configs, old: Pair, new: Pair) -> Configs:
+    """Those of these files that must change, for a model that takes pictures of another size."""
+
+    def edited(processor: Config) -> Config:
+        steps = read(processor)
+        is_cropping = steps.fit != "squash" or steps.crop != 1 or "crop_size" in processor
+        sizes = _sizes(replace(steps, size=new), is_cropping=is_cropping)
+        return {**processor, **sizes, **tiles_resized(processor, old, new)}
+
+    files = {}
+    if PREPROCESSOR in processors:
+        files[PREPROCESSOR] = edited(processors[PREPROCESSOR])
+    if nested := section(processors.get(PROCESSOR, {}), "image_processor"):
+        files[PROCESSOR] = {**processors[PROCESSOR], "image_processor": edited(nested)}
+    return files
+
+
+def tiles_resized(config: Config, old: Pair, new: Pair) -> dict[str, Any]:
+    """LLaVA-NeXT cuts a picture into tiles of the tower's size."""
+    pairs = [sides(each) for each in get(config, "image_grid_pinpoints", list) or ()]
+    scaled = [[h * new[0] // old[0], w * new[1] // old[1]] for h, w in filter(None, pairs)]
+    return {"image_grid_pinpoints": scaled} if scaled else {}

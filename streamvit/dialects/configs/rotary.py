@@ -1,0 +1,56 @@
+"""The two spellings of the rotary settings.
+
+transformers 5 saves `rope_parameters`. Version 4, and the libraries that follow it, read
+`rope_theta` and `rope_scaling`, and silently take their defaults where those are absent.
+"""
+
+from typing import Any
+
+from streamvit.dialects.configs import Config, model_types, section
+from streamvit.dialects.configs.template import overlaid
+
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+
+
+def in_both_spellings(config: Config) -> Config:
+    """Where the two disagree, what transformers 5 reads prevails."""
+    nodes = model_types.nodes_of(config).items()
+    return overlaid(
+        config, {(*path, key): each for path, node in nodes for key, each in _both(node).items()}
+    )
+
+
+def kind_of(scaling: Config) -> Any:
+    """None for no scaling."""
+    kind = scaling.get("rope_type", scaling.get("type"))
+    return None if kind == "default" else kind
+
+
+def _both(config: Config) -> dict[str, Any]:
+    newer = section(config, "rope_parameters")
+    if isinstance(local := newer.get("sliding_attention"), dict):  # A base for each kind of block.
+        if model_types.type_of(config) != "gemma3_text":
+            return {}
+        older = _older(section(newer, "full_attention"))
+        return older | {"rope_local_base_freq": local.get("rope_theta")}
+
+    parameters = dict(section(config, "rope_scaling") or newer)
+    for key in _NOT_SCALING:
+        if config.get(key) is not None:
+            parameters.setdefault(key, config[key])
+    if "rope_theta" not in parameters:
+        return {}
+    # The newer spelling is another for some types, so only a known one gets it.
+    if not newer and "family" not in model_types.definition_of(config):
+        return {}
+    return _older(parameters) | {
+        "rope_parameters": {"rope_type": kind_of(parameters) or "default", **parameters}
+    }
+
+
+def _older(parameters: Config) -> dict[str, Any]:
+    fields = {key: parameters[key] for key in _NOT_SCALING if key in parameters}
+    scaling = {key: each for key, each in parameters.items() if key not in _NOT_SCALING}
+    if kind_of(scaling) or "mrope_section" in scaling:
+        fields["rope_scaling"] = scaling
+    return fields

@@ -1,0 +1,70 @@
+"""A table's template of config.json, read and filled in.
+
+In a template, "{width}" stands for a fact, and "{has block.0.q.bias}" for a tensor's presence.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from streamvit.dialects.configs import Config
+from streamvit.dialects.table import Table
+from streamvit.models.model import QUOTED_FACT, Model
+
+Field = tuple[str, ...]
+
+_PRESENCE = re.compile(r"\{has ([\w.]+)\}")
+
+
+def facts_in(config: Config, table: Table) -> dict[str, Any]:
+    """Of several fields for one switch, one that is on wins."""
+    values: dict[str, list[Any]] = {}
+    for path, fact in fact_fields(table).items():
+        if (value := field_of(config, path)) is not None:
+            values.setdefault(fact, []).append(table.meant(fact, value))
+    return {fact: next(filter(None, found), found[0]) for fact, found in values.items()}
+
+
+def fact_fields(table: Table) -> dict[Field, str]:
+    return dict(_fields(table, QUOTED_FACT))
+
+
+def presence_fields(table: Table) -> dict[Field, str]:
+    return dict(_fields(table, _PRESENCE))
+
+
+def _fields(table: Table, form: re.Pattern[str]) -> Iterator[tuple[Field, str]]:
+    for path, leaf in table.config.items():
+        if match := form.fullmatch(str(leaf)):
+            yield path, match[1]
+
+
+def filled(model: Model, table: Table) -> dict[Field, Any]:
+    """The template's fields, but for those whose facts are not known."""
+    facts = {**table.facts, **model.facts}
+    fields = {}
+    for path, leaf in table.config.items():
+        if presence := _PRESENCE.fullmatch(str(leaf)):
+            fields[path] = presence[1] in model.headers
+        elif not (fact := QUOTED_FACT.fullmatch(str(leaf))):
+            fields[path] = leaf
+        elif fact[1] in facts:
+            fields[path] = table.spelled(fact[1], facts[fact[1]])
+    return fields
+
+
+def overlaid(config: Config, fields: Mapping[Field, Any]) -> dict[str, Any]:
+    result = dict(config)
+    for (*parents, last), value in fields.items():
+        node = result
+        for key in parents:
+            node[key] = dict(node[key]) if isinstance(node.get(key), dict) else {}
+            node = node[key]
+        node[last] = value
+    return result
+
+
+def field_of(config: Any, path: Field) -> Any:
+    for key in path:
+        config = config.get(key) if isinstance(config, dict) else None
+    return config

@@ -1,0 +1,247 @@
+"""timm's config.json: the name of an architecture, and `model_args` that change what it implies."""
+
+import re
+from typing import Any
+
+from streamvit.dialects.configs import (
+    SHARED_ACTIVATIONS,
+    Config,
+    Configs,
+    Stated,
+    check_gaps,
+    get,
+    known,
+    ratio_of,
+    section,
+)
+from streamvit.dialects.configs.preprocessing import Preprocessing, numbers, sides
+from streamvit.dialects.table import Table
+from streamvit.ledger import Ledger
+from streamvit.models.model import Facts, Model, square_or_pair
+
+CARRIED = "timm_config"
+
+# The width and the heads of timm's ViTs, by their names. The first to match counts.
+_SIZES = {
+    r"vit_base_patch\d+_plus_": (896, 14),
+    r"vit_base_patch16_gap_224": (768, 16),
+    r"vit_giant_.*(dinov2|tipsv2|radio)": (1536, 24),
+    r"(vit|deit)_tiny_": (192, 3),
+    r"vit_(xsmall|d?p?wee)_": (256, 4),
+    r"vit_d?little_": (320, 5),
+    r"(vit|deit3?|flexivit)_small": (384, 6),
+    r"(vit|deit3)_mediumd?_": (512, 8),
+    r"vit_betwixt_": (640, 10),
+    r"(vit|deit3?|flexivit)_base": (768, 12),
+    r"vit_so150m2_": (832, 13),
+    r"vit_so150m_": (896, 14),
+    r"(vit|deit3|flexivit|eva)_large|vit_intern300m_": (1024, 16),
+    r"vit_so400m_": (1152, 16),
+    r"(vit|deit3)_huge_": (1280, 16),
+    r"vit_giant_": (1408, 16),
+    r"vit_giantopt_": (1536, 16),
+    r"vit_gigantic_": (1664, 16),
+    r"test_vit2?$": (64, 2),
+    r"test_vit[34]$": (96, 3),
+}
+# The arguments that a name implies, and that the tensors do not show.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    r"_gap_|_rpn_|^eva_|^test_vit[24]": {"global_pool": "avg"},
+    r"_siglip_\d|_map_|^test_vit3": {"global_pool": "map"},
+    r"^test_vit3": {"pool_include_prefix": True},
+    r"_quickgelu_": {"act_layer": "quick_gelu"},
+    r"(base_patch32|so400m_patch16|giantopt_patch16)_siglip|large_patch16_siglip.*512": {
+        "act_layer": "gelu_tanh"
+    },
+    r"giant_.*(dinov2|tipsv2)": {"act_layer": "silu"},
+    r"_rpn_": {"block_fn": "ResPostBlock"},
+}
+_CLIP = "_clip_"  # These have an epsilon of 1e-5, which no argument in JSON can set.
+_EPSILON = "layer_norm_eps"  # Our own field, which timm passes over.
+_OWN_LAYERS = ("block_fn", "attn_layer", "mlp_layer", "embed_layer", "embed_norm_layer")
+_UNDERSTOOD = re.compile(
+    r"(img|patch)_size|in_chans|num_(classes|heads)|embed_dim|depth|mlp_ratio|global_pool"
+    r"|(qkv|proj)_bias|(qk|pre|final|fc)_norm|init_values|class_token|pos_embed|no_embed_class"
+    r"|reg_tokens|pool_include_prefix|(act|norm)_layer|dynamic_img_(size|pad)|\w*drop\w*|\w+_init"
+)
+_FITS = {"center": "shortest", "squash": "squash", "border": "longest"}
+_POOLINGS = {"": "none"}
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def recognise(config: Config) -> bool:
+    return isinstance(config.get("architecture"), str) and config.get("model_type") in (
+        None,
+        "timm_wrapper",
+    )
+
+
+def read(config: Config, table: Table) -> Stated | None:
+    if table.family.name != "vit":
+        return None
+    name = config["architecture"].partition(".")[0]
+    sizes = next((each for pattern, each in _SIZES.items() if re.match(pattern, name)), None)
+    pixels = section(config, "pretrained_cfg") or config  # The oldest form has no such section.
+    given = section(config, "model_args")
+    arguments: dict[str, Any] = {"act_layer": "gelu", "global_pool": "token"} if sizes else {}
+    for pattern, implied in _IMPLIED.items():
+        arguments |= implied if sizes and re.search(pattern, name) else {}
+    # timm saves the model's pooling at the top, though it does not read it there.
+    for source in (config, pixels):
+        arguments |= known({"global_pool": get(source, "global_pool", str)})
+    arguments |= known(given)
+
+    epsilon = 1e-5 if _CLIP in name and "norm_layer" not in given else 1e-6
+    activation = get(arguments, "act_layer", str)
+    size = sides(given.get("img_size") or (get(pixels, "input_size", list) or [])[1:])
+    facts = {
+        CARRIED: config,
+        "width": given.get("embed_dim"),
+        "depth": given.get("depth"),
+        "heads": given.get("num_heads"),
+        "channels": given.get("in_chans"),
+        "image_size": size and square_or_pair(*size),
+        "activation": "silu" if activation == "swish" else activation,
+        "epsilon": get(config, _EPSILON, float) or (epsilon if sizes else None),
+        "pooling": _pooling(arguments),
+        "timm_options": ", ".join(_options(arguments)) or None,
+        "labels": _labels(config) or _labels(pixels),
+        "preprocessing": _preprocessing(pixels),
+    }
+    unknown = [
+        f"the argument {key!r}"
+        for key in given
+        if key not in _OWN_LAYERS and not _UNDERSTOOD.fullmatch(key)
+    ]
+    if sizes is None:
+        return Stated(known(facts), unknown=[f"the architecture {name!r}", *unknown])
+    return Stated(known(facts), {"width": sizes[0], "heads": sizes[1]}, unknown=unknown)
+
+
+def _pooling(arguments: Config) -> str | None:
+    pooling = get(arguments, "global_pool", str)
+    is_of_all = pooling == "avg" and arguments.get("pool_include_prefix")
+    return "avg_all" if is_of_all else _POOLINGS.get(pooling, pooling)
+
+
+def _options(arguments: Config) -> list[str]:
+    """Those that no other library has."""
+    keys = [key for key in _OWN_LAYERS if key in arguments]
+    if arguments.get("act_layer", "gelu") not in (*SHARED_ACTIVATIONS, "swish"):
+        keys.append("act_layer")
+    if not re.fullmatch(r"(?i)layer_?norm(fp32)?", str(arguments.get("norm_layer", "layernorm"))):
+        keys.append("norm_layer")
+    if arguments.get("global_pool") not in ("avg", "token") and arguments.get(
+        "pool_include_prefix"
+    ):
+        keys.append("pool_include_prefix")
+    return [f"{key}={arguments[key]!r}" for key in keys]
+
+
+def _labels(config: Config) -> tuple[str, ...] | None:
+    names = get(config, "label_names", list, dict) or get(config, "labels", list)
+    if isinstance(names, dict):  # Some numbers have no name.
+        count = get(config, "num_classes", int) or 0
+        names = [names.get(str(n), f"LABEL_{n}") for n in range(min(count, 100 * len(names)))]
+    return tuple(map(str, names)) if names else None
+
+
+def _preprocessing(pixels: Config) -> Preprocessing | None:
+    if not pixels.keys() & {"mean", "std", "crop_pct", "interpolation"}:
+        return None
+    return Preprocessing(
+        numbers(pixels, "mean", _MEAN),
+        numbers(pixels, "std", _STD),
+        get(pixels, "interpolation", str) or "bicubic",
+        _FITS.get(get(pixels, "crop_mode", str), "shortest"),
+        max(get(pixels, "crop_pct", int, float) or 0.875, 0.01),
+    )
+
+
+def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
+    """`model_args` state all that the tensors show, so they fit under any architecture's name."""
+    check_gaps(model, ["heads", "image_size"])
+    carried: Config = model.facts.get(CARRIED, {})
+    epsilon = model.facts.get("epsilon", table.facts["epsilon"])
+    arguments = dict(section(carried, "model_args")) | _arguments(model)
+    if "block.0.gate.weight" in model.headers:
+        name = carried.get("architecture", "vit_giant_patch14_dinov2")  # It has SwiGLU.
+        arguments.pop("act_layer")
+    else:
+        name = f"vit_base_patch16{_CLIP if epsilon == 1e-5 else '_'}224"
+        name = carried.get("architecture", name)
+
+    head = model.headers.get("head.weight")
+    classes = head.shape[0] if head else 0
+    arguments |= {"num_classes": classes} if "num_classes" in arguments else {}
+    config = {key: each for key, each in carried.items() if model.labels or "label" not in key}
+    config |= {"architecture": name, "num_classes": classes, "num_features": model.facts["width"]}
+    config |= {"global_pool": arguments["global_pool"], "model_args": arguments}
+    config["pretrained_cfg"] = _pixels(model, carried, ledger) | {"num_classes": classes}
+    if model.labels and not carried:
+        config["label_names"] = list(model.labels)
+    if epsilon != (built := 1e-5 if _CLIP in name and "norm_layer" not in arguments else 1e-6):
+        config[_EPSILON] = epsilon
+        ledger.warn(
+            f"The source's epsilon is {epsilon}, and timm builds this folder's model with {built}. "
+            f"Pass norm_layer=partial(nn.LayerNorm, eps={epsilon}) to create_model. config.json "
+            "records the value for the way back."
+        )
+    return {"config.json": config}
+
+
+def _arguments(model: Model) -> dict[str, Any]:
+    facts, has = model.facts, model.headers.__contains__
+    pooling = facts.get("pooling", model.implied_pooling(""))
+    mlp_width = facts["mlp_width"] * (2 if has("block.0.gate.weight") else 1)
+    arguments = {
+        "img_size": facts["image_size"],
+        "patch_size": facts["patch_size"],
+        "in_chans": facts["channels"],
+        "embed_dim": facts["width"],
+        "depth": facts["depth"],
+        "num_heads": facts["heads"],
+        "mlp_ratio": ratio_of(mlp_width, facts["width"]),
+        "qkv_bias": has("block.0.q.bias"),
+        "qk_norm": has("block.0.q_norm.weight"),
+        "init_values": 1e-5 if has("block.0.scale1") else None,
+        "class_token": has("class_token"),
+        "reg_tokens": facts["registers"] if has("registers") else 0,
+        "no_embed_class": facts["prefix_rows"] == 0,
+        "pre_norm": has("pre_norm.weight"),
+        "fc_norm": has("pool_norm.weight"),
+        "global_pool": {"none": "", "avg_all": "avg"}.get(pooling, pooling),
+        "act_layer": facts.get("activation", "gelu"),
+    }
+    if pooling.startswith("avg") and pooling != "avgmax":
+        arguments["pool_include_prefix"] = pooling == "avg_all"
+    return arguments
+
+
+def _pixels(model: Model, carried: Config, ledger: Ledger) -> dict[str, Any]:
+    size = sides(model.facts["image_size"]) or ()
+    shape = {"input_size": [model.facts["channels"], *size], "fixed_input_size": True}
+    stale = ("test_input_size", "pool_size", "global_pool", "label_names", "label_descriptions")
+    own = section(carried, "pretrained_cfg")
+    if own:
+        keeps_labels = stale[:3] if model.labels else stale
+        return {key: each for key, each in own.items() if key not in keeps_labels} | shape
+    steps: Preprocessing | None = model.facts.get("preprocessing")
+    if steps is None:
+        ledger.warn(
+            "The source does not state its preprocessing, so timm will take ImageNet's mean and "
+            "deviation. Give the model's own folder with --config."
+        )
+        return shape
+    if steps.size not in (None, size):
+        ledger.warn(
+            f"The source prepares pictures of {steps.size}, and timm's model takes only those of "
+            f"its positions, {size}. For the former, add --image-size."
+        )
+    return shape | {
+        "interpolation": steps.interpolation,
+        "crop_pct": steps.crop,
+        "crop_mode": next(mode for mode, fit in _FITS.items() if fit == steps.fit),
+        "mean": list(steps.mean),
+        "std": list(steps.std),
+    }

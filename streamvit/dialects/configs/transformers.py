@@ -1,0 +1,192 @@
+"""transformers' config.json, and that of any recipe with a template of its own."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from streamvit.dialects.catalogue import built_in
+from streamvit.dialects.configs import (
+    SHARED_ACTIVATIONS,
+    Config,
+    Configs,
+    Stated,
+    check_gaps,
+    get,
+    known,
+    model_types,
+    preprocessing,
+    rotary,
+    section,
+    template,
+)
+from streamvit.dialects.configs.template import Field, field_of, overlaid
+from streamvit.dialects.table import Table
+from streamvit.ledger import Ledger
+from streamvit.models.model import Facts, Model
+
+CARRIED = "transformers_config"
+
+_LABELS = ("id2label", "label2id")
+_BACKBONE_STAGES = ("out_features", "out_indices", "stage_names")
+_LEGACY_EOS = 2  # With this one, CLIP's text tower pools at the largest id.
+
+
+def read(whole: Config, table: Table) -> Stated | None:
+    whole, family = rotary.in_both_spellings(model_types.resolved(whole)), table.family
+    if (config := model_types.config_for(family.name, whole)) is None:
+        return None
+    table = table if table.config else _own_table(config, family.name)
+    defaults = model_types.defaults_of(config)
+    facts = template.facts_in(config, table) | {CARRIED: config}
+    facts.pop("classes", None)  # A model that was tuned on other labels may borrow this config.
+    unknown = [model_types.type_of(config)] * model_types.is_foreign(config)
+    parts = {scope: name for scope, name in family.parts.items() if name in model_types.SUB_CONFIGS}
+    for scope, name in (parts or {"": family.name}).items():
+        if part := model_types.config_for(name, config) if section(config, _key(name)) else config:
+            facts |= known(_settings(part, name) | {CARRIED: part}, scope)
+            unknown += [model_types.type_of(part)] * model_types.is_foreign(part)
+    presences = {
+        name: bool(field_of(config, path))
+        for path, name in template.presence_fields(table).items()
+        if None not in (field_of(config, path), field_of(defaults, path))
+    }
+    types = [f"the model_type {kind!r}" for kind in dict.fromkeys(unknown)]
+    return Stated(facts, template.facts_in(defaults, table), presences, types)
+
+
+def _key(family: str) -> str:
+    return model_types.SUB_CONFIGS.get(family, "")
+
+
+def _own_table(config: Config, family: str) -> Table:
+    """For tensors that are in another dialect than their config."""
+    tables = [table for table in built_in()["hf"].tables if table.family.name == family]
+    kind = model_types.type_of(config)
+    return next((each for each in tables if each.config[("model_type",)] == kind), tables[0])
+
+
+def _settings(config: Config, family: str) -> dict[str, Any]:
+    """Those that take more than one field to tell."""
+    definition = model_types.definition_of(config)
+    fields = {**definition.get("defaults", {}), **config}
+    options = None
+    if "differs" in definition:
+        options = f"the {config['model_type']} architecture ({definition['differs']})"
+    elif fields.get("pooler_act", "tanh") != "tanh":
+        options = f"pooler_act={fields['pooler_act']!r}"
+    elif _spelled_only_here(activation := fields.get("hidden_act")):
+        options = f"hidden_act={activation!r}"
+    settings: dict[str, Any] = {"transformers_options": options}
+
+    if family == "llama":
+        settings["model_classes"] = config.get("architectures") or [model_types.class_of(config)]
+        settings["architecture"] = model_types.type_of(config)
+        settings["rope_type"] = rotary.kind_of(section(config, "rope_scaling"))
+        settings["window"] = _window(fields) if model_types.type_of(config) != "llama" else None
+    elif family == "text":
+        # Where the last id ends each text, its first place is that of the largest id.
+        eos, last = fields.get("eos_token_id"), (get(fields, "vocab_size", int, float) or 0) - 1
+        settings["pooling"] = "argmax" if eos in (None, _LEGACY_EOS, last) else "eos"
+    else:
+        settings["labels"] = _labels(section(config, "id2label"))
+    return settings
+
+
+def _spelled_only_here(activation: object) -> bool:
+    meant = built_in()["hf"].tables[0].meant("activation", activation)
+    return activation is not None and meant not in SHARED_ACTIVATIONS
+
+
+def _window(fields: Config) -> int | None:
+    """None unless some block may meet a text that is longer."""
+    window: int | None = get(fields, "sliding_window", int)
+    kinds = get(fields, "layer_types", list) or ["sliding_attention"]
+    context = get(fields, "max_position_embeddings", int, float)
+    is_used = fields.get("use_sliding_window", True) and "sliding_attention" in kinds
+    return window if window and is_used and not (context and window >= context) else None
+
+
+def _labels(by_number: Config) -> tuple[str, ...] | None:
+    labels = tuple(str(by_number.get(str(n), f"LABEL_{n}")) for n in range(len(by_number)))
+    return labels if any(label != f"LABEL_{n}" for n, label in enumerate(labels)) else None
+
+
+def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
+    """The source's config where there is one, with only what must differ. Otherwise a new one."""
+    carried: Config = model.facts.get(CARRIED, {})
+    fields = template.filled(model, table)
+    changes = dict(_changes(carried, fields, table, before))
+    fact_fields = template.fact_fields(table)
+    check_gaps(model, [*fact_fields.values()])
+
+    config = overlaid(carried, changes)
+    for path in (path for path, fact in fact_fields.items() if path in changes):
+        config = _following(config, path, changes[path])
+    if "classes" not in fact_fields.values() and _was_a_classifier(carried):
+        config = _without(config, (*_LABELS, "num_labels"))
+    elif "id2label" not in config and (labels := model.labels):
+        numbers = {label: number for number, label in enumerate(labels)}
+        config |= {"id2label": dict(enumerate(labels)), "label2id": numbers}
+    if model.family.name == "llava":
+        config |= _image_tokens(config, model, before)
+
+    files: dict[str, Config] = {"config.json": rotary.in_both_spellings(config)}
+    if processor := preprocessing.for_transformers(model, ledger):
+        files[preprocessing.PREPROCESSOR] = processor
+    return files
+
+
+def _changes(
+    carried: Config, fields: dict[Field, Any], table: Table, before: Facts
+) -> Iterator[tuple[Field, Any]]:
+    """A config may leave a field out to mean its default, so no more is filled in than must be."""
+    defaults, fact_fields = model_types.defaults_of(carried), template.fact_fields(table)
+    for path, value in fields.items():
+        node, fact = field_of(carried, path[:-1]) or {}, fact_fields.get(path)
+        is_foreign, kind = model_types.is_foreign(node), node.get("model_type")
+        is_new = not kind or not (
+            is_foreign or kind == fields.get((*path[:-1], "model_type"), kind)
+        )
+        stated, default = field_of(carried, path), field_of(defaults, path)
+        said = default if stated is None else stated
+        if is_new or path == ("architectures",):
+            is_changed = bool(fact) or not is_foreign
+        elif fact and said is None:
+            is_changed = before.get(fact) not in (None, table.meant(fact, value))
+        elif fact:
+            is_changed = table.meant(fact, said) not in (table.meant(fact, value), [value, value])
+        else:
+            is_presence = path in template.presence_fields(table) and default is not None
+            is_changed = is_presence and bool(said) != value
+        if is_changed:
+            yield path, value
+
+
+def _was_a_classifier(config: Config) -> bool:
+    names = str(config.get("architectures"))
+    return "ForImageClassification" in names and not model_types.is_foreign(config)
+
+
+def _following(config: Config, path: Field, value: Any) -> dict[str, Any]:
+    """With the fields that depend on one that has changed."""
+    node = field_of(config, path[:-1])
+    if path[-1] == "num_hidden_layers":
+        node = _without(node, _BACKBONE_STAGES)
+        if kinds := get(node, "layer_types", list):
+            node["layer_types"] = kinds[:value]
+    elif path[-1] == "num_labels" and len(section(node, "id2label")) != value:
+        node = _without(node, _LABELS)
+    return overlaid(config, {path[:-1]: node}) if path[:-1] else dict(node)
+
+
+def _without(config: Config, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def _image_tokens(config: Config, model: Model, before: Facts) -> dict[str, Any]:
+    grid = model.of_tower("grid")
+    if grid is None or (grid == before.get("vision.grid") and "image_seq_length" in config):
+        return {}
+    with_class = config.get("vision_feature_select_strategy") == "full"
+    fields: dict[str, Any] = {"image_seq_length": prod(grid) + with_class}
+    return fields | preprocessing.tiles_resized(config, before.get("vision.grid", grid), grid)

@@ -1,0 +1,51 @@
+"""The stage that takes one part of a composition, for --part."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+
+from streamvit.dialects.read import unwrap
+from streamvit.dialects.table import Rule, Table
+from streamvit.errors import UsageError
+from streamvit.ledger import Ledger
+from streamvit.tensor import Tensor
+
+# The family of each. A tower with no rules, as Qwen's, leaves a source that looks like a lone one.
+PARTS = {"language": "llama", "vision": "vit", "text": "text"}
+
+
+def take_part(
+    tensors: Sequence[Tensor], table: Table, prefix: str, part: str, ledger: Ledger
+) -> Iterator[Tensor]:
+    """A tensor without a rule stays if it lies among the part's, since it may well be needed."""
+    family = table.family
+    scope = "" if family.name == PARTS[part] else f"{part}."
+    if scope and scope not in family.parts:
+        own = [name for name, kind in PARTS.items() if f"{name}." in family.parts]
+        raise UsageError(
+            f"The source is a {family}, which has no {part} part. "
+            + (f"Choose {' or '.join(own)} with --part." if own else "Leave --part out.")
+        )
+    found = {each.name: table.by_name.find(unwrap(each.name, prefix)) for each in tensors}
+    is_in = {name: each[0].scope.startswith(scope) for name, each in found.items() if each}
+    # A language model's head lies outside the module that holds the rest.
+    root = _module_of(
+        name
+        for name, each in found.items()
+        if each and is_in[name] and isinstance(each[0], Rule) and not each[0].slots[0].shares
+    )
+    others = tuple({_child(root, name) for name, inside in is_in.items() if not inside})
+    for tensor in tensors:
+        is_among = tensor.name.startswith(root) and _child(root, tensor.name) not in others
+        if is_in.get(tensor.name, is_among):
+            yield tensor
+        else:
+            ledger.drop(tensor, f"--part takes the {part} part alone")
+
+
+def _module_of(names: Iterable[str]) -> str:
+    levels = map(set, zip(*(name.split(".")[:-1] for name in names), strict=False))
+    return "".join(f"{level.pop()}." for level in takewhile(lambda each: len(each) == 1, levels))
+
+
+def _child(root: str, name: str) -> str:
+    return name.removeprefix(root).partition(".")[0] if name.startswith(root) else ""

@@ -1,0 +1,131 @@
+"""Hold a model's settings against a target's table: refuse, warn, or say what to set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from streamvit.dialects.table import Table
+from streamvit.models.model import QUOTED_FACT, Model, split_fact, within
+
+_GELUS = ("gelu", "gelu_tanh")  # The second approximates the first.
+_SMALL_EPSILON = 1e-5
+
+# The values that need no word from a table. For any other, it must hold the setting.
+_USUAL: dict[str, tuple[str, ...]] = {
+    "activation": (*_GELUS, "quick_gelu"),
+    "gate_activation": ("silu",),
+    "projector_activation": _GELUS,
+    **dict.fromkeys(["window", "rope_type"], ()),
+    **dict.fromkeys(["transformers_options", "timm_options", "open_clip_options"], ()),
+}
+_AFTER_POOLING = ("head.weight", "pre_logits.weight", "pool_norm.weight", "projection")
+
+
+def objections(model: Model, table: Table) -> Iterator[str]:
+    """The settings that are known to change the function, and have no place in the target."""
+    for fact, value in _settings(model):
+        scope, name = split_fact(fact)
+        if fact in table.fixed:
+            is_lost = fact not in model.guesses and not _is_close(value, table.facts[fact])
+        else:
+            is_lost = _is_unusual(model, fact, value) and not _holds(table, fact, value)
+        if name == "pooling":
+            is_lost = is_lost and any(scope + each in model.headers for each in _AFTER_POOLING)
+        if is_lost:
+            yield (
+                f"{table.dialect} has no place for the source's {_shown(fact, value)}, and without "
+                "that the model would compute something else. Choose another target."
+            )
+
+
+def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
+    """Where the output may compute another function. `configured` is for one with a config."""
+    settings = dict(_settings(model))
+    for fact, value in settings.items():
+        if split_fact(fact)[1] == "pooling" and _is_unusual(model, fact, value):
+            if value != "none" and not _holds(table, fact, value):
+                yield (
+                    f"The source has {_shown(fact, value)}, which {table.dialect} has no place "
+                    "for. Its tokens are the same, so pool them yourself."
+                )
+        elif split_fact(fact)[1] == "head_width" and fact in model.guesses:
+            yield (
+                f"The source does not state its heads, which are taken to be {value} wide, as in "
+                f"every released {model.guesses[fact]}. To be sure, give --heads."
+            )
+
+    for fact, remedy in table.remedies.items():
+        scope, name = split_fact(fact)
+        if not _applies(model, fact):
+            continue
+        value, usual, words = settings.get(fact), table.facts.get(fact), name.replace("_", " ")
+        if configured:
+            if name in ("activation", "epsilon") and (value is None or fact in model.guesses):
+                yield (
+                    f"The source does not state its {words}, and {table.dialect} takes "
+                    f"{value or usual or 'its default'}. Give its config with --config, or the "
+                    f"value with --set {name}=..."
+                )
+        elif value is None:
+            if usual is not None:
+                yield (
+                    f"The source does not state its {words}, and {table.dialect} takes {usual}. "
+                    "Check that it is right, or give the source's config with --config."
+                )
+        elif value != usual and (name != "pooling" or _is_unusual(model, fact, value)):
+            contrast = f", and the default in {table.dialect} is {usual}" if usual else ""
+            if filled := _fill(remedy, scope, model, table):
+                yield f"The source's {words} is {value}{contrast}. {filled}"
+
+
+def notes(model: Model, table: Table, kind: str) -> Iterator[str]:
+    """The table's own, of one kind: "advice", "warn" or "refuse"."""
+    for note in table.notes:
+        is_absent = note.scope.startswith(model.absent)
+        if note.kind == kind and not is_absent and note.condition.holds(model):
+            yield from filter(None, [_fill(note.text, note.scope, model, table)])
+
+
+def _settings(model: Model) -> Iterator[tuple[str, Any]]:
+    """A library's own options come first, since those name another architecture."""
+    facts = sorted(model.facts, key=lambda fact: not fact.endswith("_options"))
+    return ((fact, model.facts[fact]) for fact in facts if _applies(model, fact))
+
+
+def _applies(model: Model, fact: str) -> bool:
+    scope, name = split_fact(fact)
+    # A ViT's gate always has SiLU, whatever its config calls the activation.
+    is_idle = name == "activation" and f"{scope}block.0.gate.weight" in model.headers
+    return scope in model.scopes and not is_idle
+
+
+def _is_unusual(model: Model, fact: str, value: object) -> bool:
+    scope, name = split_fact(fact)
+    if name == "pooling":
+        return value != model.implied_pooling(scope)
+    return name in _USUAL and value not in _USUAL[name]
+
+
+def _holds(table: Table, fact: str, value: object) -> bool:
+    """A table that lists no values of a setting holds them all, if it says how to set one."""
+    terms = [term for term in table.holds if term.partition("=")[0] == fact]
+    return bool({fact, f"{fact}={value}"}.intersection(terms)) if terms else fact in table.remedies
+
+
+def _is_close(value: object, other: object) -> bool:
+    both = (value, other)
+    are_small = all(isinstance(each, float) and each <= _SMALL_EPSILON for each in both)
+    return value == other or are_small or all(each in _GELUS for each in both)
+
+
+def _shown(fact: str, value: object) -> str:
+    if fact.endswith("_options"):
+        return str(value).removeprefix("the ")
+    return f"{fact.replace('.', ' ').replace('_', ' ')} of {value!r}"
+
+
+def _fill(text: str, scope: str, model: Model, table: Table) -> str | None:
+    """None unless every fact that the text quotes is known."""
+    facts = within(scope, model.facts)
+    if not all(fact in facts for fact in QUOTED_FACT.findall(text)):
+        return None
+    return QUOTED_FACT.sub(lambda fact: str(table.spelled(fact[1], facts[fact[1]])), text)

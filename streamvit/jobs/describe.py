@@ -1,0 +1,220 @@
+"""What goes beside the weights: the output's config, and the fate of each of the source's files."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field, replace
+
+from streamvit.checkpoint import folders, side_files
+from streamvit.checkpoint.source import Source
+from streamvit.dialects import settings
+from streamvit.dialects.configs import (
+    Config,
+    Configs,
+    Documents,
+    GapError,
+    model_types,
+    preprocessing,
+    registry,
+    rotary,
+    transformers,
+)
+from streamvit.dialects.configs.template import overlaid
+from streamvit.dialects.fit import Fit
+from streamvit.errors import ConfigError, UsageError
+from streamvit.formats import Files
+from streamvit.jobs.options import Options
+from streamvit.jobs.survey import documents_of, fit_as_it_is
+from streamvit.ledger import Ledger
+from streamvit.models.model import Model
+
+_ALWAYS = frozenset({"licence"})
+_ALL = _ALWAYS | {"tokenizer", "generation", "images", "whole", "code"}
+_ADAPTER = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    configs: Configs = field(default_factory=dict)  # Those that are written anew.
+    roles: Set[str] = _ALWAYS  # Of the side files that still hold, and are copied.
+    reason: str = ""  # Why the others are not.
+    weights_stem: str | None = (
+        None  # Of the one file that the consumer takes, if shards will not do.
+    )
+
+
+def advise(fit: Fit | None, options: Options, ledger: Ledger, *, configured: bool = False) -> None:
+    """Tell the user what the output's config cannot tell the consumer."""
+    if fit is None or fit.keeps_names:
+        return
+    model, table = fit.model, fit.table
+    if configured:
+        is_new = transformers.CARRIED not in model.facts
+        flags = {"configured": True} | ({"new_config": True} if is_new else {})
+        model = model.knowing_everywhere(flags)
+    ledger.note(*settings.notes(model, table, "advice"))
+    ledger.warn(*settings.notes(model, table, "warn"))
+    ledger.warn(*settings.warnings(model, table, configured=configured))
+    target, dtype = options.target, options.output_dtype
+    if target and target.dtype not in (None, dtype):
+        ledger.note(f"{target.name} expects {target.dtype}, and --dtype made it {dtype}.")
+    if not configured and (steps := model.of_tower("preprocessing")):
+        ledger.note(f"The output has no place for the source's preprocessing: {steps}.")
+    if not configured and model.labels:
+        ledger.note(f"The output has no place for the source's {len(model.labels):,} labels.")
+
+
+def describe(
+    source: Source, fit: Fit | None, options: Options, is_folder: bool, ledger: Ledger
+) -> Description:
+    """`is_folder` is for an output that can have other files beside its weights."""
+    if not is_folder:
+        if options.config and fit is None:
+            ledger.warn("--config does nothing without a --target, or a folder to write it to.")
+        advise(fit, options, ledger)
+        return Description(roles=frozenset(), reason="only a folder of shards has a place for it")
+    documents = documents_of(source, ledger)
+    if fit is None or fit.keeps_names:
+        description = _with_names_unchanged(documents, fit, options, ledger)
+    else:
+        description = _for_table(documents, fit, options, ledger)
+        advise(fit, options, ledger, configured=bool(description.configs))
+    return _following_options(description, documents, fit, options)
+
+
+def _with_names_unchanged(
+    documents: Documents, fit: Fit | None, options: Options, ledger: Ledger
+) -> Description:
+    if not documents.config:
+        return Description(roles=_ALL)
+    is_edited = bool(options.only or options.drop or options.rename or options.image_size)
+    try:
+        own = fit_as_it_is(ledger.written, documents, options) if not options.image_size else fit
+    except ConfigError as error:
+        if options.config:
+            raise
+        ledger.warn(str(error))
+        own = None
+    if not is_edited or documents.name == _ADAPTER:
+        return _as_it_is(documents)
+    if own and registry.form_for(own.table) is registry.form_of(documents.config) is not None:
+        ledger.warn(*own.source.doubts)
+        return _for_table(documents, own, options, ledger)
+    ledger.warn(
+        f"{documents.name} describes the source and not what is left of it, so it was not written. "
+        "For a model that streamvit knows, add a --target, which writes a config to fit."
+    )
+    return Description(roles=_ALWAYS | {"tokenizer"}, reason="it may not fit the edited model")
+
+
+def _as_it_is(documents: Documents) -> Description:
+    config, form = documents.config, registry.form_of(documents.config)
+    if documents.name == _ADAPTER:
+        return Description({_ADAPTER: config}, _ALL, weights_stem="adapter_model")
+    if form is registry.TRANSFORMERS:
+        config = rotary.in_both_spellings(config)
+    name = "open_clip_config.json" if form is registry.OPEN_CLIP else documents.name
+    name = name if name in side_files.CONFIGS else "config.json"
+    return Description({name: config}, _ALL, weights_stem=form.weights_stem if form else None)
+
+
+def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger) -> Description:
+    model, table = fit.model, fit.table
+    if (form := registry.form_for(table)) is None:
+        return Description(reason=f"{table.dialect} has no place for it")
+    is_same_form = bool(documents.config) and form is registry.form_of(documents.config)
+    is_whole = not fit.part and not _is_a_part(documents.config, model)
+    if is_same_form and not is_whole and ledger.kept_unmapped and not options.image_size:
+        return _as_it_is(documents)  # The other parts are there too, as tensors without rules.
+
+    roles = _roles(model, form, is_whole=is_whole and (is_same_form or not documents.config))
+    without = Description(roles=roles - {"code"}, reason="it does not fit the output's model")
+    if model.absent:
+        parts = " and ".join(part.removesuffix(".") for part in model.absent)
+        ledger.warn(f"The output lacks its {parts} part, so no config was written for it.")
+        return without
+    try:
+        configs = dict(form.write(model, table, fit.facts_before, ledger))
+    except GapError as gap:
+        # Only these are of use without a config, to those who build the model themselves.
+        is_language = model.family.name in ("llama", "llava")
+        if form is registry.TRANSFORMERS and (documents.config or not is_language):
+            raise UsageError(f"The folder's config.json needs {gap}") from None
+        ledger.warn(f"No config was written, so the folder will not load. It needs {gap}")
+        return without
+
+    processor = preprocessing.image_processor(documents.processors)
+    if processor and "images" in roles and "whole" not in roles:
+        configs[preprocessing.PREPROCESSOR] = {
+            key: each for key, each in processor.items() if key != "processor_class"
+        }
+    return replace(without, configs=configs, roles=roles, weights_stem=form.weights_stem)
+
+
+def _is_a_part(config: Config, model: Model) -> bool:
+    is_composition = any(key in config for key in ("vision_config", "vision_cfg", "model_cfg"))
+    return is_composition and model.family.name in model_types.SUB_CONFIGS
+
+
+def _roles(model: Model, form: registry.Form, *, is_whole: bool) -> Set[str]:
+    if is_whole and form is registry.TRANSFORMERS:
+        return _ALL
+    families = {model.family.name, *model.family.parts.values()}
+    roles = {"tokenizer"} if families & {"llama", "text"} else set()
+    roles |= {"generation"} if "llama" in families else set()
+    roles |= {"images"} if "vit" in families and form is registry.TRANSFORMERS else set()
+    return _ALWAYS | roles
+
+
+def _following_options(
+    description: Description, documents: Documents, fit: Fit | None, options: Options
+) -> Description:
+    configs = dict(description.configs)
+    if config := configs.get("config.json"):
+        fields: dict[tuple[str, ...], object] = {**model_types.in_dtype(config, options.dtype)}
+        if options.frames and "num_frames" in config:
+            fields[("num_frames",)] = options.frames
+        configs["config.json"] = overlaid(config, fields)
+    if fit and options.image_size and "images" in description.roles:
+        old = preprocessing.sides(fit.source.model.of_tower("image_size")) or options.image_size
+        kept = documents.processors if "whole" in description.roles else {}
+        steps = fit.model.of_tower("preprocessing")
+        if steps and steps.is_transformers:
+            configs |= preprocessing.resized({**kept, **configs}, old, options.image_size)
+    return replace(description, configs=configs)
+
+
+def files_beside(description: Description, source: Source, ledger: Ledger) -> Files:
+    """Each of the source's other files is copied, rewritten, or entered with the reason why not."""
+    side, configs = source.side_files, description.configs
+    runs_own_code = any("auto_map" in config for config in configs.values())
+    read = {path.name for path in source.files}
+    copied = {}
+    for name, path in side.entries.items():
+        role = side_files.role_of(name)
+        if runs_own_code and name.endswith(".py"):
+            role = "code"
+        if name in read:
+            continue
+        if name in configs:
+            ledger.side_files[name] = "rewritten"
+        elif role in description.roles and (role != "code" or runs_own_code):
+            ledger.side_files[name], copied[name] = "copied", path
+        elif side.config_path and name == side.config_path.name and configs:
+            ledger.side_files[name] = "rewritten"
+        else:
+            ledger.side_files[name] = _reason(name, role, description, side)
+    written = {name: folders.json_file(config) for name, config in configs.items()}
+    return written | dict(side_files.copies(copied))
+
+
+def _reason(
+    name: str, role: str | None, description: Description, side: side_files.SideFiles
+) -> str:
+    if role == "config" and side.config_path and name != side.config_path.name:
+        return "it describes other weights than those that were read"
+    if role == "code" and "code" in description.roles:
+        return "it is code that the config does not ask for"
+    if role:
+        return description.reason
+    if folders.holds_weights(name):
+        return "it holds other weights, or a trainer's state"
+    return "no loader is known to need it"
