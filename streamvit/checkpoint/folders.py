@@ -31,7 +31,14 @@ _COPY = re.compile(
     r"( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?|\.(fp|bf)\d\d)(?=\.\w+\Z)", re.IGNORECASE
 )
 # What loaders call a model's weights, the one that they prefer first.
-STEMS = ("model", "pytorch_model", "open_clip_model", "open_clip_pytorch_model", "adapter_model")
+STEMS = (
+    "model",
+    "pytorch_model",
+    "open_clip_model",
+    "open_clip_pytorch_model",
+    "adapter_model",
+    "consolidated",
+)
 
 
 def _candidates(folder: Location) -> list[str]:
@@ -204,11 +211,14 @@ def json_file(content: object) -> list[bytes]:
 
 def older_checkpoint(format: FileFormat, folder: Path) -> list[Path]:
     """Its weights in this format, the index first, and then the side files that go with them."""
-    stems, suffix = "|".join([format.shard_stem, *STEMS]), re.escape(format.suffixes[0])
-    ours = re.compile(rf"({stems})(-\d+-of-\d+)?{suffix}({re.escape(INDEX_ENDING)})?")
     paths = sorted(folder.iterdir(), key=lambda path: (not path.name.endswith(INDEX_ENDING), path))
-    weights = [path for path in paths if ours.fullmatch(path.name) and not path.is_dir()]
-    return weights and [*weights, *(path for path in paths if side_files.role_of(path.name))]
+    suffix, ending = re.escape(format.suffixes[0]), re.escape(INDEX_ENDING)
+    # Beside the first that it has, any other is a model of its own, such as an adapter.
+    for stem in (format.shard_stem, *STEMS):
+        ours = re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
+        if weights := [path for path in paths if ours.fullmatch(path.name) and not path.is_dir()]:
+            return [*weights, *side_files.belonging_to(stem, folder, paths)]
+    return []
 
 
 def holds_weights(name: str) -> bool:

@@ -1,5 +1,6 @@
 """What lies beside the weights: the config, the tokenizer and the like, each with its role."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from streamvit.formats import Data, Files
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location, is_listed
+from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Strided
 from streamvit.tensor.dtypes import DType
@@ -46,6 +48,7 @@ _PATTERNS = {
     "code": r"(modeling|configuration|tokenization|(image_)?processing)_\w+\.py",
     "licence": r"(?i:(licen[cs]e|notice|copying|use_policy)[\w-]*(\.(txt|md))?)",
 }
+LOADED_BY_NAME = ("config", "tokenizer", "generation", "images")
 _MOST_FILES = 1000  # In one folder of a module.
 
 
@@ -95,8 +98,9 @@ class SideFiles:
 
     @cached_property
     def supplied_config(self) -> Location | None:
-        is_folder = self.supplied is not None and self.supplied.is_dir()
-        return config_in(self.supplied, self.weights) if self.supplied and is_folder else None
+        if self.supplied is None or not self.supplied.is_dir():
+            return None
+        return config_in(self.supplied, self.weights) or config_in(self.supplied, "consolidated")
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
@@ -108,10 +112,30 @@ def read(path: Location) -> Mapping[str, Any]:
 
 
 def config_in(folder: Location, weights: str) -> Location | None:
-    """An adapter's config is of no other weights."""
-    names = sorted(CONFIGS, key=lambda name: not weights.startswith(CONFIGS[name]))
-    names = names[:1] if weights.startswith("adapter_model") else names[:3]
-    return next((folder / name for name in names if is_listed(folder / name)), None)
+    """The one that goes with weights of this name, or else one that may describe any."""
+    own = [name for name, stems in CONFIGS.items() if weights.startswith(stems)]
+    # An adapter has no model's config, and a params.json may as well be a trainer's.
+    others = [] if own == ["adapter_config.json"] else ["config.json", "open_clip_config.json"]
+    paths = (folder / name for name in dict.fromkeys([*own, *others]))
+    return next(filter(is_listed, paths), None)
+
+
+def belonging_to(weights: str, folder: Path, paths: Iterable[Path]) -> list[Path]:
+    """Those that a loader would take with these weights. In doubt, a file is the user's own."""
+    config = config_in(folder, weights)
+    # Code and modules count only where the model's own files name them.
+    lists = filter(os.path.isfile, [str(config), str(folder / "modules.json")])
+    named = b"".join(documents.head(FileBytes.whole(File.at(Path(each))), MIB) for each in lists)
+
+    def belongs(path: Path) -> bool:
+        role = role_of(path.name)
+        if role == "config":
+            return path == config
+        if role == "code" or (role == "whole" and path.is_dir()):
+            return re.search(rb'"%s[."]' % re.escape(path.stem.encode()), named) is not None
+        return role not in (None, "licence")
+
+    return list(filter(belongs, paths))
 
 
 def _entries(folder: Location) -> dict[str, Location]:

@@ -160,6 +160,5 @@ def _model_folder(path: Location) -> Location | None:
     if path.is_dir():
         return path.parent if path.name == _FSDP_WEIGHTS else path
     # Beside a lone file with a name of its own, a config.json may be any other model's.
-    stem = path.name.partition(".")[0]
-    is_standard = _is_index(path) or path.stem in folders.STEMS or stem == "consolidated"
+    is_standard = _is_index(path) or path.stem in folders.STEMS or path.stem == "consolidated.00"
     return path.parent if is_standard and config_in(path.parent, path.name) else None

@@ -54,20 +54,26 @@ def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> 
 
 
 @contextmanager
-def naming_the_model(documents: Documents, option: str) -> Iterator[None]:
-    """What the names suggest misleads, where the config says that it is another model."""
+def naming_the_model(documents: Documents, option: str, *, always: bool = False) -> Iterator[None]:
+    """What the names suggest misleads, where the config says that it is another model.
+
+    A mistake in the options is left as it is, unless `always`.
+    """
     try:
         yield
     except Error as error:
-        is_of_options = error.kind == "usage" and option != "--part"
-        if is_of_options or not model_types.is_foreign(documents.config):
+        is_of_options = error.kind == "usage" and not always
+        nodes = model_types.nodes_of(documents.config).values()
+        foreign = next(filter(model_types.is_foreign, nodes), None)
+        if is_of_options or foreign is None:
             raise
         if registry.form_of(documents.config) is not registry.TRANSFORMERS:
             raise
-        model = f"{documents.name} says that this is a {documents.config['model_type']!r}"
+        model = f"{documents.name} says that this is a {foreign['model_type']!r}"
         remedy = f"Leave {option} out to convert it with its names unchanged."
         detail = error if isinstance(error, _NoRuleError | ConfigError) else remedy
-        raise Error(f"{model}, which streamvit does not know. {detail}") from None
+        kind = ConfigError if isinstance(error, ConfigError) else Error
+        raise kind(f"{model}, which streamvit does not know. {detail}") from None
 
 
 def _choose(
@@ -157,12 +163,14 @@ def _try(
     doubts = (
         [] if stated else [f"{hints.documents.name} is not of a {table.family}, and is not read."]
     )
+    if doubts and hints.documents.is_supplied:
+        raise ConfigError(f"{hints.documents.name} is not of a {table.family}. Check --config.")
     stated = stated or Stated()
     found = [(each, table.by_name.find(unwrap(each.name, prefix))) for each in tensors]
     geometry = Geometry(table.family, table.facts)
     measured, unmapped = _measure_all(found, geometry, stated.facts, hints)
     if unmapped and not hints.allow_unmapped:
-        raise _unmapped_error(table, unmapped, prefix)
+        raise _unmapped_error(table, unmapped, prefix, hints)
 
     canonical = {tensor.name: tensor for tensor in stages.distinct(each for each, _ in measured)}
     headers = {tensor.name: header for tensor, header in measured}
@@ -289,7 +297,7 @@ def _ties(model: Model, *, may_assume: bool) -> Iterator[Tie]:
                 yield Tie(name, twin, reason)
 
 
-def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str) -> Error:
+def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str, hints: Hints) -> Error:
     first = unwrap(unmapped[0].name, prefix)
     match table.by_name.find(first):
         case (Aside(reason=reason), _):
@@ -301,8 +309,10 @@ def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str) -> Er
     return _NoRuleError(
         f"No rule for {table} knows {listing(tensor.name for tensor in unmapped)}. {hint} "
         "Without such tensors the model may compute something else. Give them rules with "
-        "--recipe, or leave --target out. For a consumer that knows them under these names, "
-        "use --unmapped keep."
+        f"--recipe, or leave {hints.needed_by} out."
+        # The names of a part change, so those that are kept would fit no class.
+        + " For a consumer that knows them under these names, use --unmapped keep."
+        * (not hints.allow_absent_parts)
     )
 
 

@@ -1,5 +1,6 @@
 """The stage that takes one part of a composition, for --part."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
@@ -11,6 +12,15 @@ from streamvit.tensor import Tensor
 
 # The family of each. A tower with no rules, as Qwen's, leaves a source that looks like a lone one.
 PARTS = {"language": "llama", "vision": "vit", "text": "text"}
+
+_TOWER = re.compile(r"vis(ion|ual)")
+
+
+def telling(tensors: Sequence[Tensor], part: str) -> list[str]:
+    """The names to recognise the model by. A tower without rules could outnumber the rest."""
+    names = [tensor.name for tensor in tensors]
+    others = [name for name in names if not _TOWER.search(name)]
+    return others if part == "language" and others else names
 
 
 def take_part(

@@ -13,7 +13,7 @@ from streamvit.tensor import Tensor
 
 _FEWEST_DEFAULT_THREADS = 2
 _MOST_DEFAULT_THREADS = 4  # More do not make a disk faster.
-_DEFAULT_MEMORY = 44 * MIB  # For all threads together.
+_DEFAULT_MEMORY = 40 * MIB  # For all threads together.
 _MOST_UNWRITTEN = 64 * MIB
 _SMALLEST_SLAB = 256 * KIB
 _EFFICIENT_SLAB = 1 * MIB  # Below this, fewer threads with larger slabs are faster.

@@ -23,14 +23,13 @@ from zlib_ng import zlib_ng
 from streamvit.errors import DamagedError, Error, UsageError, changed_error, explaining
 from streamvit.io.remote.fetcher import Fetcher
 from streamvit.io.remote.paths import HEADER_READ, Location, RemotePath
-from streamvit.io.system import map_window, read_ahead, read_at, read_rows
+from streamvit.io.system import is_cached, map_window, read_at, read_rows
 from streamvit.io.workspace import Buffer, Read, RowRead, Storage, Workspace, bytes_of
-from streamvit.sizes import KIB, MIB
+from streamvit.sizes import KIB
 
 ReadAt = Callable[[int, memoryview], None]  # Fills a buffer from an offset.
 
 _CHECKED_AT_ONCE = 256 * KIB
-_READ_AHEAD = 64 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,11 +86,10 @@ class File:
     def window(self, span: range) -> memoryview | None:
         """These bytes, mapped. Only the kernel may touch them. None where they must be read."""
         with self.open() as read:
-            if not isinstance(read, Descriptor):
-                return None
-            # The kernel reads ahead within a mapping, and so cannot foresee the next window.
-            read_ahead(read.number, range(span.start + _READ_AHEAD, span.stop + _READ_AHEAD))
-            return map_window(read.number, span)
+            # The kernel reads ahead of a long pread, and not of a window.
+            if isinstance(read, Descriptor) and is_cached(read.number, span[-1]):
+                return map_window(read.number, span)
+            return None
 
     def expect_headers(self, offsets: Iterable[int]) -> None:
         """A hint, in rising order, that spares a remote file a round trip for each."""

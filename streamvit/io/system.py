@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from streamvit.errors import explaining
-from streamvit.sizes import MIB
 
 if TYPE_CHECKING:  # `limit_address_space` must run before NumPy is imported.
     from numpy.typing import NDArray
@@ -26,7 +25,6 @@ _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _STATUS = Path("/proc/self/status")
 
 _WAIT_BEFORE, _WRITE, _WAIT_AFTER = 1, 2, 4  # sync_file_range's flags.
-_ADVISED_AT_ONCE = 1 * MIB  # Linux cuts longer advice down to one request of the disk.
 _M_ARENA_MAX = -8
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 # Any other error means that the file system lacks the call. These are reported only once, so
@@ -82,11 +80,13 @@ def map_window(descriptor: int, span: range) -> memoryview | None:
     return memoryview(window)[skipped:]
 
 
-def read_ahead(descriptor: int, span: range) -> None:
-    """Have the disk start on a stretch that will soon be wanted."""
-    with suppress(AttributeError, OSError):
-        for offset in span[::_ADVISED_AT_ONCE]:
-            os.posix_fadvise(descriptor, offset, _ADVISED_AT_ONCE, os.POSIX_FADV_WILLNEED)
+def is_cached(descriptor: int, offset: int) -> bool:
+    """Can this byte be read without waiting for the disk? True where the system will not say."""
+    try:
+        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except (AttributeError, OSError) as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def scratch_file(folder: Path | None) -> IO[bytes]:

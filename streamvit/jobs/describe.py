@@ -11,6 +11,7 @@ from streamvit.dialects.configs import (
     Configs,
     Documents,
     GapError,
+    meta,
     model_types,
     preprocessing,
     registry,
@@ -19,10 +20,10 @@ from streamvit.dialects.configs import (
 )
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
-from streamvit.errors import ConfigError, UsageError
+from streamvit.errors import ConfigError, UsageError, listing
 from streamvit.formats import Files
 from streamvit.jobs.options import Options
-from streamvit.jobs.survey import documents_of, fit_as_it_is
+from streamvit.jobs.survey import documents_of, fit_as_it_is, label_warnings
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model
 
@@ -47,12 +48,18 @@ def advise(fit: Fit | None, options: Options, ledger: Ledger, *, configured: boo
         return
     model, table = fit.model, fit.table
     if configured:
-        is_new = transformers.CARRIED not in model.facts
-        flags = {"configured": True} | ({"new_config": True} if is_new else {})
+        flags = {"configured": True}
+        if transformers.CARRIED not in model.facts:
+            flags["new_config"] = True
         model = model.knowing_everywhere(flags)
     ledger.note(*settings.notes(model, table, "advice"))
     ledger.warn(*settings.notes(model, table, "warn"))
     ledger.warn(*settings.warnings(model, table, configured=configured))
+    if ledger.kept_unmapped and (_has_renamed(ledger) or fit.part):
+        ledger.warn(
+            f"{table.dialect} may pass over {listing(ledger.kept_unmapped)}, which keep the "
+            "source's names, so the model may compute something else."
+        )
     target, dtype = options.target, options.output_dtype
     if target and target.dtype not in (None, dtype):
         ledger.note(f"{target.name} expects {target.dtype}, and --dtype made it {dtype}.")
@@ -76,6 +83,10 @@ def describe(
         description = _with_names_unchanged(documents, fit, options, ledger)
     else:
         description = _for_table(documents, fit, options, ledger)
+        if fit.source.unknown and registry.form_for(fit.table) is registry.form_of(
+            documents.config
+        ):
+            fit = replace(fit, model=replace(fit.model, guesses={}))  # Its own config goes along.
         advise(fit, options, ledger, configured=bool(description.configs))
     return _following_options(description, documents, fit, options)
 
@@ -89,18 +100,27 @@ def _with_names_unchanged(
     try:
         own = fit_as_it_is(ledger.written, documents, options) if not options.image_size else fit
     except ConfigError as error:
-        if options.config:
+        if documents.is_supplied:
             raise
-        ledger.warn(str(error))
+        if not model_types.is_foreign(documents.config):  # Its fields may mean something else.
+            ledger.warn(str(error))
         own = None
-    if not is_edited or documents.name == _ADAPTER:
-        return _as_it_is(documents)
-    if own and registry.form_for(own.table) is registry.form_of(documents.config) is not None:
-        ledger.warn(*own.source.doubts)
+    form = registry.form_for(own.table) if own else None
+    is_own_form = form is not None and form is registry.form_of(documents.config)
+    # A config from elsewhere is written anew for these tensors, where their dialect has one.
+    if own and form and (documents.is_supplied or (is_edited and is_own_form)):
+        ledger.warn(*own.source.doubts, *label_warnings(own.model, documents))
         return _for_table(documents, own, options, ledger)
+    if own and documents.is_supplied and registry.form_of(documents.config):
+        ledger.warn(
+            f"{documents.name} is for a library that does not load {own.table.dialect} names."
+        )
+    if not is_edited or documents.is_supplied or documents.name == _ADAPTER:
+        return _as_it_is(documents)
     ledger.warn(
         f"{documents.name} describes the source and not what is left of it, so it was not written. "
-        "For a model that streamvit knows, add a --target, which writes a config to fit."
+        "For a model that streamvit knows, add a --target, which writes a config to fit. For "
+        "another, give a file that fits with --config."
     )
     return Description(roles=_ALWAYS | {"tokenizer"}, reason="it may not fit the edited model")
 
@@ -111,6 +131,8 @@ def _as_it_is(documents: Documents) -> Description:
         return Description({_ADAPTER: config}, _ALL, weights_stem="adapter_model")
     if form is registry.TRANSFORMERS:
         config = rotary.in_both_spellings(config)
+    if meta.recognise(config):
+        return Description({"params.json": config}, _ALL, weights_stem="consolidated")
     name = "open_clip_config.json" if form is registry.OPEN_CLIP else documents.name
     name = name if name in side_files.CONFIGS else "config.json"
     return Description({name: config}, _ALL, weights_stem=form.weights_stem if form else None)
@@ -122,8 +144,9 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
         return Description(reason=f"{table.dialect} has no place for it")
     is_same_form = bool(documents.config) and form is registry.form_of(documents.config)
     is_whole = not fit.part and not _is_a_part(documents.config, model)
-    if is_same_form and not is_whole and ledger.kept_unmapped and not options.image_size:
-        return _as_it_is(documents)  # The other parts are there too, as tensors without rules.
+    is_edited = ledger.dropped or ledger.changed or options.set or _has_renamed(ledger)
+    if is_same_form and ledger.kept_unmapped and not is_edited:
+        return _as_it_is(documents)  # It also describes the tensors that have no rules.
 
     roles = _roles(model, form, is_whole=is_whole and (is_same_form or not documents.config))
     without = Description(roles=roles - {"code"}, reason="it does not fit the output's model")
@@ -147,6 +170,12 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
             key: each for key, each in processor.items() if key != "processor_class"
         }
     return replace(without, configs=configs, roles=roles, weights_stem=form.weights_stem)
+
+
+def _has_renamed(ledger: Ledger) -> bool:
+    return any(
+        tensor.origins != (tensor.name,) for tensor in ledger.written if not tensor.generated
+    )
 
 
 def _is_a_part(config: Config, model: Model) -> bool:
@@ -192,7 +221,7 @@ def files_beside(description: Description, source: Source, ledger: Ledger) -> Fi
         role = side_files.role_of(name)
         if runs_own_code and name.endswith(".py"):
             role = "code"
-        if name in read:
+        if name in read and role is None:
             continue
         if name in configs:
             ledger.side_files[name] = "rewritten"

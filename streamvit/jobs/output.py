@@ -21,9 +21,13 @@ from streamvit.tensor import Tensor
 DEFAULT_SHARD_SIZE = 5 * 10**9
 DEVICE_MAP = "device_map.json"
 
-# For the libraries that load one file, and no shards.
-_LOADED_SUFFIXES = {"safetensors": ".safetensors", "torch": ".bin"}
-_TORCH_STEMS = {"model": "pytorch_model", "open_clip_model": "open_clip_pytorch_model"}
+# For the libraries that load one file and no shards: its name, by its stem and its format.
+_IN_TORCH = {
+    "model": "pytorch_model.bin",
+    "open_clip_model": "open_clip_pytorch_model.bin",
+    "adapter_model": "adapter_model.bin",
+    "consolidated": "consolidated.00.pth",
+}
 
 
 @dataclass(frozen=True)
@@ -138,9 +142,9 @@ def lay_out(
         shards = folders.shards_by_size(tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
 
     weights = folders.lay_out_shards(writer, shards)
-    if weights_stem and len(shards) == 1 and (suffix := _LOADED_SUFFIXES.get(writer.name)):
-        stem = _TORCH_STEMS.get(weights_stem, weights_stem) if suffix == ".bin" else weights_stem
-        weights = {stem + suffix: next(iter(weights.values()))}
+    if weights_stem and len(shards) == 1 and writer.name in ("safetensors", "torch"):
+        name = _IN_TORCH[weights_stem] if writer.name == "torch" else f"{weights_stem}.safetensors"
+        weights = {name: next(iter(weights.values()))}
     elif weights_stem:
         ledger.warn(
             "The library of this config loads its weights from one safetensors or torch file, so "
@@ -153,6 +157,7 @@ def lay_out(
 
 def _older(format: FileFormat, written: Sequence[str], folder: Path) -> list[Path]:
     paths = (folder / name for name in written)
+    # A folder is replaced only as a module of the older checkpoint.
     others = [path for path in paths if path.is_file() or path.is_symlink()]
     return list(dict.fromkeys([*folders.older_checkpoint(format, folder), *others]))
 
@@ -169,10 +174,16 @@ def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> N
         names = {path.name for path in output.path.iterdir()} - planned - leaving
         others = folders.other_weights(output.path, planned | leaving)
     if stale := listing(sorted(filter(side_files.role_of, leaving)), most=20):
-        ledger.note(f"The older checkpoint in {output.path} is removed with its {stale}.")
+        is_left_bare = leaving & side_files.CONFIGS.keys() and planned.isdisjoint(
+            side_files.CONFIGS
+        )
+        (ledger.warn if is_left_bare else ledger.note)(
+            f"The older checkpoint in {output.path} is removed with its {stale}."
+            + " The new one has no config." * bool(is_left_bare)
+        )
     if others:
         ledger.warn(f"{output.path} also holds {listing(others)}, which a loader may prefer.")
-    foreign = (name for name in names if side_files.role_of(name) not in (None, "licence"))
+    foreign = (name for name in names if side_files.role_of(name) in side_files.LOADED_BY_NAME)
     if output.has_shards and (foreign_files := listing(sorted(foreign))):
         ledger.warn(
             f"{output.path} holds {foreign_files}, which this conversion does not write and a "

@@ -17,7 +17,10 @@ from streamvit.errors import ConfigError, DamagedError, Error, UsageError, listi
 from streamvit.jobs.options import Options, parse_settings
 from streamvit.ledger import Ledger
 from streamvit.models import positions
+from streamvit.models.model import Model
 from streamvit.tensor import Tensor
+
+_LAST_LAYERS = ("head.weight", "joined_head.weight", "projection")
 
 
 def documents_of(source: Source, ledger: Ledger) -> Documents:
@@ -33,15 +36,18 @@ def documents_of(source: Source, ledger: Ledger) -> Documents:
             f"Took the source's own {path}, and not the one of --config, which differs. For that "
             f"one, give --config {offered}."
         )
-    return Documents(path.name if path else "config.json", side.config, processors)
+    is_supplied = path is not None and path in (side.supplied, offered)
+    return Documents(path.name if path else "config.json", side.config, processors, is_supplied)
 
 
 def with_part(
     tensors: Sequence[Tensor], source: Source, options: Options, ledger: Ledger
 ) -> tuple[list[Tensor], Options]:
     """The part's tensors, and the options with the source's dialect for a target that they lack."""
-    with naming_the_model(documents_of(source, ledger), "--part"):
-        tables, prefix = recognise([tensor.name for tensor in tensors], _tables(options))
+    with naming_the_model(documents_of(source, ledger), _needed_by(options), always=True):
+        tables, prefix = recognise(
+            parts.telling(tensors, str(options.part)), _tables(options), _needed_by(options)
+        )
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
     # The part alone may fit other dialects too, which say less of it.
     own = replace(options.catalogue[tables[0].dialect], tables=tables)
@@ -99,8 +105,14 @@ def _hints(documents: Documents, options: Options) -> Hints:
         allow_unmapped=options.unmapped in ("keep", "drop") or not options.target,
         allow_absent_parts=bool(options.only or options.drop or options.part),
         is_edited=bool(options.only or options.drop),
-        needed_by="--part" if options.part else "--target" if options.target else "--image-size",
+        needed_by=_needed_by(options),
     )
+
+
+def _needed_by(options: Options) -> str:
+    """The options that a user must leave out, to do without knowing the model."""
+    given = {"--target": options.target, "--part": options.part, "--image-size": options.image_size}
+    return " and ".join(flag for flag, value in given.items() if value) or "--target"
 
 
 def _fit(found: Detected, documents: Documents, options: Options, ledger: Ledger) -> Fit:
@@ -128,15 +140,17 @@ def _losses(fit: Fit, documents: Documents, options: Options) -> Iterator[str]:
             f"{documents.name} has {' and '.join(found.unknown)}, which streamvit does not know. "
             f"The weights are carried as they are, so check that {table.dialect} computes the same."
         )
-    is_at_home = options.unmapped == "keep" and table.dialect == found.table.dialect
-    if found.unmapped and not is_at_home:
-        names = listing(tensor.name for tensor in found.unmapped)
-        fate = "may pass over" if options.unmapped == "keep" else "does not get"
-        yield f"{table.dialect} {fate} {names}, so the model may compute something else."
-    if form and "head.weight" in fit.dropped:
-        head = found.model.headers["head.weight"].origin
-        yield f"{table.dialect} cannot hold the head, {head!r}, so the output gives no logits."
-    if fit.model.of_tower("labels") and fit.model.classes and not fit.model.labels:
+    if options.unmapped == "drop" and (names := listing(each.name for each in found.unmapped)):
+        yield f"{table.dialect} does not get {names}, so the model may compute something else."
+    for name in (fit.part + each for each in _LAST_LAYERS):
+        if form and name in fit.dropped:
+            origin = found.model.headers[name].origin
+            yield f"{table.dialect} cannot hold {origin!r}, so its model ends before that layer."
+    yield from label_warnings(fit.model, documents)
+
+
+def label_warnings(model: Model, documents: Documents) -> Iterator[str]:
+    if model.facts.get("labels") and model.classes and not model.labels:
         yield f"{documents.name} has labels for another number of classes. They are left out."
 
 

@@ -26,18 +26,21 @@ from tests.support.checkpoints import (
     timm_vit,
     without,
 )
-from tests.support.models import randomised
+from tests.support.models import assert_close, randomised
 from tests.support.quantised import quantised_llava
 from tests.support.transformers import (
     LANGUAGE,
     TEXT,
     VISION,
+    WORDS,
     config_in,
     folder_of,
+    loaded_as_it_says,
     new_language_model,
     new_llava,
     new_qwen_vl,
     new_vit,
+    result_of,
 )
 
 SOURCE = Path(streamvit.__file__).parent
@@ -88,6 +91,12 @@ def test_another_model_is_called_by_its_own_name_and_divided_by_its_numbers(kind
     towers = {stage for name, stage in stages.items() if "vis" in name or "embed" in name}
     assert (towers, set(stages.values())) == ({0}, {0, 1})
     assert read("out").keys() == read(source).keys()
+
+
+def test_the_language_model_beside_a_tower_that_has_no_rules():
+    model = OTHER_MODELS["smolvlm"]()
+    streamvit.convert(folder_of(model), "out/", part="language", strict=True)
+    assert_close(result_of(loaded_as_it_says()), model(WORDS).logits)
 
 
 def test_heads_of_the_one_part_that_is_left():

@@ -138,6 +138,13 @@ def test_a_qwen_without_its_tower(options, is_flat):
     assert_close(result_of(loaded_as_it_says()), model(WORDS).logits)
 
 
+def test_the_language_model_of_a_qwens_training_file():
+    model = new_qwen_vl()
+    streamvit.convert(saved(model), "out/", part="language", config=folder_of(model), strict=True)
+    assert "mrope" not in str(config_in())
+    assert_close(result_of(loaded_as_it_says()), model(WORDS).logits)
+
+
 def test_a_qwen_whose_tower_is_kept_without_rules_keeps_its_whole_config():
     model = new_qwen_vl()
     streamvit.convert(folder_of(model), "out/", target="hf", unmapped="keep", strict=True)
@@ -265,14 +272,27 @@ def test_nothing_stale_stays_and_verify_would_see_it():
     folder_of(new_language_model())
     Path("in/tokenizer.json").write_text("{}")
     streamvit.convert("in", "out/")
-    Path("out/notes.txt").write_text("mine")
+    mine = {"notes.txt", "LICENSE", "params.json", "processing_x.py", "adapter_model.safetensors"}
+    for name in mine:
+        Path("out", name).write_text("mine")
+    Path("out/01_Data").mkdir()
     report = streamvit.convert(save(timm_vit()), "out/", overwrite=True)
-    assert set(os.listdir("out")) == {"notes.txt", *(Path(each).name for each in report.files)}
-    assert "'config.json', 'generation_config.json', 'tokenizer.json'" in report.notes[0]
+    assert set(os.listdir("out")) == {*mine, "01_Data", *(Path(each).name for each in report.files)}
+    assert "'config.json', 'generation_config.json', 'tokenizer.json'" in report.warnings[0]
     assert processes.streamvit("verify", "in.safetensors", "out/").returncode == 0
     Path("out/tokenizer.json").write_text("{}")
     result = processes.streamvit("verify", "in.safetensors", "out/")
     assert (result.returncode, "tokenizer.json is left from" in result.stdout) == (1, True)
+
+
+def test_the_code_and_the_modules_of_an_older_checkpoint_go_with_it():
+    edit_config(folder_of(new_vit()), lambda old: old | {"auto_map": {"A": "modeling_x.X"}})
+    Path("in/1_Pooling").mkdir()
+    for name in ("modeling_x.py", "1_Pooling/config.json", "modules.json"):
+        Path("in", name).write_text('[{"path": "1_Pooling"}]')
+    for source in ("in", "in", folder_of(new_vit(), "plain")):
+        report = streamvit.convert(source, "out/", overwrite=True, strict=True)
+    assert set(os.listdir("out")) == {Path(each).name for each in report.files}
 
 
 def test_a_config_that_was_there_before_any_weights_stays_with_a_warning():
@@ -354,6 +374,22 @@ def test_a_config_of_another_model_is_refused(other, cause, target):
     assert cause in refusal(saved(new_language_model()), "out/", target=target, config="other")
 
 
+@pytest.mark.parametrize("target", ["hf", None])
+def test_a_config_of_another_kind_of_model_is_refused(target):
+    source = saved(new_language_model("qwen2"))
+    assert "not of a llama" in refusal(source, "out/", target=target, config=folder_of(new_vit()))
+    mistral = folder_of(new_language_model("mistral"), "mistral")
+    assert "block.0.q.bias" in refusal(source, "out/", target=target, config=mistral)
+
+
+def test_a_part_with_tensors_that_have_no_rule_is_refused_or_warned_of():
+    source = folder_of(new_llava(language_config("qwen3", head_dim=8)))
+    message = refusal(source, "out/", part="language")
+    assert ("'qwen3'" in message, "--unmapped" in message) == (True, False)
+    report = streamvit.convert(source, "out/", part="language", unmapped="keep")
+    assert ("may pass over" in report.warnings[0], config_in()["model_type"]) == (True, "qwen3")
+
+
 def test_a_wrong_config_of_the_source_is_carried_only_with_a_warning():
     edit_config(folder_of(new_vit()), lambda config: config | {"patch_size": 2})
     assert "patch_size is 2" in streamvit.convert("in", "out/").warnings[0]
@@ -395,9 +431,10 @@ def test_edited_names_that_no_class_has_get_no_config():
     assert ("--target" in report.warnings[0], Path("out/config.json").exists()) == (True, False)
 
 
-def test_labels_of_another_head_are_left_out():
+@pytest.mark.parametrize("target", ["hf", None])
+def test_labels_of_another_head_are_left_out(target):
     folder_of(new_vit(id2label=dict(enumerate("abcde"))), "base")
     tuned = new_vit(num_labels=3)
-    report = streamvit.convert(saved(tuned), "out/", target="hf", config="base")
+    report = streamvit.convert(folder_of(tuned), "out/", target=target, config="base/config.json")
     assert "labels for another number of classes" in report.warnings[0]
     assert_close(result_of(loaded_as_it_says()), result_of(tuned))

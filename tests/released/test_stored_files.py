@@ -17,7 +17,7 @@ import pytest
 import streamvit
 from bench import samples
 from streamvit.io.files import File
-from tests.released.sources import write_sources
+from tests.released.sources import write_model_folder, write_sources
 from tests.support.batches import batch, files_in, statuses
 from tests.support.checkpoints import filled, interrupt, save
 
@@ -56,6 +56,23 @@ def test_the_finished_jobs_of_a_ledger_are_not_redone(outputs):
     Path("jobs.toml").write_text(Path("jobs.toml").read_text().replace("fp16", "bf16"))
     assert list(statuses(batch()).values()) == ["converted", *["skipped"] * 5]
     assert batch()["skipped"] == 6
+
+
+def test_finished_folders_are_not_redone_though_they_would_have_other_files_today():
+    write_model_folder()
+    shutil.copy(STORED / "folders.toml", ".")
+    shutil.copy(STORED / "folders.toml.ledger", ".")
+    # Only the sizes and times of the weights are looked at, and the configs themselves.
+    for line in Path("folders.toml.ledger").read_text().splitlines():
+        for name, stamp in json.loads(line).get("files", {}).items():
+            (size, time), path = map(int, stamp.split()), Path("out", name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            is_config = path.name == "config.json"
+            path.write_bytes((STORED / "config.json").read_bytes() if is_config else bytes(size))
+            os.utime(path, ns=(0, time))
+    assert list(statuses(batch("folders.toml")).values()) == ["skipped"] * 3
+    Path("model/tokenizer.json").write_text("{ }")
+    assert list(statuses(batch("folders.toml")).values()) == ["converted", "skipped", "skipped"]
 
 
 @pytest.mark.usefixtures("small_units")

@@ -89,7 +89,7 @@ def result_of(model, size=8):
         ids = torch.cat([WORDS[:, :1], torch.full((1, count), IMAGE_TOKEN), WORDS[:, 1:]], dim=1)
         return model(input_ids=ids, pixel_values=images(size)[:1]).logits
     if isinstance(model, transformers.CLIPModel):
-        result = model(torch.tensor([[1, 5, 29, 7], [1, 7, 20, 0]]), images(size))
+        result = model(torch.tensor([[1, 5, 29, 7], [1, 7, 29, 0]]), images(size))
         return torch.cat([result.image_embeds, result.text_embeds])
     result = model(images(size)) if hasattr(model.config, "patch_size") else model(WORDS)
     return result.get("logits", result[0])

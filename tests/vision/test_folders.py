@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from streamvit.dialects.configs import timm as timm_config
 from tests.support.checkpoints import refusal
 from tests.support.models import assert_close, download, frozen, images, randomised, saved
 from tests.support.transformers import (
+    config_in,
+    edit_config,
     folder_of,
     loaded_as_it_says,
     new_clip,
@@ -30,7 +33,7 @@ from tests.support.transformers import (
 )
 
 SMALL = {"img_size": 8, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 3}
-TEXT = torch.tensor([[1, 5, 29, 7], [1, 7, 20, 0]])
+TEXT = torch.tensor([[1, 5, 29, 7], [1, 7, 29, 0]])
 # Twice as wide as high, since the libraries round the centre of an odd crop differently.
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 9, 3), "u1")).resize(
     (600, 300), Image.Resampling.BICUBIC
@@ -166,6 +169,51 @@ def test_what_the_names_of_timms_architectures_imply():
         assert type(block.mlp.act).__name__ == activation.__name__, name
         checked += 1
     assert checked > 140
+    others = set(timm.list_models()) - set(timm.list_models(module=["vision_transformer", "deit"]))
+    for name in others:
+        with suppress(streamvit.Error):  # A refusal is as good as a warning.
+            assert timm_config.read({"architecture": name}, table).unknown, name
+
+
+def test_a_rotary_vit_is_not_taken_for_a_plain_one():
+    model = timm_folder("vit_small_patch16_rope_ape_224")
+    assert "vit_small_patch16_rope_ape_224" in refusal("in", "out/", target="hf")
+    streamvit.convert("in", "out/", dtype="fp32", strict=True)
+    assert_close(from_timm()(images(8)), model(images(8)))
+
+
+def test_an_architecture_of_the_users_own_keeps_its_config():
+    model = timm_folder()
+    edit_config("in", lambda config: config | {"architecture": "our_vit"})
+    assert "'our_vit'" in streamvit.convert("in", "hf/", target="hf").warnings[0]
+    streamvit.convert("in", "out/", target="timm", image_size=16, strict=True)
+    assert config_in()["model_args"] == config_in("in")["model_args"] | {"img_size": 16}
+    edit_config("out", lambda config: config | {"architecture": "vit_tiny_patch16_224"})
+    model.set_input_size((16, 16))
+    assert_close(from_timm()(images(16)), model(images(16)))
+
+
+@pytest.mark.parametrize("target", ["timm", None])
+def test_a_tuned_model_under_the_config_of_its_base(target):
+    timm_folder(folder="base")
+    tuned = timm_folder(global_pool="avg")
+    assert "pool_norm" in refusal(saved(tuned), "out/", target=target, config="base")
+    tuned = timm_folder(init_values=1.0)
+    streamvit.convert(saved(tuned), "out/", target=target, config="base")
+    assert_close(from_timm()(images(8)), tuned(images(8)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_held"),
+    [({"image_mean": 0.0}, True), ({"do_rescale": False}, True), ({"do_pad": True}, False)],
+)
+def test_preprocessing_is_held_or_warned_of(settings, is_held):
+    folder_of(new_vit(layer_norm_eps=1e-6))
+    transformers.ViTImageProcessorPil(size=8, **settings).save_pretrained("in")
+    assert bool(streamvit.convert("in", "out/", target="timm").warnings) != is_held
+    if is_held:
+        assert_close(timms_pixels(from_timm()), transformers_pixels("in"), 1e-4)
+    assert timm.create_model("local-dir:out", pretrained=True, num_classes=9, in_chans=1)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +301,8 @@ def test_an_open_clip_folder_goes_to_transformers_and_back():
 
 def test_the_mean_of_an_open_clip_tower_goes_to_timm():
     model = open_clip_folder(vision={"pool_type": "avg"})
-    streamvit.convert("in", "out/", target="timm", part="vision", strict=True)
+    [warning] = streamvit.convert("in", "out/", target="timm", part="vision").warnings
+    assert "cannot hold 'visual.proj'" in warning
     assert_close(from_timm()(images(8)) @ model.visual.proj, model.visual(images(8)))
 
 

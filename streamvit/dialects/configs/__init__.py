@@ -30,6 +30,7 @@ class Documents:
     name: str = "config.json"
     config: Config = field(default_factory=dict)
     processors: Configs = field(default_factory=dict)  # transformers' files on preprocessing.
+    is_supplied: bool = False  # The config is from --config, and not the source's own.
 
 
 @dataclass(frozen=True)

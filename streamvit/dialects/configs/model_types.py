@@ -23,8 +23,8 @@ def _definitions() -> Mapping[str, Config]:
 
 
 def type_of(config: Config) -> str | None:
-    kind: str | None = get(config, "model_type", str)
-    return kind
+    kind = config.get("model_type")
+    return kind if isinstance(kind, str) else None
 
 
 def definition_of(config: Config) -> Config:
@@ -67,6 +67,9 @@ def _own_defaults(config: Config) -> dict[str, Any]:
 def resolved(config: Config) -> Config:
     """With each sub-config as transformers would build it."""
     definition, result = definition_of(config), dict(config)
+    if "alone" in definition and "text_config" not in config and "vision_config" in config:
+        # The older form of Qwen's has the language model's fields at the top.
+        result["text_config"] = _without_the_whole(config)
     for key, kind in definition.get("parts", {}).items():
         part = {"model_type": kind, **section(config, key)}
         if type_of(config) == "clip":
@@ -87,10 +90,7 @@ def config_for(family: str, config: Config) -> Config | None:
     if key and section(config, key):
         config = _inheriting(section(config, key), config, family)
     elif key == "text_config" and section(config, "vision_config"):
-        # The older form of Qwen's has the language model's fields at the top.
-        if "alone" not in definition_of(config):
-            return None
-        config = {name: each for name, each in config.items() if not name.startswith(_OF_THE_WHOLE)}
+        return None
     if family == "llama" and "alone" in definition_of(config):
         config = _without_images(config)
     return config if definition_of(config).get("family", family) == family else None
@@ -104,8 +104,12 @@ def _inheriting(part: Config, whole: Config, family: str) -> Config:
     return {**part, **found}
 
 
+def _without_the_whole(config: Config) -> dict[str, Any]:
+    return {key: each for key, each in config.items() if not key.startswith(_OF_THE_WHOLE)}
+
+
 def _without_images(config: Config) -> Config:
-    result = {key: each for key, each in config.items() if not key.startswith(_OF_THE_WHOLE)}
+    result = _without_the_whole(config)
     for key in ("rope_parameters", "rope_scaling"):
         rope = {name: each for name, each in section(config, key).items() if "mrope" not in name}
         rope |= {name: "default" for name in ("type", "rope_type") if rope.get(name) == "mrope"}

@@ -158,6 +158,7 @@ def _pixels(steps: Preprocessing | None, ledger: Ledger) -> dict[str, Any]:
             "the model's own folder with --config."
         )
         return {}
+    ledger.warn(*steps.warnings)
     is_held = steps.interpolation in ("bilinear", "bicubic")
     if steps.crop != 1 or not is_held:
         ledger.warn(f"open_clip cannot resize pictures as the source does ({steps}).")

@@ -21,6 +21,8 @@ _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By
 _SQUASHING = {"image_mean": 0.5, "image_std": 0.5, "resample": 2, "do_center_crop": False}
 _CROPPING = {"image_mean": OPENAI_MEAN, "image_std": OPENAI_STD, "resample": 3}
 _CROPPING_TYPES = ("CLIP", "Bit", "Llava")
+_KNOWN_TYPES = ("CLIP", "Bit", "LlavaImage", "ViT", "DeiT", "Beit", "SiglipImage", "None")
+_OTHER_STEPS = ("do_pad", "crop_pct")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Preprocessing:
     crop: float = 1.0  # The share of the resized picture that is kept, about its centre.
     size: Pair | None = None  # Of the result, where that is stated.
     is_transformers: bool = False  # Then its own file goes to a folder of transformers.
+    warnings: Sequence[str] = ()  # Of steps that this form leaves out.
 
     def __str__(self) -> str:
         crop = f", cropped to {self.crop:.3g}" if self.crop != 1 else ""
@@ -42,7 +45,8 @@ class Preprocessing:
 
 def numbers(config: Config, key: str, default: Sequence[float] | float) -> tuple[float, ...]:
     """One for each channel."""
-    given = get(config, key, list, tuple, int, float) or default
+    given = get(config, key, list, tuple, int, float)
+    given = default if given in (None, []) else given
     values = given if isinstance(given, Sequence) else [given] * 3
     if not all(type(each) in (int, float) for each in values):
         raise ConfigError(f"The config's {key} cannot be {given!r:.60}. Correct it.")
@@ -86,7 +90,15 @@ def read(processor: Config) -> Preprocessing:
         crop = nextafter(crop, 0)
     interpolation = dict(enumerate(_FILTERS)).get(get(fields, "resample", int), "bicubic")
     fit = "shortest" if keeps_shape else "squash"
-    return Preprocessing(mean, std, interpolation, fit, crop, kept, is_transformers=True)
+    others = [key for key in _OTHER_STEPS if processor.get(key)]
+    others += [kind] * (not kind.startswith(_KNOWN_TYPES))
+    others += ["do_resize=false"] * (processor.get("do_resize") is False)
+    warnings = [
+        f"The source prepares pictures with {each}, which only transformers has. The output has "
+        "its mean and deviation, and resizes plainly."
+        for each in others
+    ]
+    return Preprocessing(mean, std, interpolation, fit, crop, kept, True, warnings)
 
 
 def for_transformers(model: Model, ledger: Ledger) -> Config | None:

@@ -9,6 +9,7 @@ from typing import Any
 from streamvit.dialects.configs import Config, model_types, section
 from streamvit.dialects.configs.template import overlaid
 
+_TABLES = ("rope_parameters", "rope_scaling")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
@@ -27,6 +28,8 @@ def kind_of(scaling: Config) -> Any:
 
 
 def _both(config: Config) -> dict[str, Any]:
+    if not all(isinstance(config.get(key), dict | None) for key in _TABLES):
+        return {}  # A model's own code may give these names another meaning.
     newer = section(config, "rope_parameters")
     if isinstance(local := newer.get("sliding_attention"), dict):  # A base for each kind of block.
         if model_types.type_of(config) != "gemma3_text":

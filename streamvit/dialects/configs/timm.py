@@ -16,6 +16,7 @@ from streamvit.dialects.configs import (
 )
 from streamvit.dialects.configs.preprocessing import Preprocessing, numbers, sides
 from streamvit.dialects.table import Table
+from streamvit.errors import Error
 from streamvit.ledger import Ledger
 from streamvit.models.model import Facts, Model, square_or_pair
 
@@ -56,6 +57,10 @@ _IMPLIED: dict[str, dict[str, Any]] = {
     r"giant_.*(dinov2|tipsv2)": {"act_layer": "silu"},
     r"_rpn_": {"block_fn": "ResPostBlock"},
 }
+# Their names start alike, and they are other classes: rotary, with relative positions, or hybrids.
+_OTHER_CLASSES = re.compile(
+    r"_(rope|pe|s?relpos|mci|r\d*|resnet\w+?|dinov3|eupe|lingbot|sapiens2)(_|$)"
+)
 _CLIP = "_clip_"  # These have an epsilon of 1e-5, which no argument in JSON can set.
 _EPSILON = "layer_norm_eps"  # Our own field, which timm passes over.
 _OWN_LAYERS = ("block_fn", "attn_layer", "mlp_layer", "embed_layer", "embed_norm_layer")
@@ -70,17 +75,21 @@ _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def recognise(config: Config) -> bool:
-    return isinstance(config.get("architecture"), str) and config.get("model_type") in (
-        None,
-        "timm_wrapper",
-    )
+    name = config.get("architecture")
+    is_named = isinstance(name, str) and ("_" in name or "pretrained_cfg" in config)
+    return is_named and config.get("model_type") in (None, "timm_wrapper")
 
 
 def read(config: Config, table: Table) -> Stated | None:
     if table.family.name != "vit":
         return None
     name = config["architecture"].partition(".")[0]
-    sizes = next((each for pattern, each in _SIZES.items() if re.match(pattern, name)), None)
+    if _OTHER_CLASSES.search(name):
+        raise Error(
+            f"The config says that this is timm's {name}, which streamvit does not know. Only "
+            "with its names unchanged, and so without --target, can it be converted."
+        )
+    sizes = _sizes_of(name)
     pixels = section(config, "pretrained_cfg") or config  # The oldest form has no such section.
     given = section(config, "model_args")
     arguments: dict[str, Any] = {"act_layer": "gelu", "global_pool": "token"} if sizes else {}
@@ -115,7 +124,15 @@ def read(config: Config, table: Table) -> Stated | None:
     ]
     if sizes is None:
         return Stated(known(facts), unknown=[f"the architecture {name!r}", *unknown])
-    return Stated(known(facts), {"width": sizes[0], "heads": sizes[1]}, unknown=unknown)
+    # A model that was tuned on the mean has a norm after it, unlike its base.
+    presences = (
+        {"pool_norm.weight": bool(given.get("fc_norm"))} if facts["pooling"] == "token" else {}
+    )
+    return Stated(known(facts), {"width": sizes[0], "heads": sizes[1]}, presences, unknown)
+
+
+def _sizes_of(name: str) -> tuple[int, int] | None:
+    return next((each for pattern, each in _SIZES.items() if re.match(pattern, name)), None)
 
 
 def _pooling(arguments: Config) -> str | None:
@@ -139,11 +156,11 @@ def _options(arguments: Config) -> list[str]:
 
 
 def _labels(config: Config) -> tuple[str, ...] | None:
-    names = get(config, "label_names", list, dict) or get(config, "labels", list)
+    names = get(config, "label_names", list, dict) or config.get("labels")
     if isinstance(names, dict):  # Some numbers have no name.
         count = get(config, "num_classes", int) or 0
         names = [names.get(str(n), f"LABEL_{n}") for n in range(min(count, 100 * len(names)))]
-    return tuple(map(str, names)) if names else None
+    return tuple(map(str, names)) if names and isinstance(names, list) else None
 
 
 def _preprocessing(pixels: Config) -> Preprocessing | None:
@@ -160,8 +177,10 @@ def _preprocessing(pixels: Config) -> Preprocessing | None:
 
 def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     """`model_args` state all that the tensors show, so they fit under any architecture's name."""
-    check_gaps(model, ["heads", "image_size"])
     carried: Config = model.facts.get(CARRIED, {})
+    if carried and _sizes_of(carried["architecture"]) is None:
+        return {"config.json": _of_another_class(carried, model, before, ledger)}
+    check_gaps(model, ["heads", "image_size"])
     epsilon = model.facts.get("epsilon", table.facts["epsilon"])
     arguments = dict(section(carried, "model_args")) | _arguments(model)
     if "block.0.gate.weight" in model.headers:
@@ -171,8 +190,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
         name = f"vit_base_patch16{_CLIP if epsilon == 1e-5 else '_'}224"
         name = carried.get("architecture", name)
 
-    head = model.headers.get("head.weight")
-    classes = head.shape[0] if head else 0
+    classes = model.classes
     arguments |= {"num_classes": classes} if "num_classes" in arguments else {}
     config = {key: each for key, each in carried.items() if model.labels or "label" not in key}
     config |= {"architecture": name, "num_classes": classes, "num_features": model.facts["width"]}
@@ -188,6 +206,19 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
             "records the value for the way back."
         )
     return {"config.json": config}
+
+
+def _of_another_class(carried: Config, model: Model, before: Facts, ledger: Ledger) -> Config:
+    """It may take other arguments, so it gets only those that the conversion has changed."""
+    check_gaps(model, ["image_size"])
+    arguments, classes = dict(section(carried, "model_args")), {"num_classes": model.classes}
+    if "depth" in arguments:
+        arguments["depth"] = model.facts["depth"]
+    if "img_size" in arguments or model.facts["image_size"] != before.get("image_size"):
+        arguments["img_size"] = model.facts["image_size"]
+    arguments |= classes if "num_classes" in arguments else {}
+    pixels = _pixels(model, carried, ledger) | classes
+    return {**carried, **classes, "model_args": arguments, "pretrained_cfg": pixels}
 
 
 def _arguments(model: Model) -> dict[str, Any]:
@@ -226,6 +257,8 @@ def _pixels(model: Model, carried: Config, ledger: Ledger) -> dict[str, Any]:
     if own:
         keeps_labels = stale[:3] if model.labels else stale
         return {key: each for key, each in own.items() if key not in keeps_labels} | shape
+    # timm finds these layers by name, to load the model for other classes or channels.
+    shape |= {"first_conv": "patch_embed.proj", "classifier": "head"}
     steps: Preprocessing | None = model.facts.get("preprocessing")
     if steps is None:
         ledger.warn(
@@ -233,10 +266,13 @@ def _pixels(model: Model, carried: Config, ledger: Ledger) -> dict[str, Any]:
             "deviation. Give the model's own folder with --config."
         )
         return shape
-    if steps.size not in (None, size):
+    ledger.warn(*steps.warnings)
+    if steps.size and steps.size != size:
+        method = "" if "registers" in model.headers else " --resize bicubic"  # As in transformers.
         ledger.warn(
             f"The source prepares pictures of {steps.size}, and timm's model takes only those of "
-            f"its positions, {size}. For the former, add --image-size."
+            f"its positions, {size}. For the former, add --image-size "
+            f"{steps.size[0]}x{steps.size[1]}{method}."
         )
     return shape | {
         "interpolation": steps.interpolation,

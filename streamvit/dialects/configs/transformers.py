@@ -1,7 +1,7 @@
 """transformers' config.json, and that of any recipe with a template of its own."""
 
 from collections.abc import Iterator
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from streamvit.dialects.catalogue import built_in
@@ -39,23 +39,41 @@ def read(whole: Config, table: Table) -> Stated | None:
     defaults = model_types.defaults_of(config)
     facts = template.facts_in(config, table) | {CARRIED: config}
     facts.pop("classes", None)  # A model that was tuned on other labels may borrow this config.
-    unknown = [model_types.type_of(config)] * model_types.is_foreign(config)
+    unknown = _unknown(config, family.name)
+    presences: dict[str, bool] = {}
     parts = {scope: name for scope, name in family.parts.items() if name in model_types.SUB_CONFIGS}
     for scope, name in (parts or {"": family.name}).items():
-        if part := model_types.config_for(name, config) if section(config, _key(name)) else config:
+        if part := model_types.config_for(name, config) if scope else config:
+            if scope and name == "llama":  # It may be of another type by itself.
+                facts |= known(template.facts_in(part, _own_table(part, name)), scope)
             facts |= known(_settings(part, name) | {CARRIED: part}, scope)
-            unknown += [model_types.type_of(part)] * model_types.is_foreign(part)
-    presences = {
+            unknown += _unknown(part, name)
+            presences |= known(model_types.definition_of(part).get("tensors", {}), scope)
+    presences |= {
         name: bool(field_of(config, path))
         for path, name in template.presence_fields(table).items()
         if None not in (field_of(config, path), field_of(defaults, path))
     }
-    types = [f"the model_type {kind!r}" for kind in dict.fromkeys(unknown)]
-    return Stated(facts, template.facts_in(defaults, table), presences, types)
+    return Stated(facts, template.facts_in(defaults, table), presences, [*dict.fromkeys(unknown)])
 
 
-def _key(family: str) -> str:
-    return model_types.SUB_CONFIGS.get(family, "")
+def _unknown(config: Config, family: str) -> list[str]:
+    found = [f"the model_type {model_types.type_of(config)!r}"] * model_types.is_foreign(config)
+    if family == "text" and (eos := _eos(config)) is not None and eos > _last_id(config):
+        found.append(f"an eos_token_id of {eos}, outside its vocabulary")
+    return found
+
+
+def _eos(config: Config) -> int | None:
+    eos = config.get("eos_token_id", model_types.defaults_of(config).get("eos_token_id"))
+    return eos if type(eos) is int else None
+
+
+def _last_id(config: Config) -> float:
+    size = get(config, "vocab_size", int, float) or model_types.defaults_of(config).get(
+        "vocab_size"
+    )
+    return (size or inf) - 1
 
 
 def _own_table(config: Config, family: str) -> Table:
@@ -79,14 +97,17 @@ def _settings(config: Config, family: str) -> dict[str, Any]:
     settings: dict[str, Any] = {"transformers_options": options}
 
     if family == "llama":
-        settings["model_classes"] = config.get("architectures") or [model_types.class_of(config)]
+        # Whatever head the source's class had, these tensors make a causal model.
+        classes = config.get("architectures")
+        is_causal = "ForCausalLM" in str(classes)
+        settings["model_classes"] = classes if is_causal else [model_types.class_of(config)]
         settings["architecture"] = model_types.type_of(config)
         settings["rope_type"] = rotary.kind_of(section(config, "rope_scaling"))
         settings["window"] = _window(fields) if model_types.type_of(config) != "llama" else None
     elif family == "text":
         # Where the last id ends each text, its first place is that of the largest id.
-        eos, last = fields.get("eos_token_id"), (get(fields, "vocab_size", int, float) or 0) - 1
-        settings["pooling"] = "argmax" if eos in (None, _LEGACY_EOS, last) else "eos"
+        is_argmax = (eos := _eos(config)) in (None, _LEGACY_EOS) or (eos or 0) >= _last_id(config)
+        settings["pooling"] = "argmax" if is_argmax else "eos"
     else:
         settings["labels"] = _labels(section(config, "id2label"))
     return settings

@@ -44,6 +44,7 @@ class FileSink(Sink[int]):
         self.resumed = sum(tensor.nbytes for tensor in plan.tensors_of(files[: start.file]))
         self.resumed += sum(unit.size for unit in islice(files[start.file].units(), start.units))
         self._unmarked_bytes = 0
+        self._is_mapping = True
 
     def allocate(self, size: int) -> Buffer:
         return self._device.allocate(size) if self._device else allocate(size)
@@ -73,7 +74,7 @@ class FileSink(Sink[int]):
 
     def take(self, slab: Slab, memory: Buffer) -> int:
         # For a CRC, our own code would have to touch the window.
-        if not self._wants_crcs and self._write_windows(slab):
+        if self._is_mapping and not self._wants_crcs and self._write_windows(slab):
             return 0
         [bits] = slab.read(memory, self._device)
         return self._write_bits(slab, bits)
@@ -110,6 +111,8 @@ class FileSink(Sink[int]):
 
     def _write_window(self, slab: Slab, start: int, window: memoryview | None) -> bool:
         if window is None:
+            # The buffers now fill, and windows beside them would add to the peak.
+            self._is_mapping = False
             return False
         try:
             self._write_run(slab, start, window)

@@ -56,7 +56,7 @@ def test_the_bytes_depend_on_neither_threads_nor_slabs_nor_linux(suffix, monkeyp
 def test_short_reads_and_writes_are_continued(monkeypatch):
     source = save(jax_vit())
     preadv, pwrite = os.preadv, os.pwrite
-    monkeypatch.setattr(os, "preadv", lambda file, views, at: preadv(file, [views[0][:7]], at))
+    monkeypatch.setattr(os, "preadv", lambda file, views, *at: preadv(file, [views[0][:7]], *at))
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:5], at))
     streamvit.convert(source, "out.pth", target="mmseg")
     assert_same(load_in_torch("out.pth"), expected.mmseg_vit(jax_vit()))
@@ -83,13 +83,16 @@ def test_unchanged_bytes_go_from_small_mapped_windows(monkeypatch):
     assert_same(load_in_mindspore("out.ckpt"), wanted)
 
 
-def test_a_file_system_that_cannot_map_is_read(monkeypatch):
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_cold_source_or_one_that_cannot_be_mapped_is_read(monkeypatch, is_cached):
     def refuse(*arguments, **keywords):
+        assert is_cached
         raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
 
     source, wanted = fused_source()
     with monkeypatch.context() as patch:
         patch.setattr(mmap, "mmap", refuse)
+        patch.setattr(files, "is_cached", lambda *_: is_cached)
         streamvit.convert(source, "out.ckpt", target="mindspore")
     assert_same(load_in_mindspore("out.ckpt"), wanted)
 
