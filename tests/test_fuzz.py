@@ -12,6 +12,8 @@ from fuzz import bundles, mutations
 from fuzz.seeds import seeds
 from fuzz.targets import TARGETS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_target_takes_its_seeds_and_refuses_some_changes(target, tmp_path_factory):

@@ -14,6 +14,8 @@ from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_s
 from streamvit.cli.commands import app
 from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -37,9 +37,7 @@ class Description:
     configs: Configs = field(default_factory=dict)  # Those that are written anew.
     roles: Set[str] = _ALWAYS  # Of the side files that still hold, and are copied.
     reason: str = ""  # Why the others are not.
-    weights_stem: str | None = (
-        None  # Of the one file that the consumer takes, if shards will not do.
-    )
+    weights_stem: str | None = None  # Of the one file that its loader takes, if not shards.
 
 
 def advise(fit: Fit | None, options: Options, ledger: Ledger, *, configured: bool = False) -> None:
@@ -83,9 +81,8 @@ def describe(
         description = _with_names_unchanged(documents, fit, options, ledger)
     else:
         description = _for_table(documents, fit, options, ledger)
-        if fit.source.unknown and registry.form_for(fit.table) is registry.form_of(
-            documents.config
-        ):
+        is_carried = registry.form_for(fit.table) is registry.form_of(documents.config)
+        if fit.source.unknown and is_carried:
             fit = replace(fit, model=replace(fit.model, guesses={}))  # Its own config goes along.
         advise(fit, options, ledger, configured=bool(description.configs))
     return _following_options(description, documents, fit, options)

@@ -43,6 +43,8 @@ from tests.support.transformers import (
     result_of,
 )
 
+pytestmark = pytest.mark.slow
+
 SOURCE = Path(streamvit.__file__).parent
 
 

@@ -36,6 +36,8 @@ from tests.support.transformers import (
     result_of,
 )
 
+pytestmark = pytest.mark.slow
+
 LLAMA_3 = {
     "rope_type": "llama3",
     "factor": 8.0,

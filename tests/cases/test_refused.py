@@ -34,6 +34,8 @@ from tests.support.formats import FILE_SAVERS, LOADERS, ONE_OF_EACH, SAVERS, sav
 from tests.support.processes import streamvit as command
 from tests.support.quantised import ADAPTERS, FLOAT8, METHODS, lora, quantised_llava
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = filled({"weight": (3, 4), "bias": (3,), "scalar": ()})
 TOWER = "vision_tower.vision_model."
 ONES = np.ones(8, np.float32)

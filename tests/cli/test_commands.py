@@ -26,6 +26,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.processes import COMMAND, on_a_terminal, streamvit
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "[red]x[/bold]\x1b[2J\nforged é"
 
 
@@ -159,7 +161,6 @@ def test_the_bar_on_a_terminal():
     assert any(line.startswith(r"[red]x[/bold]\x1b[2J") for line in lines)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
 )

@@ -13,6 +13,8 @@ from tests.support.batches import batch, write_jobs
 from tests.support.checkpoints import jax_vit, save, timm_vit
 from tests.support.servers import free_ports
 
+pytestmark = pytest.mark.slow
+
 GUESSING = ["--target", "hf", "--heads", 3]
 
 
@@ -68,7 +70,7 @@ def test_the_python_functions_warn_too(caplog):
         ("run in.safetensors out.pth --max-memory 1MiB", "memory"),
         ("run in.safetensors out.pth", "disk"),
         ("run in.safetensors out/ --target hf --heads 3 --strict", "warning"),
-        pytest.param("inspect http://127.0.0.1:{port}/a.pth", "network", marks=pytest.mark.slow),
+        ("inspect http://127.0.0.1:{port}/a.pth", "network"),
     ],
 )
 def test_a_refusal_prints_its_kind_and_writes_nothing(arguments, kind):

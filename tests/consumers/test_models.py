@@ -15,6 +15,8 @@ from tests.support.checkpoints import LAYOUTS, assert_same, in_layout, llava, sa
 from tests.support.frameworks import from_torch, load_in_mindspore
 from tests.support.models import download
 
+pytestmark = pytest.mark.slow
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE_TOKEN = 3
 

@@ -22,6 +22,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.models import assert_close, images, pretrained, randomised, saved
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
 IMAGE = {**SIZES, "image_size": 16, "patch_size": 4}
 VIT = {**IMAGE, "intermediate_size": 40}

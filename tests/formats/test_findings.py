@@ -9,6 +9,8 @@ import pytest
 from tests.support.formats import with_zarr
 from tests.support.processes import streamvit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("size", [1 << 50, (1 << 61) - 1])
 def test_a_chunk_that_tensorstore_could_not_allocate(size):

@@ -27,6 +27,8 @@ from tests.support.checkpoints import assert_same, filled, read, refusal, save, 
 from tests.support.formats import LOADERS, SAVERS, saved, with_zarr
 from tests.support.work import calls
 
+pytestmark = pytest.mark.slow
+
 ONE = np.ones(1, "f4")
 PAST = "past a limit"
 FILES = [name for name in SAVERS if not name.startswith(("orbax", "distributed"))]

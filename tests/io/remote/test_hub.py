@@ -10,6 +10,8 @@ from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, llava, read, save, save_shards
 from tests.support.formats import FILE_SAVERS, SAVERS, saved
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "hf_secretsecret"
 
 

@@ -27,6 +27,8 @@ from tests.support.checkpoints import assert_same, filled, llava, read, refusal,
 from tests.support.formats import FILE_SAVERS, saved
 from tests.support.servers import free_ports, serving
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = filled({"a": (1500, 1000), "b": (7,), "c": (300, 200), "d": (700_000,)})
 VIT = samples.jax_vit_shapes(samples.Stack(2, 256, 2048, 4), image=56, classes=5)
 
@@ -294,7 +296,6 @@ def test_an_interrupt_does_not_wait_for_a_silent_server(web):
     assert os.listdir() == ["in.safetensors"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("options", "bound"), [([], 160), (["--max-memory", "105MiB"], 105)])
 def test_memory(web, options, bound):
     samples.write_npz(Path("in.npz"), samples.jax_vit_shapes(samples.Stack(1, 1024, 50_000, 8)))
