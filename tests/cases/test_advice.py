@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -183,6 +184,33 @@ def folders():
 # The arguments of `run`; the remedy in its message; and what to take out and put in to follow it.
 # A group in the remedy is the message's own suggestion, for \1.
 REMEDIES = [
+    (
+        "half.safetensors out.pth --target hf --only * --grid 2x2",
+        "Leave --grid out",
+        "--grid 2x2",
+        "",
+    ),
+    (
+        "half.safetensors out.pth --target hf --only * --image-size 8",
+        "Leave --image-size out",
+        "--image-size 8",
+        "",
+    ),
+    (
+        "llava.safetensors out/ --only vision_tower.* --target mindspore --pipeline 1,1",
+        "Leave --pipeline out",
+        "--pipeline 1,1",
+        "",
+    ),
+    ("vit.safetensors out.pth --rename a=*", r"Take one out", "a=*", "head=top"),
+    (
+        "vit.safetensors out.pth --resize bilinear",
+        "needs --image-size. Add that",
+        "",
+        "--image-size 8",
+    ),
+    ("vit.safetensors out.pth --heads 3", "does nothing without a --target", "", "--target hf"),
+    ("other.safetensors out.pth --part vision", "leave --part out", "--part vision", ""),
     ("vit.safetensors taken.pth", "Use --overwrite", "", "--overwrite"),
     ("vit.safetensors out.onnx", "Choose one with --format", "", "--format npz"),
     ("vit.safetensors out.onnx", "end the name with a slash", "out.onnx", "out.onnx/"),
@@ -344,6 +372,19 @@ REMEDIES = [
     ),
 ]
 OF_FOLDERS = [
+    (
+        "vit-hf out/ --rename vit.=ours.",
+        "a file that fits with --config",
+        "",
+        "--config vit-hf/config.json",
+    ),
+    (
+        "vit-hf out/ --target timm --config larger",
+        r"add (--image-size \S+ --resize \w+)",
+        "",
+        r"\1",
+    ),
+    ("bare.pth out.pth --config vit-hf", "does nothing without a --target", "", "--target hf"),
     ("llava-hf out/ --only language_model.*", "add a --target", "", "--target hf"),
     ("vit-hf out/ --config relu-hf", r"give (--config \S+json)", "--config relu-hf", r"\1"),
     ("vit-hf out/ --target timm", "own folder with --config", "", "--config pixels"),
@@ -387,6 +428,8 @@ def test_a_remedy_for_a_folder_works(row):
     new_vit().config.save_pretrained("pixels")
     Path("pixels/preprocessor_config.json").write_text('{"size": 8}')
     Path("channels.json").write_text('{"num_channels": 3}')
+    shutil.copytree("pixels", "larger")
+    Path("larger/preprocessor_config.json").write_text('{"size": 12}')
     follow(*row)
 
 

@@ -302,6 +302,9 @@ def test_a_config_that_was_there_before_any_weights_stays_with_a_warning():
     Path("out/config.json").write_text("{}")
     [warning] = streamvit.convert(save(timm_vit()), "out/").warnings
     assert ("'config.json'" in warning, Path("out/config.json").exists()) == (True, True)
+    Path("own").mkdir()
+    Path("out/config.json").rename("own/config.json")
+    streamvit.convert("in.safetensors", "out/", config="own", overwrite=True, strict=True)
 
 
 def test_one_rank_is_never_taken_for_the_whole():

@@ -165,6 +165,10 @@ def test_metas_consolidated_file(source):
     Path("in/params.json").write_text(json.dumps(params | {"use_scaled_rope": True}))
     [warning] = streamvit.convert(source, "scaled/", target="hf").warnings
     assert ("Llama 3.2" in warning, config_in("scaled")["rope_scaling"]["factor"]) == (True, 8)
+    stated = {"use_scaled_rope": True, "rope_scale_factor": 32}
+    Path("in/params.json").write_text(json.dumps(params | stated))
+    streamvit.convert(source, "stated/", target="hf", strict=True)
+    assert config_in("stated")["rope_scaling"]["factor"] == 32
     os.remove("in/params.json")
     assert "--heads" in refusal(source, target="hf")
 
