@@ -8,7 +8,7 @@ from typing import Any
 from streamvit.dialects.layout import Layout
 from streamvit.models import patterns
 from streamvit.models.family import Family, Slot
-from streamvit.models.model import Facts, Model
+from streamvit.models.model import Facts, Model, split_fact
 from streamvit.models.patterns import Matcher
 from streamvit.models.positions import Positions
 
@@ -162,4 +162,4 @@ class Table:
         return next((value for value, words in meanings if word in words), word)
 
     def _spellings_of(self, fact: str) -> Mapping[str, Sequence[str]]:
-        return self.spellings.get(fact.rpartition(".")[2], {})
+        return self.spellings.get(split_fact(fact)[1], {})

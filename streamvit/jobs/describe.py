@@ -17,6 +17,7 @@ from streamvit.dialects.configs import (
     registry,
     rotary,
     transformers,
+    without,
 )
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
@@ -146,11 +147,11 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
         return _as_it_is(documents)  # It also describes the tensors that have no rules.
 
     roles = _roles(model, form, is_whole=is_whole and (is_same_form or not documents.config))
-    without = Description(roles=roles - {"code"}, reason="it does not fit the output's model")
+    unconfigured = Description(roles=roles - {"code"}, reason="it does not fit the output's model")
     if model.absent:
         parts = " and ".join(part.removesuffix(".") for part in model.absent)
         ledger.warn(f"The output lacks its {parts} part, so no config was written for it.")
-        return without
+        return unconfigured
     try:
         configs = dict(form.write(model, table, fit.facts_before, ledger))
     except GapError as gap:
@@ -159,14 +160,12 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
         if form is registry.TRANSFORMERS and (documents.config or not is_language):
             raise UsageError(f"The folder's config.json needs {gap}") from None
         ledger.warn(f"No config was written, so the folder will not load. It needs {gap}")
-        return without
+        return unconfigured
 
     processor = preprocessing.image_processor(documents.processors)
     if processor and "images" in roles and "whole" not in roles:
-        configs[preprocessing.PREPROCESSOR] = {
-            key: each for key, each in processor.items() if key != "processor_class"
-        }
-    return replace(without, configs=configs, roles=roles, weights_stem=form.weights_stem)
+        configs[preprocessing.PREPROCESSOR] = without(processor, "processor_class")
+    return replace(unconfigured, configs=configs, roles=roles, weights_stem=form.weights_stem)
 
 
 def _has_renamed(ledger: Ledger) -> bool:

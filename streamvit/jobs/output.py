@@ -174,13 +174,11 @@ def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> N
         names = {path.name for path in output.path.iterdir()} - planned - leaving
         others = folders.other_weights(output.path, planned | leaving)
     if stale := listing(sorted(filter(side_files.role_of, leaving)), most=20):
-        is_left_bare = leaving & side_files.CONFIGS.keys() and planned.isdisjoint(
-            side_files.CONFIGS
-        )
-        (ledger.warn if is_left_bare else ledger.note)(
-            f"The older checkpoint in {output.path} is removed with its {stale}."
-            + " The new one has no config." * bool(is_left_bare)
-        )
+        removal = f"The older checkpoint in {output.path} is removed with its {stale}."
+        if leaving & side_files.CONFIGS.keys() and planned.isdisjoint(side_files.CONFIGS):
+            ledger.warn(f"{removal} The new one has no config.")
+        else:
+            ledger.note(removal)
     if others:
         ledger.warn(f"{output.path} also holds {listing(others)}, which a loader may prefer.")
     foreign = (name for name in names if side_files.role_of(name) in side_files.LOADED_BY_NAME)

@@ -138,7 +138,7 @@ class Geometry:
         self._witnesses: dict[str, str] = {}
 
     def learn(self, fact: str, value: Any, witness: str) -> None:
-        is_count = fact.rpartition(".")[2] in _COUNTS
+        is_count = split_fact(fact)[1] in _COUNTS
         if is_count and isinstance(value, float) and value.is_integer():
             value = int(value)
         if is_count and not (type(value) is int and value > 0):

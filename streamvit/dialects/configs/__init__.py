@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamvit.errors import ConfigError, UsageError
-from streamvit.models.model import Facts, Model
+from streamvit.models.model import Facts, Model, split_fact
 from streamvit.models.positions import ASK_FOR_GRID
 
 Config = Mapping[str, Any]
 Configs = Mapping[str, Config]  # By file name.
+
+LEGACY_EOS = 2  # With this id, transformers' CLIP pools at the largest id instead.
 
 # transformers and timm have these under the same names.
 SHARED_ACTIVATIONS = (
@@ -49,7 +51,7 @@ class GapError(UsageError):
 
 def check_gaps(model: Model, needed: Sequence[str]) -> None:
     unknown = [fact for fact in needed if fact not in model.facts]
-    if scopes := [fact.removesuffix("heads") for fact in unknown if _is_heads(fact)]:
+    if scopes := [scope for scope, name in map(split_fact, unknown) if name == "heads"]:
         main = model.family.tower or ""
         example = ",".join("N" if scope == main else f"{scope[:-1]}=N" for scope in scopes)
         raise GapError(
@@ -57,10 +59,6 @@ def check_gaps(model: Model, needed: Sequence[str]) -> None:
         )
     if any(fact.endswith("image_size") for fact in unknown):
         raise GapError(f"the image size, and the source's grid is not square. {ASK_FOR_GRID}")
-
-
-def _is_heads(fact: str) -> bool:
-    return fact.rpartition(".")[2] == "heads"
 
 
 def get(config: Config, key: str, *types: type) -> Any:
@@ -73,6 +71,10 @@ def get(config: Config, key: str, *types: type) -> Any:
 
 def section(config: Config, key: str) -> Config:
     return get(config, key, dict) or {}
+
+
+def without(config: Config, *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in keys}
 
 
 def known(facts: Facts, scope: str = "") -> dict[str, Any]:

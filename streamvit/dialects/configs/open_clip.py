@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from streamvit.dialects.configs import (
+    LEGACY_EOS,
     Config,
     Configs,
     GapError,
@@ -13,6 +14,7 @@ from streamvit.dialects.configs import (
     known,
     ratio_of,
     section,
+    without,
 )
 from streamvit.dialects.configs.preprocessing import (
     OPENAI_MEAN,
@@ -39,7 +41,6 @@ _UNDERSTOOD = re.compile(
     r"|pos_embed_type|output_tokens|proj_(type|bias)|(hf|timm|tokenizer|tiktoken|attn_pooler)_\w+"
 )
 _POOLINGS = {"tok": "token"}
-_LEGACY_EOS = 2  # transformers takes this one to mean the largest id.
 
 
 def recognise(config: Config) -> bool:
@@ -65,7 +66,7 @@ def read(config: Config, table: Table) -> Stated | None:
     of_text = {"heads": text.get("heads"), "pooling": get(text, "pool_type", str) or "argmax"}
     if of_text["pooling"] == "eos":
         of_text["eos_token"] = text.get("eos_id")
-        if text.get("eos_id") == _LEGACY_EOS:
+        if text.get("eos_id") == LEGACY_EOS:
             of_text["open_clip_options"] = "pool_type='eos' at the id 2"
 
     facts = known({CARRIED: config if "model_cfg" in config else {"model_cfg": config}})
@@ -128,9 +129,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     towers = {"vision_cfg": vision_cfg, "text_cfg": text_cfg, "quick_gelu": True in is_quick}
     model_cfg = {**whole, "embed_dim": vision["embedding_width"], **towers}
 
-    pixels = {
-        key: each for key, each in section(carried, "preprocess_cfg").items() if key != "size"
-    }
+    pixels = without(section(carried, "preprocess_cfg"), "size")
     pixels = pixels or _pixels(vision.get("preprocessing"), ledger)
     config = {**carried, "model_cfg": model_cfg, "preprocess_cfg": pixels}
     return {"open_clip_config.json": config}
@@ -138,7 +137,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
 
 def _sizes(model: Model, scope: str, carried: Config) -> dict[str, Any]:
     facts = within(scope, model.facts)
-    tower = {key: each for key, each in carried.items() if key not in ("act_kwargs", "norm_kwargs")}
+    tower = without(carried, "act_kwargs", "norm_kwargs")
     tower |= {"layers": facts["depth"], "width": facts["width"]}
     tower["mlp_ratio"] = ratio_of(facts["mlp_width"], facts["width"])
     has_scales = f"{scope}block.0.scale1" in model.headers

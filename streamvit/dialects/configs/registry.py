@@ -22,16 +22,15 @@ from streamvit.models.model import Facts, Model
 
 @dataclass(frozen=True)
 class Form:
-    library: str
     read: Callable[[Config, Table], Stated | None]  # None if it is about another kind of model.
     # The files for a model, given the facts that the source had.
     write: Callable[[Model, Table, Facts, Ledger], Configs]
     weights_stem: str | None = None  # Of the one file that its loader takes. None if shards do.
 
 
-TRANSFORMERS = Form("transformers", transformers.read, transformers.write)
-TIMM = Form("timm", timm.read, timm.write, "model")
-OPEN_CLIP = Form("open_clip", open_clip.read, open_clip.write, "open_clip_model")
+TRANSFORMERS = Form(transformers.read, transformers.write)
+TIMM = Form(timm.read, timm.write, "model")
+OPEN_CLIP = Form(open_clip.read, open_clip.write, "open_clip_model")
 
 _BY_DIALECT = {"timm": TIMM, "open-clip": OPEN_CLIP}
 _TRANSLATED = (llava_original, meta)

@@ -13,6 +13,7 @@ from streamvit.dialects.configs import (
     known,
     ratio_of,
     section,
+    without,
 )
 from streamvit.dialects.configs.preprocessing import Preprocessing, numbers, sides
 from streamvit.dialects.table import Table
@@ -100,7 +101,6 @@ def read(config: Config, table: Table) -> Stated | None:
         arguments |= known({"global_pool": get(source, "global_pool", str)})
     arguments |= known(given)
 
-    epsilon = 1e-5 if _CLIP in name and "norm_layer" not in given else 1e-6
     activation = get(arguments, "act_layer", str)
     size = sides(given.get("img_size") or (get(pixels, "input_size", list) or [])[1:])
     facts = {
@@ -111,7 +111,7 @@ def read(config: Config, table: Table) -> Stated | None:
         "channels": given.get("in_chans"),
         "image_size": size and square_or_pair(*size),
         "activation": "silu" if activation == "swish" else activation,
-        "epsilon": get(config, _EPSILON, float) or (epsilon if sizes else None),
+        "epsilon": get(config, _EPSILON, float) or (_built_epsilon(name, given) if sizes else None),
         "pooling": _pooling(arguments),
         "timm_options": ", ".join(_options(arguments)) or None,
         "labels": _labels(config) or _labels(pixels),
@@ -133,6 +133,10 @@ def read(config: Config, table: Table) -> Stated | None:
 
 def _sizes_of(name: str) -> tuple[int, int] | None:
     return next((each for pattern, each in _SIZES.items() if re.match(pattern, name)), None)
+
+
+def _built_epsilon(name: str, arguments: Config) -> float:
+    return 1e-5 if _CLIP in name and "norm_layer" not in arguments else 1e-6
 
 
 def _pooling(arguments: Config) -> str | None:
@@ -198,7 +202,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     config["pretrained_cfg"] = _pixels(model, carried, ledger) | {"num_classes": classes}
     if model.labels and not carried:
         config["label_names"] = list(model.labels)
-    if epsilon != (built := 1e-5 if _CLIP in name and "norm_layer" not in arguments else 1e-6):
+    if epsilon != (built := _built_epsilon(name, arguments)):
         config[_EPSILON] = epsilon
         ledger.warn(
             f"The source's epsilon is {epsilon}, and timm builds this folder's model with {built}. "
@@ -252,11 +256,9 @@ def _arguments(model: Model) -> dict[str, Any]:
 def _pixels(model: Model, carried: Config, ledger: Ledger) -> dict[str, Any]:
     size = sides(model.facts["image_size"]) or ()
     shape = {"input_size": [model.facts["channels"], *size], "fixed_input_size": True}
-    stale = ("test_input_size", "pool_size", "global_pool", "label_names", "label_descriptions")
-    own = section(carried, "pretrained_cfg")
-    if own:
-        keeps_labels = stale[:3] if model.labels else stale
-        return {key: each for key, each in own.items() if key not in keeps_labels} | shape
+    if own := section(carried, "pretrained_cfg"):
+        own = own if model.labels else without(own, "label_names", "label_descriptions")
+        return without(own, "test_input_size", "pool_size", "global_pool") | shape
     # timm finds these layers by name, to load the model for other classes or channels.
     shape |= {"first_conv": "patch_embed.proj", "classifier": "head"}
     steps: Preprocessing | None = model.facts.get("preprocessing")

@@ -6,6 +6,7 @@ from typing import Any
 
 from streamvit.dialects.catalogue import built_in
 from streamvit.dialects.configs import (
+    LEGACY_EOS,
     SHARED_ACTIVATIONS,
     Config,
     Configs,
@@ -18,6 +19,7 @@ from streamvit.dialects.configs import (
     rotary,
     section,
     template,
+    without,
 )
 from streamvit.dialects.configs.template import Field, field_of, overlaid
 from streamvit.dialects.table import Table
@@ -28,7 +30,6 @@ CARRIED = "transformers_config"
 
 _LABELS = ("id2label", "label2id")
 _BACKBONE_STAGES = ("out_features", "out_indices", "stage_names")
-_LEGACY_EOS = 2  # With this one, CLIP's text tower pools at the largest id.
 
 
 def read(whole: Config, table: Table) -> Stated | None:
@@ -106,7 +107,7 @@ def _settings(config: Config, family: str) -> dict[str, Any]:
         settings["window"] = _window(fields) if model_types.type_of(config) != "llama" else None
     elif family == "text":
         # Where the last id ends each text, its first place is that of the largest id.
-        is_argmax = (eos := _eos(config)) in (None, _LEGACY_EOS) or (eos or 0) >= _last_id(config)
+        is_argmax = (eos := _eos(config)) in (None, LEGACY_EOS) or (eos or 0) >= _last_id(config)
         settings["pooling"] = "argmax" if is_argmax else "eos"
     else:
         settings["labels"] = _labels(section(config, "id2label"))
@@ -144,7 +145,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     for path in (path for path, fact in fact_fields.items() if path in changes):
         config = _following(config, path, changes[path])
     if "classes" not in fact_fields.values() and _was_a_classifier(carried):
-        config = _without(config, (*_LABELS, "num_labels"))
+        config = without(config, *_LABELS, "num_labels")
     elif "id2label" not in config and (labels := model.labels):
         numbers = {label: number for number, label in enumerate(labels)}
         config |= {"id2label": dict(enumerate(labels)), "label2id": numbers}
@@ -192,16 +193,12 @@ def _following(config: Config, path: Field, value: Any) -> dict[str, Any]:
     """With the fields that depend on one that has changed."""
     node = field_of(config, path[:-1])
     if path[-1] == "num_hidden_layers":
-        node = _without(node, _BACKBONE_STAGES)
+        node = without(node, *_BACKBONE_STAGES)
         if kinds := get(node, "layer_types", list):
             node["layer_types"] = kinds[:value]
     elif path[-1] == "num_labels" and len(section(node, "id2label")) != value:
-        node = _without(node, _LABELS)
+        node = without(node, *_LABELS)
     return overlaid(config, {path[:-1]: node}) if path[:-1] else dict(node)
-
-
-def _without(config: Config, keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in keys}
 
 
 def _image_tokens(config: Config, model: Model, before: Facts) -> dict[str, Any]:
