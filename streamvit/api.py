@@ -7,18 +7,23 @@ from inspect import Parameter, signature
 from typing import Any, Self, TypeVar
 
 from streamvit.checkpoint.source import open_source
-from streamvit.io.remote.paths import Location
 from streamvit.jobs import convert as conversion
 from streamvit.jobs.describe import advise
 from streamvit.jobs.load import LoadReport, load
-from streamvit.jobs.options import Options, TensorOptions, names_of, parse_location, parse_options
+from streamvit.jobs.options import (
+    Given,
+    Options,
+    TensorOptions,
+    names_of,
+    parse_options,
+    parse_source,
+)
 from streamvit.jobs.report import Report
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 
 __all__ = ["Checkpoint", "LoadReport", "Report", "Tensor", "convert", "load_into", "open", "stream"]
 
-_Location = str | os.PathLike[str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -61,22 +66,22 @@ class Checkpoint(Mapping[str, Tensor]):
         """Files are open only during a read, so there is nothing to release."""
 
 
-def open(source: _Location | Mapping[str, Any], *, key: str | None = None) -> Checkpoint:
+def open(source: Given, *, key: str | None = None) -> Checkpoint:
     """Open a file, a folder or an index of shards, or wrap a mapping of arrays or tensors.
 
     Only headers are read, and nothing is copied.
     """
-    return Checkpoint(open_source(_located(source), key, Ledger()).tensors)
+    return Checkpoint(open_source(parse_source(source), key, Ledger()).tensors)
 
 
 @_taking(TensorOptions)
-def stream(source: _Location | Mapping[str, Any], **keywords: Any) -> Generator[Tensor, None, None]:
+def stream(source: Given, **keywords: Any) -> Generator[Tensor, None, None]:
     """Generate the converted tensors, lazy and one at a time, with no file between.
 
     The keywords are those options of `streamvit run` that say which tensors come out.
     """
     options, ledger = parse_options(keywords, TensorOptions), Ledger()
-    opened = open_source(_located(source), options.key, ledger, options.config)
+    opened = open_source(parse_source(source), options.key, ledger, options.config)
     converted, fit = conversion.convert_tensors(opened, options, ledger)
     # The handles pass the stages now, so that a refusal comes at the call and not midway.
     tensors = list(converted)
@@ -91,7 +96,7 @@ def stream(source: _Location | Mapping[str, Any], **keywords: Any) -> Generator[
 @_taking(TensorOptions)
 def load_into(
     model: Any,
-    source: _Location | Mapping[str, Any],
+    source: Given,
     *,
     strict: bool = True,
     device: Any = "cpu",
@@ -102,14 +107,13 @@ def load_into(
     Its tensors are filled where they are. Those on the meta device are first made on `device`.
     The other keywords are those of `stream`.
     """
-    return load(model, _located(source), parse_options(keywords, TensorOptions), strict, device)
+    return load(model, parse_source(source), parse_options(keywords, TensorOptions), strict, device)
 
 
 @_taking(Options)
-def convert(source: _Location, output: _Location, **keywords: Any) -> Report:
-    """Convert a checkpoint. The keywords are the options of `streamvit run`."""
+def convert(source: Given, output: str | os.PathLike[str], **keywords: Any) -> Report:
+    """Convert a checkpoint, or what `open` and `stream` give, or a mapping of tensors and arrays.
+
+    The keywords are the options of `streamvit run`.
+    """
     return conversion.convert(source, output, parse_options(keywords))
-
-
-def _located(source: _Location | Mapping[str, Any]) -> Location | Mapping[str, Any]:
-    return source if isinstance(source, Mapping) else parse_location("source", source)

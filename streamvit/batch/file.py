@@ -41,7 +41,7 @@ def read_tasks(
     Globs pass over the outputs that earlier runs have `written`.
     """
     document, folder = (
-        read_toml(path, _MOST_BYTES, _LONGEST_LINE, str(path)),
+        read_toml(path, _MOST_BYTES, _LONGEST_LINE, str(path))[0],
         path.absolute().parent,
     )
     with mistakes_in(str(path)):

@@ -15,7 +15,7 @@ from streamvit.formats import Entry, FolderFormat, Format, Keys
 from streamvit.formats.common import headers
 from streamvit.formats.registry import folder_format
 from streamvit.io import limits
-from streamvit.io.files import File
+from streamvit.io.files import File, files_of
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor, computed
@@ -45,7 +45,10 @@ def open_source(
     """Read the headers, and no tensor's data. `config` supplies the side files that it lacks."""
     if isinstance(path, Mapping):
         weights = choose_weights(_MAPPING, list(_mapping_entries(path)), key, False, ledger)
-        return Source(_MAPPING, "mapping", False, *weights, side_files=SideFiles(supplied=config))
+        storages = (storage for tensor in weights[0] for storage in tensor.array.storages())
+        local = [file.path for file in files_of(storages) if isinstance(file.path, Path)]
+        side = SideFiles(supplied=config)
+        return Source(_MAPPING, "mapping", False, *weights, local, side_files=side)
     diagnosis.check_present(path)
     with explaining(f"read {path}"):
         inner = _distributed_weights(path)
@@ -143,7 +146,9 @@ def _as_indexed(
 
 def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
     limits.check_depth(_MAPPING, len(keys))
-    if computed.is_array(node):
+    if isinstance(node, Tensor):
+        yield Entry(keys, lambda: node.array)
+    elif computed.is_array(node):
         yield Entry(keys, partial(computed.wrap, ".".join(keys), node))
     elif isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):

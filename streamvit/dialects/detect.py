@@ -1,23 +1,30 @@
 """Tell a source's dialect and model from its names and shapes, and check that it is whole."""
 
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from streamvit.dialects.configs import Documents, Stated, model_types, registry
 from streamvit.dialects.configs.check import learn_config
-from streamvit.dialects.parts import PARTS
-from streamvit.dialects.read import WRAPPERS, Detected, Tie, blocks_of, to_canonical, unwrap
-from streamvit.dialects.table import Aside, Condition, Found, Rule, Table
-from streamvit.errors import ConfigError, Error, UsageError, listing, nearest
-from streamvit.models import patterns, positions
+from streamvit.dialects.read import (
+    WRAPPERS,
+    Detected,
+    Tie,
+    is_void,
+    layers_of,
+    sizes_for,
+    to_canonical,
+    unwrap,
+)
+from streamvit.dialects.recognise import nearest_rule, recognise
+from streamvit.dialects.table import Aside, Found, Rule, Table
+from streamvit.errors import ConfigError, Error, UsageError, listing
+from streamvit.models import positions
 from streamvit.models.model import Facts, Geometry, Header, Model, split_fact
+from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor, stages
 
-_MOST_PREFIX_LEVELS = 6
-_GUESSED = ("activation", "epsilon", "head_width")
+_GUESSED = ("activation", "epsilon", "head_width", "rope_theta")
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Hints:
     allow_unmapped: bool = True
     allow_absent_parts: bool = False
     is_edited: bool = False  # The user has left tensors out, which the config still counts.
+    as_plainer_family: bool = False  # The user will do without what the config's family adds.
     keep_padding: bool = False  # To tell it from weights, some values must be read.
     needed_by: str = "--target"
 
@@ -41,7 +49,7 @@ class _NoRuleError(Error):
 def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
     with naming_the_model(hints.documents, hints.needed_by):
         names = [tensor.name for tensor in tensors]
-        candidates, prefix = recognise(names, tables, hints.needed_by)
+        candidates, prefix = candidates_for(names, tables, hints)
         try:
             return _choose(tensors, candidates, prefix, hints)
         except Error as error:
@@ -49,8 +57,15 @@ def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> 
             if hints.allow_unmapped and all(table.borrows for table in candidates):
                 with suppress(Error):
                     others = [table for table in tables if table not in candidates]
-                    return _choose(tensors, *recognise(names, others), hints)
+                    return _choose(tensors, *candidates_for(names, others, hints), hints)
             raise error
+
+
+def candidates_for(
+    names: Sequence[str], tables: Sequence[Table], hints: Hints
+) -> tuple[list[Table], str]:
+    is_edited = hints.is_edited or hints.as_plainer_family
+    return recognise(names, tables, hints.documents.config, hints.needed_by, is_edited=is_edited)
 
 
 @contextmanager
@@ -101,28 +116,6 @@ def _choose(
     return first
 
 
-def recognise(
-    names: Sequence[str], tables: Sequence[Table], needed_by: str = "--target"
-) -> tuple[list[Table], str]:
-    """The tables that know the most names and of those miss the least, and the names' prefix."""
-    candidates, best_prefix, names_known, share_of_rules = list[Table](), "", -1, 0.0
-    for prefix in _prefixes([unwrap(name, "") for name in names]):
-        unwrapped = (unwrap(name, prefix) for name in names)
-        counts = Counter(spelling for name in unwrapped for spelling, _ in patterns.readings(name))
-        scores = [_score(table, counts) for table in tables]
-        best = max(scores)
-        if best[0] > names_known:
-            best_prefix, (names_known, share_of_rules) = prefix, best
-            tied = [table for table, score in zip(tables, scores, strict=True) if score == best]
-            candidates = sorted(tied, key=lambda table: table.borrows)
-        if names_known == len(names):
-            break
-    # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
-    if names_known > len(names) / 2 or share_of_rules > 1 / 2:
-        return candidates, best_prefix
-    raise _unknown_model_error(names, candidates, best_prefix, names_known, needed_by)
-
-
 def wrappers_of(source: Detected) -> str:
     """Those that are taken off the model's names, quoted."""
     origins = (header.origin for header in source.model.headers.values())
@@ -130,45 +123,14 @@ def wrappers_of(source: Detected) -> str:
     return listing(filter(None, dict.fromkeys([source.prefix, *found])))
 
 
-def _prefixes(names: Sequence[str]) -> list[str]:
-    """None, and then each that a third of the names have, the shortest first."""
-    counts = Counter(
-        name[: end.end()]
-        for name in names
-        for end, _ in zip(re.finditer(r"[./]", name), range(_MOST_PREFIX_LEVELS), strict=False)
-    )
-    return ["", *sorted((each for each in counts if 3 * counts[each] >= len(names)), key=len)]
-
-
-def _score(table: Table, counts: Counter[str]) -> tuple[int, float]:
-    """How many of the names it knows, and what share of the rules that it needs they meet."""
-    known = sum(counts[spelling] for spelling in table.by_name.exact_spellings)
-    if not known:
-        return 0, 0
-    met = {
-        slot.name
-        for rule in (*table.rules, *table.fallbacks)
-        if any(spelling in counts for spelling in patterns.spellings(rule.pattern))
-        for slot in rule.slots
-    }
-    needed = [rule for rule in table.rules if not rule.group and rule.condition == Condition()]
-    return known, sum(rule.slots[0].name in met for rule in needed) / max(len(needed), 1)
-
-
 def _try(
     tensors: Sequence[Tensor], table: Table, prefix: str, hints: Hints
 ) -> tuple[Detected, dict[str, Tensor]]:
     """The model as this table has it, and the canonical tensors to tell two tables apart by."""
-    stated = registry.stated_by(hints.documents, table)
-    doubts = (
-        [] if stated else [f"{hints.documents.name} is not of a {table.family}, and is not read."]
-    )
-    if doubts and hints.documents.is_supplied:
-        raise ConfigError(f"{hints.documents.name} is not of a {table.family}. Check --config.")
-    stated = stated or Stated()
+    stated, doubts = _stated(table, hints)
     found = [(each, table.by_name.find(unwrap(each.name, prefix))) for each in tensors]
     geometry = Geometry(table.family, table.facts)
-    measured, unmapped = _measure_all(found, geometry, stated.facts, hints)
+    measured, unmapped = _measure_all(found, geometry, table, stated, hints)
     if unmapped and not hints.allow_unmapped:
         raise _unmapped_error(table, unmapped, prefix, hints)
 
@@ -201,8 +163,30 @@ def _try(
     return Detected(table, prefix, model, ties, unmapped, stated.unknown, doubts), canonical
 
 
+def _stated(table: Table, hints: Hints) -> tuple[Stated, list[str]]:
+    """With a warning, where the config is of another model."""
+    stated, name = registry.stated_by(hints.documents, table), hints.documents.name
+    if stated and not stated.others:
+        return stated, []
+    if hints.documents.is_supplied and not (
+        stated and (hints.is_edited or hints.as_plainer_family)
+    ):
+        raise ConfigError(f"{name} is not of a {table.family}. Check --config.")
+    if stated is None:
+        return Stated(), [f"{name} is not of a {table.family}, and is not read."]
+    return stated, [
+        f"{name} says that this is a {kind}, and the tensors make a {family}, which may compute "
+        "something else."
+        for kind, family in stated.others.items()
+    ]
+
+
 def _measure_all(
-    found: Sequence[tuple[Tensor, Found]], geometry: Geometry, stated: Facts, hints: Hints
+    found: Sequence[tuple[Tensor, Found]],
+    geometry: Geometry,
+    table: Table,
+    stated: Stated,
+    hints: Hints,
 ) -> tuple[list[tuple[Tensor, Header]], list[Tensor]]:
     """Those that have a canonical form, and those that have no rule."""
     for tensor, entry in found:
@@ -213,14 +197,24 @@ def _measure_all(
             )
     measured: list[tuple[Tensor, Header]] = []
     unmapped = []
-    for tensor, entry in found:
+    # A flat patch shows only the product of its sizes.
+    defaults = {**table.facts, **stated.defaults}
+    usual = {fact: defaults[fact] for fact in defaults if split_fact(fact)[1] == "patch_size"}
+    facts = usual | dict(stated.facts)
+    # The sizes of unequal parts are learned from the other tensors, so those come first.
+    for tensor, entry in sorted(found, key=lambda pair: _is_unequal(pair[1])):
         match entry:
-            case (Rule() as rule, index):
-                for block, number in blocks_of(tensor, rule, index):
-                    measured += _measure(block, rule, number, geometry, stated, hints.keep_padding)
+            case (Rule() as rule, numbers) if not is_void(tensor, rule):
+                for layer, place in layers_of(tensor, rule, numbers):
+                    measured += _measure(layer, rule, place, geometry, facts, hints.keep_padding)
             case None | (Aside(action="unmapped"), _):
                 unmapped.append(tensor)
+    geometry.count()
     return measured, unmapped
+
+
+def _is_unequal(entry: Found) -> bool:
+    return entry is not None and isinstance(entry[0], Rule) and entry[0].is_unequal
 
 
 def _guessed(table: Table, geometry: Geometry) -> Iterator[str]:
@@ -233,8 +227,9 @@ def _guessed(table: Table, geometry: Geometry) -> Iterator[str]:
 
 
 def _assumptions(canonical: Iterable[Tensor], ties: Sequence[Tie], stated: Stated) -> Iterator[str]:
+    said = {**stated.defaults, **stated.facts}
     for tie in ties:
-        if not any(value for fact, value in stated.facts.items() if fact.endswith("tied")):
+        if not any(value for fact, value in said.items() if fact.endswith("tied")):
             yield f"The output's {tie.name.rpartition('.')[2]} is {tie.reason}."
     for tensor in canonical:
         if "stripped of zeros" in tensor.changed and "channels" not in stated.facts:
@@ -252,7 +247,7 @@ def _scope_of(part: str, model: Model) -> str:
         return next(left, main)
     if f"{part}." in family.parts:
         return f"{part}."
-    if PARTS.get(part) == family.name:
+    if part == family.kind:
         return ""
     parts = ", ".join(prefix.removesuffix(".") for prefix in family.parts) or "none"
     raise UsageError(f"--heads names the part {part!r}, and a {family} has these: {parts}.")
@@ -261,19 +256,23 @@ def _scope_of(part: str, model: Model) -> str:
 def _measure(
     tensor: Tensor,
     rule: Rule,
-    index: int | None,
+    numbers: Numbers,
     geometry: Geometry,
     stated: Facts,
     keep_padding: bool,
 ) -> Iterator[tuple[Tensor, Header]]:
+    if rule.is_unequal:
+        sizes = (slot.sizes[0] for slot in rule.slots)
+        stated = {**stated, **{size: geometry.get(size) for size in sizes}}
     if rule.layout and rule.layout.keeps_shape:
         rule = replace(rule, layout=None)  # Its sizes are known only once all is measured.
     elif rule.layout:
-        for factor, size in rule.layout.reverse().merged_sizes(tensor).items():
+        merged = rule.layout.reverse().merged_sizes(tensor, sizes_for(rule, stated))
+        for factor, size in merged.items():
             geometry.learn(rule.scope + factor, size, f"the shape of {tensor.name!r}")
-    parts = to_canonical(tensor, rule, index, stated, keep_padding=keep_padding)
+    parts = to_canonical(tensor, rule, numbers, stated, keep_padding=keep_padding)
     for part, slot in zip(parts, rule.slots, strict=True):
-        header = Header.of(part, slot, index)
+        header = Header.of(part, slot, numbers)
         geometry.measure(header, rule.padding.axis if rule.padding and keep_padding else None)
         yield part, header
 
@@ -305,7 +304,7 @@ def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str, hints
         case _ if not first:
             hint = f"The model is under {prefix!r}."
         case _:
-            hint = f"The nearest rule is {_nearest_rule(table, first)!r}."
+            hint = f"The nearest rule is {nearest_rule(table, first)!r}."
     return _NoRuleError(
         f"No rule for {table} knows {listing(tensor.name for tensor in unmapped)}. {hint} "
         "Without such tensors the model may compute something else. Give them rules with "
@@ -314,28 +313,3 @@ def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str, hints
         + " For a consumer that knows them under these names, use --unmapped keep."
         * (not hints.allow_absent_parts)
     )
-
-
-def _unknown_model_error(
-    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int, needed_by: str
-) -> Error:
-    table = closest[0]
-    if not names_known:  # Then all the tables are tied, and a likeness must decide.
-        owners = {each: table for table in closest[::-1] for each in _examples(table)}
-        table = owners.get(nearest(names[0], owners, cutoff=0) or "", table)
-    unknown = [name for name in names if not table.by_name.find(unwrap(name, prefix))] or names
-    return Error(
-        f"The names in this checkpoint fit no model that streamvit knows. The closest is the "
-        f"{table}, which knows {names_known} of the {len(names)}, and not {listing(unknown, 3)}. "
-        f"Its nearest rule is {_nearest_rule(table, unknown[0])!r}. Adapt the names with --rename, "
-        f"--only or --recipe, or leave {needed_by} out to convert it with its names unchanged."
-    )
-
-
-def _nearest_rule(table: Table, name: str) -> str:
-    examples = _examples(table)
-    return examples.get(nearest(name, examples, cutoff=0) or "", "")
-
-
-def _examples(table: Table) -> dict[str, str]:
-    return {patterns.spell(rule.pattern, 0): rule.pattern for rule in table.rules}

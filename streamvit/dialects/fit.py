@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice
 from typing import Self
 
@@ -11,7 +12,8 @@ from streamvit.dialects.read import Detected
 from streamvit.dialects.table import Constant, Rule, Table
 from streamvit.errors import Error, UsageError, listing
 from streamvit.ledger import Ledger
-from streamvit.models.family import FAMILIES, Family, family_of
+from streamvit.models import patterns
+from streamvit.models.family import Family
 from streamvit.models.model import Facts, Header, Model, within
 from streamvit.tensor import Tensor, computed
 
@@ -42,17 +44,20 @@ class Fit:
         """The block that a name of the output goes with in a pipeline, if a rule knows it."""
         stack = self.model.family.stack
         match self.source.find(name) if self.keeps_names else self.table.by_name.find(name):
-            case (Rule(is_stacked=True), _):
+            case (Rule(stack=patterns.BLOCK), _):
                 raise UsageError(
                     f"{name!r} holds all blocks in one. To divide them, give a --target."
                 )
-            case (Rule() | Constant() as entry, int(index)) if entry.scope == stack:
-                return index
+            case (Rule() | Constant() as entry, {patterns.BLOCK: index}) if entry.scope == stack:
+                return int(index)
             case (Rule() as rule, _):
                 return 0 if rule.slots[0].early else self.model.depth(stack) - 1
             case (Constant(), _):
                 return 0
         return None
+
+
+_Trial = tuple[Fit, list[str]]  # With one objection for each fault: the fewest mark the closest.
 
 
 def fit_target(
@@ -61,28 +66,70 @@ def fit_target(
     """The table that loses the least. With `whole`, only one that the model fills."""
     family, model = source.model.family, source.model.knowing_everywhere(given)
     trials = [
-        _try(source, model, prefix, table, catalogue)
+        _best_trial(source, model, prefix, table, catalogue)
         for table in dialect.tables
-        for prefix, name in [("", family.name), *family.parts.items()]
-        if table.is_target and table.family.name == name and prefix not in model.absent
+        for prefix, member in family.members.items()
+        if _is_for(table, member) and prefix not in model.absent
         if prefix or not (whole and model.absent)
     ]
+    instead = f" {dialect.instead}" if dialect.instead and family.has("language") else ""
     if not trials:
-        left = [name for prefix, name in family.parts.items() if prefix not in model.absent]
-        wanted = family_of(left[0]) if len(left) == 1 and left[0] in FAMILIES else family
+        left = [part for prefix, part in family.parts.items() if prefix not in model.absent]
+        wanted = left[0] if len(left) == 1 and left[0].kind else family
         raise Error(
             f"The source is a {source.table}, and the {dialect.name} dialect has no {wanted}. "
-            f"The targets that have one are: {_able(wanted, catalogue)}."
+            f"The targets that have one are: {_able(wanted, catalogue)}.{instead}"
         )
-
-    def cost(trial: tuple[Fit, Sequence[str]]) -> tuple[int, ...]:
-        fit, objections = trial
-        return len(objections), len(fit.dropped), len(fit.generated), len(fit.model.absent)
-
-    best, objections = min(trials, key=cost)
+    best, objections = min(trials, key=_cost)
     if objections:
-        raise Error(objections[0])
+        raise Error(f"The source is a {_named(model)}. {objections[0]}{instead}")
     return best
+
+
+def holds(dialect: Dialect, family: Family) -> bool:
+    return any(_is_for(table, family) for table in dialect.tables)
+
+
+def _is_for(table: Table, family: Family) -> bool:
+    if not (table.is_target and table.family.name == family.name):
+        return False
+    return _with_parts_of(family, table).family.lineup == family.lineup
+
+
+def _with_parts_of(family: Family, table: Table) -> Table:
+    is_same = table.family.lineup == family.lineup
+    return table if is_same else table.best_variant(lambda each: (_shared(each.family, family),))
+
+
+def _shared(family: Family, other: Family) -> int:
+    return len(family.lineup.items() & other.lineup.items())
+
+
+def _best_trial(
+    source: Detected, model: Model, part: str, table: Table, catalogue: Catalogue
+) -> _Trial:
+    family = model.family.members[part]
+    trial = cache(partial(_try, source, model, part, catalogue=catalogue))
+
+    def merit(variant: Table) -> tuple[int, ...]:
+        is_same = variant.family.lineup == family.lineup
+        return (1, *(-each for each in _cost(trial(variant)))) if is_same else (0,)
+
+    return trial(_with_parts_of(family, table).best_variant(merit))
+
+
+def _cost(trial: _Trial) -> tuple[int, ...]:
+    """Of tables that lose alike, as Llama's and Phi-3's, the model's own type comes first."""
+    fit, objections = trial
+    types, facts = fit.table.types.items(), fit.model.facts
+    named = sum(facts.get(f"{scope}architecture") in each for scope, each in types)
+    return len(objections), len(fit.dropped), len(fit.generated), len(fit.model.absent), -named
+
+
+def _named(model: Model) -> str:
+    members = model.family.members.items()
+    whole, *parts = (str(model.facts.get(f"{at}architecture") or each) for at, each in members)
+    return f"{whole}, of a {' and a '.join(parts)}" if parts else whole
 
 
 def drop_and_generate(tensors: Iterable[Tensor], fit: Fit, ledger: Ledger) -> Iterator[Tensor]:
@@ -96,17 +143,10 @@ def drop_and_generate(tensors: Iterable[Tensor], fit: Fit, ledger: Ledger) -> It
 
 
 def _able(family: Family, catalogue: Catalogue) -> str:
-    return ", ".join(
-        name
-        for name, dialect in catalogue.items()
-        if any(table.is_target and table.family is family for table in dialect.tables)
-    )
+    return ", ".join(name for name, dialect in catalogue.items() if holds(dialect, family))
 
 
-def _try(
-    source: Detected, whole: Model, part: str, table: Table, catalogue: Catalogue
-) -> tuple[Fit, list[str]]:
-    """With one objection for each fault, so that the fewest mark the closest table."""
+def _try(source: Detected, whole: Model, part: str, table: Table, catalogue: Catalogue) -> _Trial:
     dropped, objections = {}, []
     rest = [name for name in whole.headers if not name.startswith(part)]
     if all(whole.headers[name].slot.spare for name in rest):
@@ -177,18 +217,19 @@ def _homeless(model: Model, table: Table) -> Iterator[tuple[str, str]]:
 
 
 def _defaults(model: Model, table: Table) -> Iterator[tuple[Tensor, Header]]:
+    facts = {**table.facts, **model.facts}
     for rule in table.rules:
         if not (
             rule.default and rule.condition.holds(model) and rule.default.condition.holds(model)
         ):
             continue
-        for index in rule.indices(model):
-            for name, slot in zip(rule.canonical_names(index), rule.slots, strict=True):
-                shape = tuple(model.facts.get(size, 0) for size in slot.sizes)
+        for numbers in rule.places(model):
+            for name, slot in zip(rule.canonical_names(numbers), rule.slots, strict=True):
+                shape = tuple(facts.get(size, -1) for size in slot.sizes)
                 if name not in model.headers and all(
-                    type(size) is int and size > 0 for size in shape
+                    type(size) is int and size >= 0 for size in shape
                 ):
                     array = computed.filled(rule.default.value, model.weight_dtype, shape)
                     reason = f"all {rule.default.value:g}, as a new model has it"
                     tensor = Tensor(name, array, (), generated=reason)
-                    yield tensor, Header.of(tensor, slot, index)
+                    yield tensor, Header.of(tensor, slot, numbers)

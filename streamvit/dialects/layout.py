@@ -5,7 +5,7 @@ becomes a reshape, a permutation and another reshape of a lazy one.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
@@ -46,6 +46,13 @@ class Layout:
         """It only reorders within axes, so the shapes need none of its sizes."""
         return list(map(sorted, self.before)) == list(map(sorted, self.after))
 
+    def open_factors(self, known: Container[str]) -> list[str]:
+        """Those of an axis that `apply` could not split."""
+        axes = (
+            [n for n in axis if n not in known and not _SIZE.fullmatch(n)] for axis in self.before
+        )
+        return next((unknown for unknown in axes if len(unknown) > 1), [])
+
     def reverse(self) -> "Layout":
         return Layout(self.after, self.before)
 
@@ -60,9 +67,9 @@ class Layout:
         )
         return replace(tensor, array=array)
 
-    def merged_sizes(self, tensor: Tensor) -> dict[str, int]:
+    def merged_sizes(self, tensor: Tensor, known: Mapping[str, int]) -> dict[str, int]:
         """The sizes that show in the tensor's shape, and will not in the result's."""
-        sizes = self._measure(tensor, {})
+        sizes = self._measure(tensor, known)
         return {name: sizes[name] for axis in self.after if len(axis) > 1 for name in axis}
 
     def _measure(self, tensor: Tensor, known: Mapping[str, int]) -> dict[str, int]:

@@ -1,159 +1,45 @@
-"""From a dialect file to its tables: check its keys, and follow the parts that it includes.
-
-docs/recipes.md explains the keys.
-"""
+"""From a dialect file to its tables: follow the parts that it includes, and check each rule."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from streamvit.dialects.layout import Layout
-from streamvit.dialects.table import Aside, Condition, Constant, Default, Note, Padding, Rule, Table
-from streamvit.dialects.write import OPERATIONS
-from streamvit.errors import Error, nearest
+from streamvit.dialects.syntax import ASIDES, Document
+from streamvit.dialects.table import (
+    Aside,
+    Condition,
+    Constant,
+    Default,
+    Entry,
+    Note,
+    Padding,
+    Rule,
+    Table,
+)
+from streamvit.errors import Error
+from streamvit.io.documents import MistakeError, under
 from streamvit.models import patterns
-from streamvit.models.family import FAMILIES, Family, family_of
+from streamvit.models.family import Families, Family
 from streamvit.models.positions import Positions
-from streamvit.tensor.computed import METHODS
-
-Document = Mapping[str, Any]
-
-ASIDES = ("drop", "keep", "unmapped", "refuse")
-_MOST_DEPTH = 12
-_LONGEST_TEXT = 1024
 
 _MOST_NESTING = 8
-_SYNTAX = re.compile(r"[{}()|]")
 _MOST_PARTS = 100
 _MOST_RULES = 10_000
+_LARGEST_ADDEND = 1e30
 
 
 @dataclass(frozen=True)
-class _Each:
-    """A table with keys of the author's choice."""
+class Library:
+    """All that a dialect file may refer to."""
 
-    value: Any
-
-
-@dataclass(frozen=True)
-class _Needed:
-    value: Any
+    documents: Mapping[str, Document]
+    families: Families
 
 
-# A form is a type, a set of words, a [list], a {table}, or a (choice) of forms.
-_TERMS = (str, [str])
-_CONDITION = {"when": _TERMS, "unless": _TERMS}
-_RULE = {
-    "is": str,
-    "fuse": [str],
-    "layout": str,
-    "optional": (bool, str),
-    "default": {"value": _Needed((int, float)), **_CONDITION},
-    "pad": {"axis": _Needed(int), "to": _Needed([int]), **_CONDITION},
-    "constant": set(OPERATIONS),
-    **dict.fromkeys(ASIDES, str),
-    **_CONDITION,
-}
-_INCLUSION = {
-    "part": _Needed(str),
-    **dict.fromkeys(["from", "under", "as", "config"], str),
-    **dict.fromkeys(["optional", "stacked"], bool),
-    **_CONDITION,
-}
-_PART = {
-    "include": [_INCLUSION],
-    "tensors": _Each((str, _RULE)),
-    "facts": _Each(object),
-    "remedies": _Each(str),
-    "fixed": [str],
-    "holds": [str],
-    "config": _Each(object),
-    "positions": {"rows": [{"all", "class", "none"}], "resize": set(METHODS), "square": bool},
-    "notes": [{"text": _Needed(str), "refuse": bool, "warn": bool, **_CONDITION}],
-}
-_SETTING = {
-    "help": _Needed(str),
-    "type": {"text", "count", "number"},
-    "choices": [str],
-    "default": (str, int, float),
-}
-_DOCUMENT = {
-    "summary": str,
-    "extends": str,
-    "target": bool,
-    "dtype": {"float32", "float16", "bfloat16"},
-    "wrapper": str,
-    "settings": _Each(_SETTING),
-    "spellings": _Each(_Each([str])),
-    "tensors": _PART["tensors"],
-    "parts": _Each(_PART),
-    "models": _Each({"model": set(FAMILIES), "target": bool, **_PART}),
-}
-_TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
-
-
-def check_syntax(document: Document) -> None:
-    for path, fault in _faults(document, _DOCUMENT, ()):
-        place = ".".join(key if key.isidentifier() else repr(key) for key in path)
-        raise Error(f"{place or 'the top level'} {fault}")
-
-
-def _faults(value: Any, form: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
-    if isinstance(form, _Needed):
-        form = form.value
-    if isinstance(form, tuple):
-        form = next((each for each in form if _fits(value, each)), form[0])
-    if form is object:
-        kinds = {dict: _Each(object), list: [object], str: str, int: int, float: float, bool: bool}
-        form = kinds.get(type(value), str)
-
-    if len(path) > _MOST_DEPTH:
-        yield path, "is nested too deeply"
-    elif max(len(value) if isinstance(value, str) else 0, *map(len, ["", *path])) > _LONGEST_TEXT:
-        yield path[:-1], f"has a text of more than {_LONGEST_TEXT} characters"
-    elif not _fits(value, form):
-        expected = {**_TYPE_NAMES, list: "a list", dict: "a table"}[_type_of(form)]
-        yield path, f"must be {expected}"
-    elif isinstance(form, set) and value not in form:
-        yield path, f"must be one of {', '.join(sorted(form))}"
-    elif isinstance(form, list):
-        if not value and form != [object]:
-            yield path, "must not be empty"
-        for number, item in enumerate(value, start=1):
-            yield from _faults(item, form[0], (*path, str(number)))
-    elif isinstance(form, _Each):
-        for key, item in value.items():
-            yield from _faults(item, form.value, (*path, key))
-    elif isinstance(form, dict):
-        for key, item in value.items():
-            if key not in form:
-                yield path, _unknown_key(key, form)
-            yield from _faults(item, form[key], (*path, key))
-        for key in form.keys() - value.keys():
-            if isinstance(form[key], _Needed):
-                yield path, f"needs the key {key!r}"
-
-
-def _fits(value: Any, form: Any) -> bool:
-    return type(value) is _type_of(form)
-
-
-def _type_of(form: Any) -> type:
-    if isinstance(form, type):
-        return form
-    return str if isinstance(form, set) else list if isinstance(form, list) else dict
-
-
-def _unknown_key(key: str, form: Document) -> str:
-    if meant := nearest(key, form):
-        return f"has the unknown key {key!r}, perhaps for {meant!r}"
-    hint = "; a name with dots needs quotes" if form is _RULE else ""
-    return f"has the unknown key {key!r} (the keys are {', '.join(form)}{hint})"
-
-
-class NoSuchTensorError(Error):
+class NoSuchTensorError(MistakeError):
     """A rule names a canonical tensor that its model has not."""
 
 
@@ -162,6 +48,7 @@ class _Place:
     """Where a part's names, facts and config go in the whole model."""
 
     owner: str
+    keys: tuple[str, ...] = ()  # Those of its section, for the line of a mistake.
     under: str = ""
     into: str = ""
     config: tuple[str, ...] = ()
@@ -169,6 +56,7 @@ class _Place:
     group: str | None = None
     stacked: bool = False
     nesting: int = 0
+    choices: tuple[str, ...] = ()  # The parts that may stand here, the chosen one first.
 
     @property
     def scope(self) -> str:
@@ -186,20 +74,40 @@ class _Place:
         )
 
 
-def build_table(dialect: str, name: str, documents: Mapping[str, Document], prefix: str) -> Table:
-    """`prefix` is what `{prefix}` stands for."""
-    document = documents[dialect]
+@dataclass(frozen=True)
+class Variants:
+    """One model's tables, one for each choice of its open parts, built as they are asked for."""
+
+    dialect: str
+    name: str
+    library: Library
+    prefix: str  # What `{prefix}` stands for.
+    built: dict[object, Table] = field(default_factory=dict)
+
+    def __call__(self, chosen: Mapping[str, str]) -> Table:
+        if (key := frozenset(chosen.items())) not in self.built:
+            with under("models", self.name):
+                self.built[key] = _build_table(self, chosen)
+        return self.built[key]
+
+
+def _build_table(variants: Variants, chosen: Mapping[str, str]) -> Table:
+    dialect, name, library = variants.dialect, variants.name, variants.library
+    document = library.documents[dialect]
     section = document["models"][name]
-    if section.get("model", name) not in FAMILIES:
-        raise Error(f"models.{name} needs the key 'model', as one of {', '.join(FAMILIES)}")
-    family = family_of(section.get("model", name))
-    parts = list(islice(_parts(section, _Place(dialect), documents), _MOST_PARTS + 1))
+    if (model := section.get("model", name)) not in library.families.definitions:
+        known = ", ".join(library.families.whole)
+        raise Error(f"models.{name} needs the key 'model', as one of {known}")
+    found = _parts(section, _Place(dialect, ("models", name)), library, chosen)
+    parts = list(islice(found, _MOST_PARTS + 1))
     if len(parts) > _MOST_PARTS:
         raise Error(f"models.{name} includes more than {_MOST_PARTS} parts")
+    open_parts = [(part, place) for part, place in parts if place.choices]
+    family = library.families.get(model, {at.scope: part["model"] for part, at in open_parts})
 
-    entries: list[Rule | Constant | Aside] = []
+    entries: list[Entry] = []
     for part, place in parts:
-        place = replace(place, under=place.under.replace("{prefix}", f"({prefix}|)"))
+        place = replace(place, under=place.under.replace("{prefix}", f"({variants.prefix}|)"))
         entries += _entries(part.get("tensors", {}), place, family)
         if len(entries) > _MOST_RULES:
             raise Error(f"models.{name} has more than {_MOST_RULES:,} rules")
@@ -219,6 +127,7 @@ def build_table(dialect: str, name: str, documents: Mapping[str, Document], pref
         for path, leaf in _leaves(part.get("config", {}), place.config, place.scope):
             config.setdefault(path, leaf)
     positions: Document = next((part["positions"] for part, _ in parts if "positions" in part), {})
+    types = {place.scope: part["types"] for part, place in reversed(parts) if "types" in part}
     return Table(
         dialect,
         family,
@@ -233,12 +142,16 @@ def build_table(dialect: str, name: str, documents: Mapping[str, Document], pref
             for note in part.get("notes", [])
         ],
         positions=Positions(**positions),
-        facts=scoped("facts"),
+        facts={f"{scope}architecture": each[0] for scope, each in types.items()} | scoped("facts"),
         remedies=scoped("remedies"),
         fixed=terms("fixed") & scoped("facts").keys(),
         holds=terms("holds"),
         config=config,
         spellings=document.get("spellings", {}),
+        types=types,
+        choices={place.scope: place.choices for _, place in open_parts},
+        chosen={place.scope: place.choices[0] for _, place in open_parts},
+        vary=variants,
     )
 
 
@@ -246,7 +159,7 @@ def _kind(note: Document) -> str:
     return next((kind for kind in ("refuse", "warn") if note.get(kind)), "advice")
 
 
-def loose_rules(tensors: Document, family: Family) -> list[Rule | Constant | Aside]:
+def loose_rules(tensors: Document, family: Family) -> list[Entry]:
     """Rules that stand in no model's section. They ask for nothing to be present."""
     entries = _entries(tensors, _Place(""), family)
     return [
@@ -256,20 +169,24 @@ def loose_rules(tensors: Document, family: Family) -> list[Rule | Constant | Asi
 
 
 def _parts(
-    section: Document, place: _Place, documents: Mapping[str, Document]
+    section: Document, place: _Place, library: Library, chosen: Mapping[str, str]
 ) -> Iterator[tuple[Document, _Place]]:
     """The section, and then all that it includes. What comes earlier prevails."""
     yield section, place
     for inclusion in section.get("include", []):
         owner, name = inclusion.get("from", place.owner), inclusion["part"]
-        part = documents.get(owner, {}).get("parts", {}).get(name)
-        if part is None:
-            raise Error(f"it includes the part {name!r}, which {owner} has not")
+        parts, keys = library.documents.get(owner, {}).get("parts", {}), (*place.keys, "include")
+        if name not in parts:
+            raise MistakeError(f"it includes the part {name!r}, which {owner} has not", keys)
         if place.nesting == _MOST_NESTING:
-            raise Error(f"the part {name!r} is nested too deeply, or includes itself")
-        into = place.into + inclusion.get("as", "")
+            raise MistakeError(f"the part {name!r} is nested too deeply, or includes itself", keys)
+        into, choices = place.into + inclusion.get("as", ""), tuple[str, ...]()
+        if inclusion.get("any"):
+            choices = _of_a_kind(chosen.get(into, name), parts, library.families)
+            name = choices[0]
         inner = _Place(
             owner,
+            ("parts", name),
             place.under + inclusion.get("under", ""),
             into,
             place.config + tuple(filter(None, [inclusion.get("config")])),
@@ -277,8 +194,19 @@ def _parts(
             into + name if inclusion.get("optional") else place.group,
             inclusion.get("stacked", place.stacked),
             place.nesting + 1,
+            choices,
         )
-        yield from _parts(part, inner, documents)
+        yield from _parts(parts[name], inner, library, chosen)
+
+
+def _of_a_kind(name: str, parts: Document, families: Families) -> tuple[str, ...]:
+    """This part, and then the others that are a whole model of the same kind."""
+    kinds = {
+        key: families.get(part["model"]).kind for key, part in parts.items() if "model" in part
+    }
+    if name not in kinds:
+        raise Error(f"the part {name!r} needs the key 'model', for another to take its place")
+    return (name, *(key for key in kinds if key != name and kinds[key] == kinds[name]))
 
 
 def _leaves(
@@ -293,33 +221,43 @@ def _leaves(
             yield (*path, key), value
 
 
-def _entries(tensors: Document, place: _Place, family: Family) -> Iterator[Rule | Constant | Aside]:
+def _entries(tensors: Document, place: _Place, family: Family) -> Iterator[Entry]:
     for pattern, value in tensors.items():
         try:
             rule = {"is": value} if isinstance(value, str) else value
             yield from _entry(place.under + pattern, rule, place, family)
         except Error as error:
-            raise type(error)(f"in the rule for {pattern!r}, {error}") from None
+            kind = NoSuchTensorError if isinstance(error, NoSuchTensorError) else MistakeError
+            raise kind(f"in the rule for {pattern!r}, {error}", (*place.keys, pattern)) from None
 
 
-def _entry(
-    pattern: str, value: Document, place: _Place, family: Family
-) -> Iterator[Rule | Constant | Aside]:
-    actions = [key for key in ("is", "fuse", "constant", *ASIDES) if key in value]
-    if len(actions) != 1:
-        raise Error(f"there must be just one of the keys is, fuse, constant, {', '.join(ASIDES)}")
-    [action] = actions
+def action_of(rule: Document, actions: tuple[str, ...]) -> str:
+    if len(found := [key for key in actions if key in rule]) != 1:
+        raise Error(f"there must be just one of the keys {', '.join(actions)}")
+    return found[0]
+
+
+def addend_of(rule: Document) -> float:
+    if not abs(addend := rule.get("add", 0)) < _LARGEST_ADDEND:
+        raise Error(f"`add` must be a number of less than {_LARGEST_ADDEND:g}")
+    return float(addend)
+
+
+def _entry(pattern: str, value: Document, place: _Place, family: Family) -> Iterator[Entry]:
+    action = action_of(value, ("is", "fuse", "constant", *ASIDES))
     if action in ("is", "fuse"):
         yield from _rules(pattern, value, place, family)
         return
     if others := value.keys() - {action, *(["when", "unless"] if action == "constant" else [])}:
         raise Error(f"{min(others)!r} does not go with {action!r}")
     for [each] in patterns.expand(pattern):
-        _check_pattern(each)
-        if action == "constant":
-            yield Constant(each, value[action], place.scope, place.condition(value))
-        else:
+        patterns.check(each)
+        if action != "constant":
             yield Aside(each, action, value[action], place.scope)
+        elif set(patterns.letters(each)) - {patterns.BLOCK}:
+            raise Error("a constant's name can have no other number than {i}")
+        else:
+            yield Constant(each, value[action], place.scope, place.condition(value))
 
 
 def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iterator[Rule]:
@@ -331,15 +269,17 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
         default = Default(given["value"], place.condition(given))
     if given := value.get("pad"):
         padding = Padding(given["axis"], tuple(sorted(given["to"])), place.condition(given))
+    stack = value.get("stack", patterns.BLOCK if place.stacked else "")
+    condition, addend = place.condition(value), addend_of(value)
 
     members = [place.into + name for name in value.get("fuse") or [value["is"]]]
     for each, *names in patterns.expand(pattern, *members):
-        _check_pattern(each)
+        patterns.check_writable(each)
+        letters = sorted([*set(patterns.letters(each)), *filter(None, [stack])])
         for name in names:
             if name not in family.slots:
                 raise NoSuchTensorError(f"{name!r} is not a canonical tensor of a {family}")
-            indices = each.count(patterns.INDEX) + place.stacked
-            if "*" in each or indices != name.count(patterns.INDEX) or names.count(name) > 1:
+            if "*" in each or letters != sorted(patterns.letters(name)) or names.count(name) > 1:
                 raise Error(f"the name cannot be written back from {name!r}")
         slots = tuple(family.slots[name] for name in names)
         if len({(len(slot.sizes), slot.scope) for slot in slots}) > 1 or (
@@ -348,10 +288,4 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
             raise Error("its tensors cannot be joined along a first axis")
         if padding and not 0 <= padding.axis < len(slots[0].sizes):
             raise Error(f"{names[0]!r} has no axis {padding.axis} to pad")
-        yield Rule(each, slots, layout, place.condition(value), group, default, padding)
-
-
-def _check_pattern(pattern: str) -> None:
-    for spelling in patterns.spellings(pattern):
-        if not spelling or _SYNTAX.search(spelling.replace(patterns.INDEX, "")):
-            raise Error("the name must be text with {i}, {a,b} and (a|b), none within another")
+        yield Rule(each, slots, layout, condition, group, default, padding, addend, stack)

@@ -8,10 +8,8 @@ from streamvit.dialects.read import unwrap
 from streamvit.dialects.table import Rule, Table
 from streamvit.errors import UsageError
 from streamvit.ledger import Ledger
+from streamvit.models.family import PARTS
 from streamvit.tensor import Tensor
-
-# The family of each. A tower with no rules, as Qwen's, leaves a source that looks like a lone one.
-PARTS = {"language": "llama", "vision": "vit", "text": "text"}
 
 _TOWER = re.compile(r"vis(ion|ual)")
 
@@ -28,9 +26,10 @@ def take_part(
 ) -> Iterator[Tensor]:
     """A tensor without a rule stays if it lies among the part's, since it may well be needed."""
     family = table.family
-    scope = "" if family.name == PARTS[part] else f"{part}."
+    # A tower with no rules leaves a source that looks like a lone language model.
+    scope = "" if family.kind == part else f"{part}."
     if scope and scope not in family.parts:
-        own = [name for name, kind in PARTS.items() if f"{name}." in family.parts]
+        own = [name for name in PARTS if f"{name}." in family.parts]
         raise UsageError(
             f"The source is a {family}, which has no {part} part. "
             + (f"Choose {' or '.join(own)} with --part." if own else "Leave --part out.")

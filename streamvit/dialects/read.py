@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 from streamvit.dialects.layout import strip
 from streamvit.dialects.table import Aside, Constant, Found, Rule, Table
-from streamvit.errors import Error
 from streamvit.ledger import Ledger
 from streamvit.models.model import Facts, Model, within
+from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor, stages
 
 # torch.compile, FSDP and activation checkpointing put these at any level of a name.
 WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|(fsdp|checkpoint)_wrapped_module|fpw_module)\.")
-_MOST_STACKED_BLOCKS = 4096
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,11 @@ def read(
     shared, twins = {tie.twin for tie in source.ties}, {}
     for tensor in tensors:
         match source.find(tensor.name):
-            case (Rule() as rule, index):
-                for block, number in blocks_of(tensor, rule, index):
-                    for part in to_canonical(block, rule, number, source.model.facts):
+            case (Rule() as rule, _) if is_void(tensor, rule):
+                ledger.drop(tensor, "it is empty")
+            case (Rule() as rule, numbers):
+                for layer, place in layers_of(tensor, rule, numbers):
+                    for part in to_canonical(layer, rule, place, source.model.facts):
                         if part.name in shared:
                             twins[part.name] = part
                         yield part
@@ -73,30 +74,48 @@ def unwrap(name: str, prefix: str) -> str:
     return name.removeprefix(prefix) if name.startswith(prefix) else ""
 
 
-def blocks_of(tensor: Tensor, rule: Rule, index: int | None) -> Sequence[tuple[Tensor, int | None]]:
-    if not rule.is_stacked:
-        return [(tensor, index)]
-    if not (tensor.shape and 0 < tensor.shape[0] <= _MOST_STACKED_BLOCKS):
-        raise Error(
-            f"{tensor.name!r} has the shape {list(tensor.shape)}, where a stack of up to "
-            f"{_MOST_STACKED_BLOCKS} blocks is expected. Check that it belongs to this model."
-        )
-    return [(tensor[number], number) for number in range(tensor.shape[0])]
+def is_void(tensor: Tensor, rule: Rule) -> bool:
+    """It stands where a model has no such tensor, and is made again for a target that needs it."""
+    return rule.default is not None and 0 in tensor.shape
+
+
+def layers_of(tensor: Tensor, rule: Rule, numbers: Numbers) -> list[tuple[Tensor, Numbers]]:
+    if not rule.stack:
+        return [(tensor, numbers)]
+    layers = enumerate(stages.unstack(tensor))
+    return [(layer, {**numbers, rule.stack: number}) for number, layer in layers]
 
 
 def to_canonical(
-    tensor: Tensor, rule: Rule, index: int | None, facts: Facts, *, keep_padding: bool = False
+    tensor: Tensor, rule: Rule, numbers: Numbers, facts: Facts, *, keep_padding: bool = False
 ) -> Iterator[Tensor]:
     """One tensor for each of the rule's slots."""
+    tensor = stages.add(tensor, -rule.addend)
     if rule.layout:
-        sizes = sizes_for(rule, facts) if rule.layout.keeps_shape else {}
-        tensor = rule.layout.reverse().apply(tensor, sizes)
+        tensor = rule.layout.reverse().apply(tensor, sizes_for(rule, facts))
     if rule.padding and not keep_padding:
         stated = facts.get(rule.slots[0].sizes[rule.padding.axis])
         least = max(stated, 1) if type(stated) is int else 1
         tensor = strip(tensor, rule.padding.axis, rule.padding.sizes, least)
-    return stages.split(tensor, rule.canonical_names(index))
+    return stages.split(tensor, rule.canonical_names(numbers), _shares(tensor, rule, facts))
+
+
+def _shares(tensor: Tensor, rule: Rule, facts: Facts) -> list[int]:
+    """The rows of each unequal part. Those of one size may be unknown, and take what is left."""
+    if not (rule.is_unequal and tensor.shape):
+        return []
+    sizes = [slot.sizes[0] for slot in rule.slots]
+    known = {size: facts[size] for size in sizes if type(facts.get(size)) is int}
+    unknown = [size for size in sizes if size not in known]
+    if len(set(unknown)) > 1:
+        return []
+    left = (tensor.shape[0] - sum(known.get(size, 0) for size in sizes)) // max(len(unknown), 1)
+    return [known.get(size, max(left, 1)) for size in sizes]
 
 
 def sizes_for(rule: Rule, facts: Facts) -> dict[str, int]:
-    return {name: each for name, each in within(rule.scope, facts).items() if type(each) is int}
+    """Those that a layout may name."""
+    sizes = {name: each for name, each in within(rule.scope, facts).items() if type(each) is int}
+    if side := sizes.get("patch_size"):
+        sizes = {"patch_height": side, "patch_width": side} | sizes
+    return sizes

@@ -52,6 +52,11 @@ def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
                 f"The source does not state its heads, which are taken to be {value} wide, as in "
                 f"every released {model.guesses[fact]}. To be sure, give --heads."
             )
+        elif split_fact(fact)[1] == "rope_theta" and fact in model.guesses:
+            yield (
+                "The source does not state how it rotates Q and K, which is taken to be as in "
+                f"DINOv3, with a base of {value}. To be sure, give its config with --config."
+            )
 
     for fact, remedy in table.remedies.items():
         scope, name = split_fact(fact)

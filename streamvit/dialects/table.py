@@ -1,27 +1,40 @@
 """A table: the rules of one dialect for one model."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from streamvit.dialects.layout import Layout
 from streamvit.models import patterns
 from streamvit.models.family import Family, Slot
 from streamvit.models.model import Facts, Model, split_fact
-from streamvit.models.patterns import Matcher
+from streamvit.models.patterns import Matcher, Numbers
 from streamvit.models.positions import Positions
 
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """Each term is a canonical tensor's name, a fact's, or "fact=value"."""
+    """Each term is a canonical tensor's name, a fact's, or "fact=value".
+
+    A term with a number, as "block.{i}.router", says in which blocks a tensor is needed.
+    """
 
     when: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
 
     def holds(self, model: Model) -> bool:
-        return model.truths.issuperset(self.when) and model.truths.isdisjoint(self.unless)
+        return all(term in model.truths or "{" in term for term in self.when) and (
+            model.truths.isdisjoint(self.unless)
+        )
+
+    def holds_at(self, model: Model, numbers: Numbers) -> bool:
+        when, unless = (
+            [patterns.spell(term, numbers) for term in terms if "{" in term]
+            for terms in (self.when, self.unless)
+        )
+        return model.truths.issuperset(when) and model.truths.isdisjoint(unless)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +56,7 @@ class Padding:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """A dialect's tensor: its slots joined along the first axis, padded, then rearranged."""
+    """A dialect's tensor: its slots joined along the first axis, padded, rearranged and stacked."""
 
     pattern: str
     slots: tuple[Slot, ...]
@@ -52,21 +65,29 @@ class Rule:
     group: str | None  # Of optional rules, which are all present or all absent.
     default: Default | None
     padding: Padding | None
+    addend: float  # What the dialect's values have more than the canonical ones.
+    stack: str  # The letter of the number that runs along a new first axis, if there is one.
 
     @property
     def scope(self) -> str:
         return self.slots[0].scope
 
     @property
-    def is_stacked(self) -> bool:
-        """One tensor holds all blocks, along a first axis."""
-        return patterns.INDEX in self.slots[0].name and patterns.INDEX not in self.pattern
+    def is_unequal(self) -> bool:
+        """Its parts may have different numbers of rows."""
+        return len({slot.sizes[:1] for slot in self.slots}) > 1
 
-    def canonical_names(self, index: int | None) -> list[str]:
-        return [slot.name.replace(patterns.INDEX, str(index)) for slot in self.slots]
+    def canonical_names(self, numbers: Numbers) -> list[str]:
+        return [patterns.spell(slot.name, numbers) for slot in self.slots]
 
-    def indices(self, model: Model) -> range:
-        return range(model.depth(self.scope) if patterns.INDEX in self.slots[0].name else 1)
+    def places(self, model: Model) -> Iterator[Numbers]:
+        """The numbers of each tensor that the model needs by this rule."""
+        # A model lacks tensors long before a number reaches the count of all that it has.
+        most, counts = len(model.headers) + 100, dict(self.slots[0].counts)
+        for values in product(*(range(min(model.count(each), most)) for each in counts.values())):
+            numbers = dict(zip(counts, values, strict=True))
+            if self.condition.holds_at(model, numbers):
+                yield numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +120,9 @@ class Note:
     kind: str  # "advice", "warn" or "refuse".
 
 
-# What a table has for a name, with the block number in that name.
-Found = tuple[Rule | Constant | Aside, int | None] | None
+Entry = Rule | Constant | Aside
+# What a table has for a name, with the numbers in that name.
+Found = tuple[Entry, Numbers] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,16 +142,31 @@ class Table:
     holds: Collection[str]  # The unusual settings that it has a place for, as a condition's terms.
     config: Mapping[tuple[str, ...], Any]  # config.json's template, by path.
     spellings: Mapping[str, Mapping[str, Sequence[str]]]  # Of each fact's values.
+    types: Mapping[str, Sequence[str]]  # The `model_type`s that each scope is for. "*" is any.
+    choices: Mapping[str, Sequence[str]]  # The parts that may stand in each open scope.
+    chosen: Mapping[str, str]  # Those that do.
+    vary: Callable[[Mapping[str, str]], "Table"]  # The same table, with these chosen.
     fallbacks: Sequence[Rule] = ()  # A recipe's, which only read.
 
     def __str__(self) -> str:
         return f"{self.family} in the {self.dialect} dialect"
 
     @cached_property
-    def by_name(self) -> Matcher[Rule | Constant | Aside]:
-        entries: list[Rule | Constant | Aside] = [*self.rules, *self.fallbacks]
-        entries += [*self.constants, *self.asides]
+    def by_name(self) -> Matcher[Entry]:
+        entries: list[Entry] = [*self.rules, *self.fallbacks, *self.constants, *self.asides]
         return Matcher((entry.pattern, entry) for entry in entries)
+
+    def best_variant(self, merit: Callable[["Table"], tuple[float, ...]]) -> "Table":
+        """Parts have no bearing on each other, so each is chosen in its turn."""
+        best = self
+        for scope, parts in self.choices.items():
+            others = (self.vary({**best.chosen, scope: part}) for part in parts)
+            best = max([best, *others], key=merit)
+        return best
+
+    def edited(self, edit: Callable[["Table"], "Table"]) -> "Table":
+        """With this edit to it, and to each of its variants."""
+        return replace(edit(self), vary=lambda chosen: self.vary(chosen).edited(edit))
 
     def writers(self, model: Model) -> dict[str, Rule]:
         """The rule that writes each slot of this model: the first whose condition holds."""
@@ -145,13 +182,16 @@ class Table:
         held = {header.slot.name for header in model.headers.values()}
         rules = [rule for rule in self.rules if rule.condition.holds(model)]
         groups = {rule.group for rule in rules if any(slot.name in held for slot in rule.slots)}
+        reported = set[str]()  # A later rule for the same tensors is only another spelling.
         for rule in rules:
             # What only joins the parts, as CLIP's logit_scale, goes with any one of them.
             is_gone = rule.scope.startswith(model.absent) or (model.absent and not rule.scope)
             if rule.group in (None, *groups) and not is_gone:
-                for index in rule.indices(model):
-                    if not all(name in model.headers for name in rule.canonical_names(index)):
-                        yield patterns.spell(rule.pattern, index)
+                for numbers in rule.places(model):
+                    lacking = {n for n in rule.canonical_names(numbers) if n not in model.headers}
+                    if lacking - reported:
+                        reported |= lacking
+                        yield patterns.spell(rule.pattern, numbers)
 
     def spelled(self, fact: str, value: Any) -> Any:
         """A fact's value in this dialect's words."""

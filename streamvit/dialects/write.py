@@ -29,15 +29,21 @@ def write(
         for tensor in tensors:
             header = model.headers[tensor.name]
             rule = writers[header.slot.name]
-            name = patterns.spell(rule.pattern, header.index)
-            if rules.setdefault(name, rule) is not rule or rule.is_stacked:
+            name = patterns.spell(rule.pattern, header.numbers)
+            if rules.setdefault(name, rule) is not rule:
                 raise UsageError(
                     f"{table.dialect} has more than one tensor for {name!r}. Correct it."
                 )
-            yield stages.Member(tensor, name, rule.slots.index(header.slot), len(rule.slots))
+            layers = model.count(dict(header.slot.counts)[rule.stack]) if rule.stack else 1
+            first = header.numbers.get(rule.stack, 0) * len(rule.slots)
+            position = first + rule.slots.index(header.slot)
+            yield stages.Member(tensor, name, position, layers * len(rule.slots))
 
-    for tensor in stages.fuse(members()):
-        yield _rearrange(tensor, rules[tensor.name], model, table)
+    for name, parts in stages.gather(members()):
+        rule = rules[name]
+        joined = stages.join_each(name, parts, len(rule.slots))
+        layers = [_rearrange(each, rule, model, table) for each in joined]
+        yield stages.stack(name, layers) if rule.stack else layers[0]
     yield from _constants(model, table, dtype or model.weight_dtype)
 
 
@@ -64,8 +70,8 @@ def resize_in_place(
     origins = {model.headers[name].origin for name in positions.resized_names(source.model, model)}
     for tensor in tensors:
         match tensor.origin in origins and source.find(tensor.name):
-            case (Rule() as rule, index):
-                parts = to_canonical(tensor, rule, index, source.model.facts)
+            case (Rule() as rule, numbers):
+                parts = to_canonical(tensor, rule, numbers, source.model.facts)
                 parts = positions.widen(parts, source.model, model, dtype)
                 resized = list(positions.resize(parts, source.model, model, method))
                 yield _rearrange(stages.join(tensor.name, resized), rule, model, source.table)
@@ -76,9 +82,9 @@ def resize_in_place(
 def _rearrange(tensor: Tensor, rule: Rule, model: Model, table: Table) -> Tensor:
     if rule.padding and rule.padding.condition.holds(model):
         tensor = pad(tensor, rule.padding.axis, rule.padding.sizes)
-    if rule.layout is None:
-        return tensor
-    return rule.layout.apply(tensor, sizes_for(rule, {**table.facts, **model.facts}))
+    if rule.layout:
+        tensor = rule.layout.apply(tensor, sizes_for(rule, {**table.facts, **model.facts}))
+    return stages.add(tensor, rule.addend)
 
 
 def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
@@ -94,9 +100,9 @@ def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
                 "which is not known. Give its rule a `when`."
             ) from None
         if array is not None:
-            count = model.depth(constant.scope) if patterns.INDEX in constant.pattern else 1
+            count = model.depth(constant.scope) if patterns.letters(constant.pattern) else 1
             for index in range(count):
-                name = patterns.spell(constant.pattern, index)
+                name = patterns.spell(constant.pattern, {patterns.BLOCK: index})
                 yield Tensor(name, array, (), generated=f"a constant that {table.dialect} needs")
 
 

@@ -1,10 +1,12 @@
 """The small things that are read whole: headers, JSON, and the TOML that users write."""
 
 import json
+import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +72,32 @@ def _check_nesting(file: File, root: Any) -> None:
         ]
 
 
-def read_toml(path: Path, most_bytes: int, longest_line: int, role: str) -> dict[str, Any]:
-    """Lines are limited because tomllib's time grows with the square of a dotted key's length."""
+def read_packaged(folder: Traversable) -> dict[str, Any]:
+    """Our own TOML files by name, in order. A folder counts as one file of all that it holds."""
+    found = {}
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            found[entry.name] = whole = dict[str, Any]()
+            for document in read_packaged(entry).values():
+                for key, value in document.items():
+                    whole[key] = whole[key] | value if key in whole else value
+        elif entry.name.endswith(".toml"):
+            found[entry.name.removesuffix(".toml")] = tomllib.loads(entry.read_text("utf-8"))
+    return found
+
+
+class MistakeError(Error):
+    """In a user's TOML file, under these keys."""
+
+    def __init__(self, message: str, keys: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+def read_toml(
+    path: Path, most_bytes: int, longest_line: int, role: str
+) -> tuple[dict[str, Any], str]:
+    """With its text. Lines are limited, as tomllib's time is the square of a key's length."""
     file = File.at(path)
     limits.check_limit(file, "bytes", file.size, most_bytes)
     raw = load(FileBytes.whole(file))
@@ -80,7 +106,7 @@ def read_toml(path: Path, most_bytes: int, longest_line: int, role: str) -> dict
             text = raw.decode(json.detect_encoding(raw))  # The encodings that JSON may have.
             if max(map(len, text.split("\n"))) > longest_line:
                 raise Error(f"it has a line of more than {longest_line} characters")
-            return tomllib.loads(text)
+            return tomllib.loads(text), text
         except UnicodeError:
             raise Error("it is not in UTF-8") from None
         except RecursionError:
@@ -90,9 +116,31 @@ def read_toml(path: Path, most_bytes: int, longest_line: int, role: str) -> dict
 
 
 @contextmanager
-def mistakes_in(role: str) -> Iterator[None]:
-    """Say which file an error is about. `role` starts the sentence."""
+def under(*keys: str) -> Iterator[None]:
+    """An error in here is a mistake at these keys."""
     try:
         yield
     except Error as error:
-        raise UsageError(f"{role} has a mistake: {str(error).removesuffix('.')}.") from None
+        inner = error.keys if isinstance(error, MistakeError) else ()
+        raise MistakeError(str(error), inner or keys) from None
+
+
+@contextmanager
+def mistakes_in(role: str, text: str = "") -> Iterator[None]:
+    """Say which file an error is about, and where in its text. `role` starts the sentence."""
+    try:
+        yield
+    except Error as error:
+        line = line_of(error.keys, text) if isinstance(error, MistakeError) else None
+        place = f" on line {line}" if line else ""
+        raise UsageError(f"{role} has a mistake{place}: {str(error).removesuffix('.')}.") from None
+
+
+def line_of(keys: Sequence[str], text: str) -> int | None:
+    """tomllib keeps no places, so each key is looked for after the one before."""
+    text, place = re.sub(r"(?m)^[ \t]*#.*", "", text), 0
+    for key in map(re.escape, keys):
+        written = re.compile(rf"""(?:"{key}"|'{key}'|(?<![\w"'-]){key})[ \t]*[=.\]]""")
+        if found := written.search(text, place):
+            place = found.end()
+    return text.count("\n", 0, place) + 1 if place else None

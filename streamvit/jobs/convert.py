@@ -11,6 +11,7 @@ from streamvit.checkpoint import names, quantisation, weights
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.fit import Fit, drop_and_generate
 from streamvit.dialects.read import read
+from streamvit.dialects.rewrite import rewrite
 from streamvit.dialects.write import add_aside, resize_in_place, write
 from streamvit.engine.budget import Budget, MemoryUse, choose_budget
 from streamvit.engine.loop import OnProgress, fill, ignore
@@ -20,7 +21,7 @@ from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat
 from streamvit.io import system
 from streamvit.jobs.describe import describe, files_beside
-from streamvit.jobs.options import Options, parse_location
+from streamvit.jobs.options import Given, Options, parse_source
 from streamvit.jobs.output import advise, choose_output, lay_out
 from streamvit.jobs.report import Conversion, Report, hold_against, report_of
 from streamvit.jobs.survey import survey, with_part
@@ -32,7 +33,7 @@ from streamvit.tensor.dtypes import DType
 
 
 def convert(
-    source: str | os.PathLike[str],
+    source: Given,
     output: str | os.PathLike[str],
     options: Options,
     on_progress: OnProgress = ignore,
@@ -84,6 +85,8 @@ def convert_tensors(
     """Survey the headers, under the user's names for them, and then set up the stages."""
     chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
     renamed = names.rename(chosen, options.rename)
+    if options.rewrites:
+        renamed = stages.distinct(rewrite(list(renamed), options.rewrites, options.dtype, ledger))
     if (options.target or options.part) and options.unmapped != "keep":
         renamed = weights.without_training_state(renamed, ledger)
     headers = list(renamed)
@@ -100,11 +103,9 @@ def convert_tensors(
     return chain(headers, fit, layers, options, ledger), fit
 
 
-def prepare(
-    source_path: str | os.PathLike[str], output_path: str | os.PathLike[str], options: Options
-) -> Conversion:
+def prepare(given: Given, output_path: str | os.PathLike[str], options: Options) -> Conversion:
     started, ledger = time.monotonic(), Ledger()
-    location, output = parse_location("source", source_path), choose_output(output_path, options)
+    location, output = parse_source(given), choose_output(output_path, options)
     device = Device(options.device) if options.device else None
     earlier = MemoryUse.now()
     source = open_source(location, options.key, ledger, options.config)

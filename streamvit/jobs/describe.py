@@ -94,7 +94,9 @@ def _with_names_unchanged(
 ) -> Description:
     if not documents.config:
         return Description(roles=_ALL)
-    is_edited = bool(options.only or options.drop or options.rename or options.image_size)
+    is_edited = any(
+        [options.only, options.drop, options.rename, options.rewrites, options.image_size]
+    )
     try:
         own = fit_as_it_is(ledger.written, documents, options) if not options.image_size else fit
     except ConfigError as error:
@@ -156,7 +158,7 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
         configs = dict(form.write(model, table, fit.facts_before, ledger))
     except GapError as gap:
         # Only these are of use without a config, to those who build the model themselves.
-        is_language = model.family.name in ("llama", "llava")
+        is_language = model.family.has("language")
         if form is registry.TRANSFORMERS and (documents.config or not is_language):
             raise UsageError(f"The folder's config.json needs {gap}") from None
         ledger.warn(f"No config was written, so the folder will not load. It needs {gap}")
@@ -176,16 +178,16 @@ def _has_renamed(ledger: Ledger) -> bool:
 
 def _is_a_part(config: Config, model: Model) -> bool:
     is_composition = any(key in config for key in ("vision_config", "vision_cfg", "model_cfg"))
-    return is_composition and model.family.name in model_types.SUB_CONFIGS
+    return is_composition and model.family.kind in model_types.SUB_CONFIGS
 
 
 def _roles(model: Model, form: registry.Form, *, is_whole: bool) -> Set[str]:
     if is_whole and form is registry.TRANSFORMERS:
         return _ALL
-    families = {model.family.name, *model.family.parts.values()}
-    roles = {"tokenizer"} if families & {"llama", "text"} else set()
-    roles |= {"generation"} if "llama" in families else set()
-    roles |= {"images"} if "vit" in families and form is registry.TRANSFORMERS else set()
+    has = model.family.has
+    roles = {"tokenizer"} if has("language") or has("text") else set()
+    roles |= {"generation"} if has("language") else set()
+    roles |= {"images"} if has("vision") and form is registry.TRANSFORMERS else set()
     return _ALWAYS | roles
 
 
@@ -203,7 +205,8 @@ def _following_options(
         kept = documents.processors if "whole" in description.roles else {}
         steps = fit.model.of_tower("preprocessing")
         if steps and steps.is_transformers:
-            configs |= preprocessing.resized({**kept, **configs}, old, options.image_size)
+            grids = fit.source.model.of_tower("grid"), fit.model.of_tower("grid")
+            configs |= preprocessing.resized({**kept, **configs}, old, options.image_size, *grids)
     return replace(description, configs=configs)
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.catalogue import tables_of
-from streamvit.dialects.detect import Hints, detect, recognise
+from streamvit.dialects.detect import Hints, detect
 from streamvit.dialects.read import Detected, read
+from streamvit.dialects.recognise import recognise
 from streamvit.dialects.table import Table
 from streamvit.engine.budget import MemoryUse, choose_budget
 from streamvit.engine.loop import OnProgress, fill
@@ -195,7 +196,7 @@ def _as_models(
 
 def _is_known(source: Source, tables: Sequence[Table]) -> bool:
     try:
-        return bool(recognise(sorted(_names(source)), tables))
+        return bool(recognise(sorted(_names(source)), tables, {}))
     except Error:
         return False
 
@@ -217,7 +218,7 @@ def _canonical(source: Source, found: Detected, other: Model, ledger: Ledger) ->
             fewer = positions.with_prefix_rows(model, theirs)
             tensors = list(positions.move_prefix_rows(tensors, model, fewer))
     prefix = next(
-        (key for key, part in other.family.parts.items() if part == model.family.name), ""
+        (key for key, part in other.family.parts.items() if part.name == model.family.name), ""
     )
     tensors = [replace(tensor, name=prefix + tensor.name) for tensor in tensors]
     taken = {tensor.name for tensor in tensors}

@@ -10,7 +10,8 @@ from streamvit.checkpoint import quantisation
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.configs import Documents, model_types, registry
-from streamvit.dialects.detect import Hints, detect, recognise
+from streamvit.dialects.detect import Hints, detect
+from streamvit.dialects.recognise import recognise
 from streamvit.dialects.table import Table
 from streamvit.errors import Error, listing
 from streamvit.jobs.options import Options, parse_location
@@ -84,7 +85,9 @@ def _identify(
         found = detect(source.tensors, tables, Hints(documents, keep_padding=True))
     except Error as error:
         try:
-            candidates, _ = recognise([tensor.name for tensor in source.tensors], tables)
+            candidates, _ = recognise(
+                [tensor.name for tensor in source.tensors], tables, documents.config
+            )
         except Error:
             return None, None
         ledger.note(str(error))

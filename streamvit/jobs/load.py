@@ -17,6 +17,7 @@ from streamvit.jobs.describe import advise
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
+from streamvit.models.patterns import Matcher
 from streamvit.tensor import Tensor, stages
 from streamvit.tensor.device import Device
 from streamvit.tensor.dtypes import BY_NAME, CASTABLE
@@ -92,17 +93,20 @@ def _parameters_of(model: Any) -> dict[str, Any]:
 
 def _in_the_models_spelling(dialect: Dialect, names: Collection[str]) -> Dialect:
     """Prefer the aliases that the model has: transformers 5 has other names in memory."""
+    census = patterns.census_of(names)
 
     def narrowed(table: Table) -> Table:
-        fitting = [
+        spelled = [
             replace(rule, pattern=spelling)
             for rule in table.rules
             for spelling in patterns.spellings(rule.pattern)
-            if patterns.spell(spelling, 0) in names
         ]
-        return replace(table, rules=[*fitting, *table.rules])
+        met = set(Matcher((rule.pattern, rule.pattern) for rule in spelled).meet(census))
+        return replace(
+            table, rules=[*(each for each in spelled if each.pattern in met), *table.rules]
+        )
 
-    return replace(dialect, tables=[narrowed(table) for table in dialect.tables])
+    return dialect.edited(narrowed)
 
 
 def _match_names(

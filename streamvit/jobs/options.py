@@ -13,21 +13,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets, with_recipe
-from streamvit.dialects.parse import Document
-from streamvit.dialects.parts import PARTS
+from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets
+from streamvit.dialects.recipe import Recipe, read_recipe
+from streamvit.dialects.rewrite import Rewrite, backwards
+from streamvit.dialects.syntax import Document
 from streamvit.errors import UsageError, choose
 from streamvit.formats import Format
 from streamvit.formats.registry import SUFFIXES, WRITABLE
 from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
 from streamvit.io.remote.paths import Location
 from streamvit.models import frames
+from streamvit.models.family import PARTS
 from streamvit.models.pipeline import Division
 from streamvit.models.positions import Pair
 from streamvit.sizes import parse_size
+from streamvit.tensor import Tensor
 from streamvit.tensor.computed import LONGEST_AXIS, METHODS
 from streamvit.tensor.dtypes import DType
 
+# A source as a program gives it: a path, a mapping of arrays, or tensors that have names.
+Given = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Tensor]
 Texts = str | Iterable[str]
 Pairs = Texts | Mapping[str, object]
 
@@ -46,6 +51,24 @@ _DTYPES = {
 }
 _INFLATIONS = {name: name for name in frames.INFLATIONS} | {"interp": "nearest"}  # TimeSformer's.
 _MOST_THREADS = 256
+
+
+def parse_source(given: Given) -> Location | Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    if isinstance(given, str | bytes | os.PathLike) or not isinstance(given, Iterable):
+        return parse_location("source", given)
+    tensors: dict[str, Tensor] = {}
+    for tensor in given:
+        if not isinstance(tensor, Tensor):
+            raise UsageError(
+                f"The source has a {type(tensor).__name__} where a streamvit.Tensor is expected. "
+                "For arrays, give a mapping from their names."
+            )
+        if tensor.name in tensors:
+            raise UsageError(f"The source has two tensors named {tensor.name!r}. Leave one out.")
+        tensors[tensor.name] = tensor
+    return tensors
 
 
 def parse_location(role: str, given: str | os.PathLike[str]) -> Location:
@@ -208,7 +231,7 @@ _SIZE = Value(parse_size, (int, str))
 _SIDES = Value(parse_sides, (int, str, list))
 _GLOBS = Value(parse_texts, (str, list), is_repeatable=True)
 _PAIRS = Value(parse_pairs, (str, list, dict), is_repeatable=True)
-_RECIPE = Value(lambda flag, given: with_recipe(parse_path("recipe", given)), is_path=True)
+_RECIPE = Value(lambda flag, given: read_recipe(parse_path("recipe", given)), is_path=True)
 _LOCATION = Value(lambda flag, given: parse_location(f"path of {flag}", given), is_path=True)
 
 
@@ -249,7 +272,10 @@ class TensorOptions:
         _LOCATION, "PATH", "The config, tokenizer and preprocessing that the source lacks."
     )
     part: str | None = _option(_word(*PARTS), "NAME", "Take one part as a whole model.")
-    recipe: Catalogue | None = _option(_RECIPE, "FILE", "A dialect file of your own.")
+    recipe: Recipe | None = _option(_RECIPE, "FILE", "Your own rules, or a dialect of your own.")
+    reverse: bool = _option(
+        _SWITCH, "", "Run the recipe's [rewrite] rules backwards.", needs="recipe", default=False
+    )
     rename: Sequence[tuple[str, str]] = _option(
         replace(_PAIRS, parse=parse_renamings),
         "OLD=NEW",
@@ -293,7 +319,12 @@ class TensorOptions:
 
     @property
     def catalogue(self) -> Catalogue:
-        return self.recipe or built_in()
+        return self.recipe.catalogue if self.recipe else built_in()
+
+    @property
+    def rewrites(self) -> Sequence[Rewrite]:
+        rules = self.recipe.rewrites if self.recipe else ()
+        return backwards(rules) if self.reverse else rules
 
     @property
     def output_dtype(self) -> DType | None:
@@ -361,13 +392,19 @@ def parse_options(keywords: Mapping[str, Any], group: type[TensorOptions] = Opti
         values[name] = option.value.parse(option.flag, given)
 
     # A dialect's name may be the recipe's, and its settings are its own.
+    recipe: Recipe | None = values.get("recipe")
+    if recipe and values.get("reverse") and not recipe.rewrites:
+        raise UsageError(
+            "--reverse is for [rewrite] rules, and this recipe has none. A dialect runs the other "
+            "way by itself: leave --reverse out, and name the --target."
+        )
     if "source_dialect" in values:
-        catalogue = values.get("recipe") or built_in()
+        catalogue = recipe.catalogue if recipe else built_in()
         values["source_dialect"] = catalogue[
             choose("--source", values["source_dialect"], catalogue)
         ]
     if "target" in values:
-        catalogue = values.get("recipe") or built_in()
+        catalogue = recipe.catalogue if recipe else built_in()
         target = catalogue[choose("--target", values["target"], targets(catalogue))]
         values["set"] = settings = parse_settings(target, dict(values.get("set", ())))
         values["target"] = (

@@ -9,8 +9,8 @@ from streamvit.checkpoint.source import Source
 from streamvit.dialects import parts, settings
 from streamvit.dialects.catalogue import built_in, tables_of
 from streamvit.dialects.configs import Documents, preprocessing, registry
-from streamvit.dialects.detect import Hints, detect, naming_the_model, recognise, wrappers_of
-from streamvit.dialects.fit import Fit, fit_target
+from streamvit.dialects.detect import Hints, candidates_for, detect, naming_the_model, wrappers_of
+from streamvit.dialects.fit import Fit, fit_target, holds
 from streamvit.dialects.read import Detected
 from streamvit.dialects.table import Table
 from streamvit.errors import ConfigError, DamagedError, Error, UsageError, listing
@@ -44,10 +44,10 @@ def with_part(
     tensors: Sequence[Tensor], source: Source, options: Options, ledger: Ledger
 ) -> tuple[list[Tensor], Options]:
     """The part's tensors, and the options with the source's dialect for a target that they lack."""
-    with naming_the_model(documents_of(source, ledger), _needed_by(options), always=True):
-        tables, prefix = recognise(
-            parts.telling(tensors, str(options.part)), _tables(options), _needed_by(options)
-        )
+    hints = _hints(documents_of(source, ledger), options)
+    with naming_the_model(hints.documents, hints.needed_by, always=True):
+        names = parts.telling(tensors, str(options.part))
+        tables, prefix = candidates_for(names, _tables(options), hints)
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
     # The part alone may fit other dialects too, which say less of it.
     own = replace(options.catalogue[tables[0].dialect], tables=tables)
@@ -63,7 +63,7 @@ def survey(
     """None where no option depends on what the model is."""
     target = options.target
     if not (target or options.image_size or options.pipeline):
-        if options.recipe or options.source_dialect or options.grid:
+        if (options.recipe and not options.rewrites) or options.source_dialect or options.grid:
             raise UsageError(
                 "--recipe, --source and --grid say how to read a model, and without --target the "
                 "names stay as they are. Add a --target, which may be the recipe's own name."
@@ -73,7 +73,7 @@ def survey(
 
     documents = documents_of(source, ledger)
     try:
-        found = detect(tensors, _tables(options), _hints(documents, options))
+        found = _detect(tensors, documents, options)
     except Error as error:
         if target or options.image_size or error.kind == "usage":
             raise
@@ -90,6 +90,23 @@ def survey(
     if target:
         model = positions.conformed(model, found.table.positions, table.positions, table.dialect)
     return replace(fit, model=model)
+
+
+def _detect(tensors: Sequence[Tensor], documents: Documents, options: Options) -> Detected:
+    """With --unmapped, a target that lacks the family may take the plainer one that it extends."""
+    tables, hints, target = _tables(options), _hints(documents, options), options.target
+    found = detect(tensors, tables, hints)
+    if (
+        target
+        and hints.allow_unmapped
+        and not options.part
+        and not holds(target, found.model.family)
+    ):
+        held = [replace(each, choices={}) for each in tables if holds(target, each.family)]
+        with suppress(Error):
+            plainer = detect(tensors, held or tables, replace(hints, as_plainer_family=True))
+            return plainer if plainer.model.family.kind == found.model.family.kind else found
+    return found
 
 
 def _tables(options: Options) -> Sequence[Table]:

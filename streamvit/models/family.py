@@ -1,24 +1,35 @@
-"""The families of models and their canonical tensors, as `families.toml` defines them."""
+"""A family of models and its canonical tensors, from its file in `families/` or from a recipe.
 
-import tomllib
+docs/recipes.md explains the keys.
+"""
+
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
 
-from streamvit.models.patterns import expand
+from streamvit.errors import Error
+from streamvit.io.documents import read_packaged
+from streamvit.models import patterns
 
-FAMILIES = ("vit", "clip", "llama", "llava", "text")  # The others are only parts of these.
+Definition = Mapping[str, Any]
+
+# The kinds of family that --part can take out of a composition, where each has its kind's name.
+PARTS = ("language", "vision", "text")
+
+_MOST_NESTING = 8
+_MOST_SLOTS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """A canonical tensor, or one for each block."""
+    """A canonical tensor, or one for each value of the numbers in its name."""
 
     name: str
     sizes: tuple[str, ...]  # The facts that its shape states.
+    counts: tuple[tuple[str, str], ...]  # The letter of each number, and the fact that counts it.
     shares: str | None  # The tensor that it may be tied to.
     scope: str = ""  # The prefix of its part, which its facts have too.
     spare: bool = False
@@ -29,10 +40,10 @@ class Slot:
 @dataclass(frozen=True, eq=False)
 class Family:
     name: str
+    kind: str  # One of PARTS, or what sort of composition it is.
     slots: Mapping[str, Slot]
-    parts: Mapping[str, str]  # The family under each prefix.
-    tower: str | None
-    stack: str
+    parts: Mapping[str, "Family"]  # By prefix.
+    stack: str  # The prefix of the blocks that --pipeline divides.
 
     def __str__(self) -> str:
         return self.name
@@ -41,45 +52,96 @@ class Family:
     def scopes(self) -> list[str]:
         return list(dict.fromkeys(["", *(slot.scope for slot in self.slots.values())]))
 
+    @cached_property
+    def members(self) -> dict[str, "Family"]:
+        """Itself, and its parts that are whole models, by prefix."""
+        return {"": self} | {prefix: part for prefix, part in self.parts.items() if part.kind}
 
-@cache
-def _definitions() -> Mapping[str, Any]:
-    return tomllib.loads((files(__package__) / "families.toml").read_text("utf-8"))
+    @cached_property
+    def tower(self) -> str | None:
+        """The prefix of what takes the pictures."""
+        return next((at for at, each in self.members.items() if each.kind == "vision"), None)
+
+    @property
+    def lineup(self) -> dict[str, str]:
+        """Two families are the same where this is."""
+        return {prefix: member.name for prefix, member in self.members.items()}
+
+    def has(self, kind: str) -> bool:
+        return any(member.kind == kind for member in self.members.values())
 
 
-@cache
-def family_of(model: str) -> Family:
-    definition = _definitions()[model]
-    slots = [
-        Slot(name, tuple(shape.split()), definition.get("tied", {}).get(name))
-        for pattern, shape in definition.get("shapes", {}).items()
-        for [name] in expand(pattern)
-    ]
-    parts = definition.get("include", {})
-    for prefix, part in parts.items():
+@dataclass(frozen=True, eq=False)
+class Families:
+    definitions: Mapping[str, Definition]
+    _built: dict[object, Family] = field(default_factory=dict)
+
+    @property
+    def whole(self) -> list[str]:
+        """The others are only pieces of these."""
+        return [name for name in self.definitions if self.get(name).kind]
+
+    def get(self, name: str, parts: Mapping[str, str] = {}, nesting: int = 0) -> Family:
+        """`parts` names other families than its usual ones, by prefix."""
+        if name not in self.definitions:
+            raise Error(f"there is no family {name!r}")
+        if nesting > _MOST_NESTING:
+            raise Error(f"the family {name!r} is nested too deeply, or is a part of itself")
+        if (key := (name, *sorted(parts.items()))) not in self._built:
+            self._built[key] = self._build(name, parts, nesting + 1)
+        return self._built[key]
+
+    def _build(self, name: str, chosen: Mapping[str, str], nesting: int) -> Family:
+        definition = self.definitions[name]
+        bases = [self.get(base, chosen, nesting) for base in definition.get("extends", [])]
+        parts = {
+            f"{prefix}.": self.get(chosen.get(f"{prefix}.", part), {}, nesting)
+            for prefix, part in definition.get("parts", {}).items()
+        }
         same = definition.get("same", {})
-        slots += [_under(prefix, slot, same) for slot in family_of(part).slots.values()]
-    return Family(
-        model,
-        {slot.name: _marked(slot, definition) for slot in slots},
-        {prefix: part for prefix, part in parts.items() if prefix},
-        definition.get("tower"),
-        definition.get("stack", ""),
-    )
+        stack = f"{definition['stack']}." if "stack" in definition else ""
+        slots = [*_own_slots(definition), *(slot for base in bases for slot in base.slots.values())]
+        for prefix, part in parts.items():
+            slots += [_under(prefix, slot, same, stack) for slot in part.slots.values()]
+            if len(slots) > _MOST_SLOTS:
+                raise Error(f"the family {name!r} has more than {_MOST_SLOTS:,} tensors")
+        return Family(
+            name,
+            definition.get("kind") or next((base.kind for base in bases), ""),
+            {slot.name: _marked(slot, definition) for slot in slots},
+            {prefix: part for base in bases for prefix, part in base.parts.items()} | parts,
+            stack or next((base.stack for base in bases), ""),
+        )
 
 
-def _under(prefix: str, slot: Slot, same: Mapping[str, str]) -> Slot:
+@cache
+def built_in_families() -> Families:
+    return Families(read_packaged(files(__package__) / "families"))
+
+
+def _own_slots(definition: Definition) -> Iterable[Slot]:
+    counts = {patterns.BLOCK: "depth", **definition.get("counts", {})}
+    for pattern, shape in definition.get("shapes", {}).items():
+        for [name] in patterns.expand(pattern):
+            patterns.check_writable(name)
+            counted = tuple((each, counts.get(each, each)) for each in patterns.letters(name))
+            yield Slot(name, tuple(shape.split()), counted, definition.get("tied", {}).get(name))
+
+
+def _under(prefix: str, slot: Slot, same: Mapping[str, str], stack: str) -> Slot:
     return replace(
         slot,
         name=prefix + slot.name,
         sizes=tuple(same.get(prefix + size, prefix + size) for size in slot.sizes),
+        counts=tuple((letter, prefix + fact) for letter, fact in slot.counts),
         shares=slot.shares and prefix + slot.shares,
         scope=prefix + slot.scope,
+        early=slot.early and prefix == stack,
         follows=tuple(prefix + name for name in slot.follows),
     )
 
 
-def _marked(slot: Slot, definition: Mapping[str, Any]) -> Slot:
+def _marked(slot: Slot, definition: Definition) -> Slot:
     def among(globs: Iterable[str]) -> bool:
         return any(fnmatchcase(slot.name, glob) for glob in globs)
 

@@ -8,7 +8,8 @@ from math import prod
 from typing import Any, Self
 
 from streamvit.errors import ConfigError, DamagedError, Error, UsageError
-from streamvit.models.family import Family, Slot, family_of
+from streamvit.models.family import Family, Slot
+from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import CASTABLE, DType
@@ -27,14 +28,14 @@ class Header:
     """What is known of a canonical tensor before any stage has made it."""
 
     slot: Slot
-    index: int | None  # Of its block.
+    numbers: Numbers  # Those in its name.
     origin: str  # The name by which a message calls it.
     dtype: DType
     shape: Shape
 
     @classmethod
-    def of(cls, tensor: Tensor, slot: Slot, index: int | None) -> Self:
-        return cls(slot, index, tensor.origin, tensor.dtype, tensor.shape)
+    def of(cls, tensor: Tensor, slot: Slot, numbers: Numbers) -> Self:
+        return cls(slot, numbers, tensor.origin, tensor.dtype, tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,15 @@ class Model:
     def implied_pooling(self, scope: str) -> str:
         """How a model with these tensors usually makes one vector of its tokens."""
         signs = {"pool.latent": "map", "pool_norm.weight": "avg", "class_token": "token"}
-        signs |= {"embedding": "argmax"}
+        signs |= {"projection_bias": "last", "embedding": "argmax"}
         return next((each for name, each in signs.items() if scope + name in self.headers), "avg")
 
     def depth(self, scope: str) -> int:
-        return int(self.facts.get(f"{scope}depth", 1))
+        return self.count(f"{scope}depth")
+
+    def count(self, fact: str) -> int:
+        count = self.facts.get(fact)
+        return count if type(count) is int else 1
 
     def of_tower(self, fact: str) -> Any:
         """A fact of its ViT, or None."""
@@ -106,7 +111,7 @@ class Model:
 
     def part(self, prefix: str) -> "Model":
         """One part as a model of its own."""
-        family = family_of(self.family.parts[prefix])
+        family = self.family.parts[prefix]
         headers = {
             name: replace(header, slot=family.slots[header.slot.name.removeprefix(prefix)])
             for name, header in within(prefix, self.headers).items()
@@ -136,6 +141,7 @@ class Geometry:
         self._defaults = defaults
         self._facts: dict[str, Any] = {}
         self._witnesses: dict[str, str] = {}
+        self._counts: dict[str, int] = {}
 
     def learn(self, fact: str, value: Any, witness: str) -> None:
         is_count = split_fact(fact)[1] in _COUNTS
@@ -159,7 +165,7 @@ class Geometry:
 
     def measure(self, header: Header, padded_axis: int | None = None) -> None:
         """Learn from a canonical tensor, but for an axis that may still have its padding."""
-        slot, index = header.slot, header.index
+        slot = header.slot
         if len(header.shape) != len(slot.sizes) or 0 in header.shape:
             raise Error(
                 f"{header.origin!r} has the shape {list(header.shape)}, where "
@@ -168,10 +174,13 @@ class Geometry:
         for axis, (size, value) in enumerate(zip(slot.sizes, header.shape, strict=True)):
             if axis != padded_axis:
                 self.learn(size, value, f"the shape of {header.origin!r}")
-        if index is not None:
-            depth = f"{slot.scope}depth"
-            self._facts[depth] = max(index + 1, self._facts.get(depth, 0))
-            self._witnesses[depth] = "its tensors"
+        for letter, fact in slot.counts:
+            self._counts[fact] = max(header.numbers[letter] + 1, self._counts.get(fact, 0))
+
+    def count(self) -> None:
+        """Learn how many blocks and experts there are, once all tensors are measured."""
+        for fact, count in self._counts.items():
+            self.learn(fact, count, "its tensors")
 
     def conclude(self, names: Collection[str]) -> Facts:
         """What was learned, the dialect's own defaults, and what follows from both."""
@@ -184,6 +193,10 @@ class Geometry:
                 if self.get(scope + fact) not in (None, [value, value]):
                     self.learn(scope + fact, value, "its tensors")
                 facts[scope + fact] = value
+            if f"{scope}experts" in self._counts:
+                blocks = range(min(self._counts.get(f"{scope}depth", 0), len(names)))
+                plain = [each for each in blocks if f"{scope}block.{each}.router" not in names]
+                facts.setdefault(f"{scope}plain_blocks", plain)
         return facts
 
     def _divide_into_heads(self, scope: str) -> None:
@@ -225,6 +238,8 @@ def _derived(facts: Mapping[str, Any], is_gated: bool) -> Iterator[tuple[str, An
     if facts.get("query_width") not in (None, facts.get("width")):
         yield "own_head_width", True
     width, mlp_width = facts.get("width"), facts.get("mlp_width")
+    if facts.get("pool_mlp_width") not in (None, mlp_width):
+        yield "own_pool_width", True
     if isinstance(width, int) and isinstance(mlp_width, int):
         ratio = (mlp_width * 3 // 2 if is_gated else mlp_width) // width
         # DINOv2's SwiGLU has two thirds of the nominal width, rounded up to a multiple of 8.

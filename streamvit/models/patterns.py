@@ -1,15 +1,17 @@
 """Patterns for tensor names.
 
-{i}              a block's number
+{i}, {e}         any one letter is a number: {i} is a block's, and {e} may be an expert's
 {weight,bias}    one rule for each word; the lists on a rule's two sides pair up
 (new|old)        aliases: all are read, and the first is written
 *                any text, in a rule that has no tensor to write
 """
 
+import fnmatch
 import re
-from collections.abc import Iterable, Iterator, KeysView
-from fnmatch import fnmatchcase
-from itertools import islice, product
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import product
 from math import prod
 from typing import Generic, TypeVar
 
@@ -17,13 +19,37 @@ from streamvit.errors import Error
 
 T = TypeVar("T")
 
-INDEX = "{i}"
+Numbers = Mapping[str, int]  # By their letters.
+# Names, as the text around their numbers, and then the numbers of each.
+Census = Mapping[tuple[str, ...], Sequence[Sequence[str]]]
+
+BLOCK = "i"
 
 _WORDS = re.compile(r"\{([^{},]*,[^{}]*)\}")
 _ALIASES = re.compile(r"\(([^()|]*\|[^()]*)\)")
-_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,5})(?![0-9])")
-_MOST_NUMBERS = 8  # In one name, that may be the block's.
+_LETTER = re.compile(r"\{([a-z])\}")
+_DIGITS = r"(?<![0-9])(?:0|[1-9][0-9]{0,5})(?![0-9])"
+_NUMBER = re.compile(f"({_DIGITS})")
+_NUMBER_OR_LETTER = re.compile(rf"({_DIGITS}|\{{[a-z]\}})")
+_SYNTAX = re.compile(r"[{}()|]")
 _MOST_VARIANTS = 64
+
+
+def check(pattern: str) -> None:
+    """For one whose lists are expanded."""
+    for spelling in spellings(pattern):
+        if not spelling or _SYNTAX.search(_LETTER.sub("", spelling)):
+            raise Error(
+                "the name must be text with numbers as {i}, lists as {a,b} and aliases as (a|b), "
+                "none within another"
+            )
+
+
+def check_writable(pattern: str) -> None:
+    """Whichever alias is read, it must give all the numbers for the name that is written."""
+    check(pattern)
+    if any(sorted(letters(each)) != sorted(set(letters(pattern))) for each in spellings(pattern)):
+        raise Error("the name must have each of its numbers once, in every alias")
 
 
 def expand(*patterns: str) -> list[tuple[str, ...]]:
@@ -34,6 +60,11 @@ def expand(*patterns: str) -> list[tuple[str, ...]]:
     if len({tuple(words.count(",") for words in each[1::2]) for each in pieces}) > 1:
         raise Error("its two sides must have lists of the same length")
     return list(zip(*(_variants(each, ",") for each in pieces), strict=True))
+
+
+def expand_first(pattern: str) -> list[str]:
+    """The pattern once for each word of its first list alone."""
+    return _variants(_WORDS.split(pattern, maxsplit=1), ",")
 
 
 def spellings(pattern: str) -> list[str]:
@@ -54,40 +85,67 @@ def _variants(pieces: list[str], separator: str) -> list[str]:
     return ["".join(choice) for choice in product(*choices)]
 
 
-def spell(pattern: str, index: int | None) -> str:
-    """The name to write."""
-    first = _ALIASES.sub(lambda aliases: aliases[1].partition("|")[0].strip(), pattern)
-    return first.replace(INDEX, str(index))
+def letters(pattern: str) -> list[str]:
+    return _LETTER.findall(pattern)
 
 
-def readings(name: str) -> Iterator[tuple[str, int | None]]:
-    """The spellings that could stand for a name, each with the block number that it implies."""
-    if INDEX not in name:
-        yield name, None
-        for number in islice(_NUMBER.finditer(name), _MOST_NUMBERS):
-            yield name[: number.start()] + INDEX + name[number.end() :], int(number[0])
+def spell(pattern: str, numbers: Numbers) -> str:
+    """The name to write. A number that is not given is 0."""
+    return _LETTER.sub(lambda letter: str(numbers.get(letter[1], 0)), _first_spelling(pattern))
+
+
+@lru_cache(maxsize=1024)
+def _first_spelling(pattern: str) -> str:
+    return _ALIASES.sub(lambda aliases: aliases[1].partition("|")[0].strip(), pattern)
+
+
+def census_of(names: Iterable[str]) -> Census:
+    census = defaultdict(list)
+    for pieces in map(_NUMBER.split, names):
+        census[tuple(pieces[::2])].append(pieces[1::2])
+    return census
 
 
 class Matcher(Generic[T]):
     """Finds the first of many patterns that a name fits. Those with a `*` come last."""
 
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
-        self._exact: dict[str, T] = {}
-        self._globs: dict[str, T] = {}
+        self._exact: dict[tuple[str, ...], list[tuple[list[str], T]]] = {}
+        self._globs: list[tuple[str, T]] = []
         for pattern, entry in entries:
             for spelling in spellings(pattern):
-                (self._globs if "*" in spelling else self._exact).setdefault(spelling, entry)
+                if "*" in spelling:
+                    self._globs.append((spelling, entry))
+                else:
+                    pieces = _NUMBER_OR_LETTER.split(spelling)
+                    self._exact.setdefault(tuple(pieces[::2]), []).append((pieces[1::2], entry))
+        for rivals in self._exact.values():  # A number that is written out is the closer fit.
+            rivals.sort(key=lambda rival: sum(not field.isdigit() for field in rival[0]))
 
-    @property
-    def exact_spellings(self) -> KeysView[str]:
-        return self._exact.keys()
+    def find(self, name: str) -> tuple[T, Numbers] | None:
+        """The pattern's entry, and the numbers in the name."""
+        pieces = _NUMBER.split(name)
+        if found := self._find_exact(tuple(pieces[::2]), pieces[1::2]):
+            return found
+        return next(((each, {}) for glob, each in self._globs if _glob(glob).match(name)), None)
 
-    def find(self, name: str) -> tuple[T, int | None] | None:
-        """The pattern's entry, and the block number in the name."""
-        for spelling, index in readings(name):
-            if spelling in self._exact:
-                return self._exact[spelling], index
-        for (spelling, index), (glob, entry) in product(readings(name), self._globs.items()):
-            if fnmatchcase(spelling, glob):
-                return entry, index
+    def meet(self, census: Census) -> Iterator[T]:
+        """The entry for each name that a pattern without a `*` fits."""
+        for outline in self._exact.keys() & census.keys():
+            found = (self._find_exact(outline, numbers) for numbers in census[outline])
+            yield from (each[0] for each in found if each)
+
+    def _find_exact(
+        self, outline: tuple[str, ...], numbers: Sequence[str]
+    ) -> tuple[T, Numbers] | None:
+        for fields, entry in self._exact.get(outline, ()):
+            pairs = [pair for pair in zip(fields, numbers, strict=True) if pair[0] != pair[1]]
+            if not any(field.isdigit() for field, _ in pairs):
+                return entry, {field[1]: int(number) for field, number in pairs}
         return None
+
+
+@lru_cache(maxsize=1024)
+def _glob(spelling: str) -> re.Pattern[str]:
+    """fnmatch's expressions take linear time, where plain ones would backtrack."""
+    return re.compile(fnmatch.translate(_LETTER.sub("\0", spelling)).replace("\0", _DIGITS))

@@ -19,6 +19,8 @@ Pair = tuple[int, int]
 
 ASK_FOR_GRID = "Give its height and width in patches with --grid, such as --grid 16x12."
 
+_PREFIX_TOKENS = ("class_token", "distillation_token", "registers")
+
 
 @dataclass(frozen=True)
 class Positions:
@@ -65,6 +67,16 @@ def at_image_size(model: Model, image: Pair) -> Model:
             f"An image of {_show(image)} is no whole number of {_show(patch)} patches. Choose "
             f"another --image-size, such as {_show(_pixels(model, (new[0] or 1, new[1] or 1)))}."
         )
+    # A projector may merge a square of patches, or average them down to a square of tokens.
+    step = max(
+        _whole(model.facts.get("merged_side")), isqrt(_whole(model.facts.get("pooled_tokens")))
+    )
+    if new[0] % step or new[1] % step:
+        nearest = _pixels(model, (max(new[0] // step, 1) * step, max(new[1] // step, 1) * step))
+        raise UsageError(
+            f"This {model.family} needs a multiple of {step} patches a side, and {_show(image)} "
+            f"has {_show(new)}. Choose another --image-size, such as {_show(nearest)}."
+        )
     if max(*old, *new) > computed.LONGEST_AXIS:
         raise UsageError(
             f"From {_show(old)} patches to {_show(new)} is past the limit of "
@@ -73,6 +85,10 @@ def at_image_size(model: Model, image: Pair) -> Model:
     for name in _embeddings(model):
         model = _with_more_rows(model, name, prod(new) - prod(old))
     return _on_grid(model, new, model.of_tower("prefix_rows"))
+
+
+def _whole(fact: object) -> int:
+    return fact if type(fact) is int and fact > 0 else 1
 
 
 def resized_names(before: Model, after: Model) -> list[str]:
@@ -156,10 +172,8 @@ def _with_rows(positions: Tensor, rows: int, wanted: int) -> Tensor:
 
 
 def _plus(token: Tensor, rows: Tensor) -> Tensor:
-    terms = _floats(token), computed.as_type(_floats(rows), token.dtype)
-    pair = Joined(tuple(each.reshape((1, 1, prod(token.shape))) for each in terms), axis=0)
-    total = computed.resampled(pair, computed.total(2), computed.unchanged(1))
-    return token.altered(total.reshape(token.shape), "its position embedding is added to it")
+    total = computed.added(_floats(token), _floats(rows))
+    return token.altered(total, "its position embedding is added to it")
 
 
 def _resized(tensor: Tensor, old: Pair, new: Pair, method: str) -> Tensor:
@@ -199,7 +213,7 @@ def _with_more_rows(model: Model, name: str, added: int) -> Model:
 def _token_rows(model: Model) -> dict[str, range]:
     """The tokens before the patches, each with the rows that it has where all have some."""
     found, start = {}, 0
-    for name in (f"{model.family.tower}{each}" for each in ("class_token", "registers")):
+    for name in (f"{model.family.tower}{each}" for each in _PREFIX_TOKENS):
         if name in model.headers:
             found[name] = range(start, start := start + prod(model.headers[name].shape[:-1]))
     return found

@@ -4,10 +4,11 @@ The weights of a resampling are those of torch's `interpolate`. Positions are wo
 float32, as torch's are: its rounding shows in the fifth digit.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, prod
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ import numpy as np
 from streamvit.errors import Error
 from streamvit.io.workspace import Buffer, Read, Storage, Workspace
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Cast, Strided
+from streamvit.tensor.arrays import Array, Cast, Joined, Strided
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.dtypes import BY_NAME, DType
 
@@ -48,6 +49,13 @@ def resampled(array: Array, rows: "Taps", columns: "Taps") -> Array:
     wide = DType.FLOAT64 if array.dtype is DType.FLOAT64 else DType.FLOAT32
     storage = _Resampled(as_type(array, wide), rows, columns)
     return as_type(Strided.in_c_order(storage, wide, storage.shape), array.dtype)
+
+
+def added(array: Array, other: Array) -> Array:
+    """Of floats, as many in the one as in the other. It has the first's shape and dtype."""
+    terms = array, as_type(other, array.dtype)
+    pair = Joined(tuple(each.reshape((1, 1, prod(array.shape))) for each in terms), axis=0)
+    return resampled(pair, _total(2), unchanged(1)).reshape(array.shape)
 
 
 def unrounded(array: Array, final: DType | None) -> Array:
@@ -142,7 +150,7 @@ def unchanged(size: int) -> Taps:
     return Taps(np.arange(size)[:, None], np.ones((size, 1)))
 
 
-def total(size: int) -> Taps:
+def _total(size: int) -> Taps:
     return Taps(np.arange(size)[None], np.ones((1, size)))
 
 
@@ -214,7 +222,9 @@ def wrap(name: str, values: Any) -> Array:
 class _Live:
     operation: ClassVar[str] = "live"
 
-    values: Any
+    values: Any = field(metadata={"digested": False})
+    # Nothing tells that a program's values are those of an earlier run, so none is resumed.
+    token: bytes = field(default_factory=partial(os.urandom, 16))
 
     def storages(self) -> Iterator[Storage]:
         yield self

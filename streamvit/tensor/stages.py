@@ -1,16 +1,19 @@
 """The stages that know nothing of models.
 
 A stage is a generator from lazy tensors to lazy tensors. It holds back only an open group, as
-`fuse` does with Q, K and V.
+`gather` does with Q, K and V.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 from streamvit.errors import Error, UsageError, listing
-from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import Cast, Joined
+from streamvit.tensor import Tensor, computed
+from streamvit.tensor.arrays import Array, Cast, Joined
 from streamvit.tensor.dtypes import CASTABLE, DType
+
+_MOST_STACKED = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,25 +26,26 @@ class Member:
     group_size: int
 
 
-def fuse(members: Iterable[Member]) -> Iterator[Tensor]:
-    """Join each group along its first axis, as soon as its last member arrives."""
+def gather(members: Iterable[Member]) -> Iterator[tuple[str, list[Tensor]]]:
+    """Each group with its members in order, as soon as the last of them arrives."""
     waiting: dict[str, dict[int, Tensor]] = {}
     for member in members:
         parts = waiting.setdefault(member.group, {})
         parts[member.position] = member.tensor
         if len(parts) == member.group_size:
             del waiting[member.group]
-            yield join(member.group, [parts[position] for position in sorted(parts)])
+            yield member.group, [parts[position] for position in sorted(parts)]
     if waiting:
         raise Error(f"The source has only part of {listing(waiting)}. Check that it is complete.")
 
 
 def join(name: str, parts: Sequence[Tensor]) -> Tensor:
+    """Along the first axis."""
     if len(parts) == 1:
         return replace(parts[0], name=name)
     origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
-    if len({(part.dtype, part.shape[1:]) for part in parts}) > 1:
-        found = ", ".join(f"{part.dtype} {list(part.shape)}" for part in parts)
+    if len({(part.dtype, part.shape[1:]) for part in parts}) > 1 or not all(p.shape for p in parts):
+        found = " and ".join(dict.fromkeys(f"{part.dtype} {list(part.shape)}" for part in parts))
         raise Error(
             f"{listing(origins)} cannot be fused into {name!r}: they are {found}. "
             "If only their dtypes differ, choose one with --dtype."
@@ -52,19 +56,60 @@ def join(name: str, parts: Sequence[Tensor]) -> Tensor:
     return Tensor(name, array, origins, generated, changed)
 
 
-def split(tensor: Tensor, names: Sequence[str]) -> Iterator[Tensor]:
-    """Cut a tensor along its first axis into equal parts, one for each name."""
+def join_each(name: str, parts: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Each `count` parts in a row."""
+    return [join(name, parts[first : first + count]) for first in range(0, len(parts), count)]
+
+
+def split(tensor: Tensor, names: Sequence[str], shares: Sequence[int] = ()) -> Iterator[Tensor]:
+    """Cut along the first axis, one part for each name: equally, or in proportion to `shares`."""
     if len(names) == 1:
         yield replace(tensor, name=names[0])
         return
-    if not tensor.shape or tensor.shape[0] % len(names):
+    edges = list(accumulate(shares or [1] * len(names), initial=0))
+    if not tensor.shape or any(tensor.shape[0] * edge % edges[-1] for edge in edges):
+        parts = f"parts of {':'.join(map(str, shares))}" if shares else f"{len(names)} equal parts"
         raise Error(
             f"{tensor.name!r} has the shape {list(tensor.shape)}, which does not split into "
-            f"{len(names)} equal parts. Check that it belongs to this model."
+            f"{parts}. Check that it belongs to this model."
         )
-    rows = tensor.shape[0] // len(names)
-    for position, name in enumerate(names):
-        yield replace(tensor[position * rows : (position + 1) * rows], name=name)
+    rows = pairwise(tensor.shape[0] * edge // edges[-1] for edge in edges)
+    for name, (start, stop) in zip(names, rows, strict=True):
+        yield replace(tensor[start:stop], name=name)
+
+
+def stack(name: str, layers: Sequence[Tensor]) -> Tensor:
+    """Along a new first axis."""
+    return join(name, [replace(each, array=_with_first_axis(each.array)) for each in layers])
+
+
+def _with_first_axis(array: Array) -> Array:
+    """Reshaped as a whole, joined parts could no longer pass straight from their files."""
+    if isinstance(array, Joined):
+        return Joined(tuple(map(_with_first_axis, array.parts)), array.axis + 1)
+    return array.reshape((1, *array.shape))
+
+
+def unstack(tensor: Tensor) -> list[Tensor]:
+    if not (tensor.shape and 0 < tensor.shape[0] <= _MOST_STACKED):
+        raise Error(
+            f"{tensor.name!r} has the shape {list(tensor.shape)}, where a stack of up to "
+            f"{_MOST_STACKED} tensors is expected. Check that it belongs to this model."
+        )
+    return [tensor[number] for number in range(tensor.shape[0])]
+
+
+def add(tensor: Tensor, constant: float) -> Tensor:
+    if not constant:
+        return tensor
+    if tensor.dtype not in CASTABLE:
+        raise Error(f"{tensor.origin!r} is {tensor.dtype}, and must change. Make it a float first.")
+    # The constant is as wide as the sum, so that the result is rounded only once.
+    wide = tensor.dtype if tensor.dtype is DType.FLOAT64 else DType.FLOAT32
+    terms = computed.as_type(tensor.array, wide), computed.filled(constant, wide, tensor.shape)
+    total = computed.as_type(computed.added(*terms), tensor.dtype)
+    how = f"{abs(constant):g} is {'added to' if constant > 0 else 'subtracted from'} it"
+    return tensor.altered(total, how)
 
 
 def cast(tensors: Iterable[Tensor], dtype: DType | None) -> Iterator[Tensor]:

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamvit
-from streamvit.dialects.catalogue import built_in, built_in_documents
+from streamvit.dialects.catalogue import built_in, built_in_library
 from streamvit.dialects.layout import Layout
-from streamvit.dialects.parse import check_syntax
+from streamvit.dialects.syntax import check_syntax
 from streamvit.models import patterns
 from streamvit.tensor import stages
 from tests.support.checkpoints import filled, save
@@ -20,16 +20,18 @@ TABLES = [table for dialect in built_in().values() for table in dialect.tables]
 @given(index=st.integers(0, 999_999))
 def test_every_spelling_finds_its_rule(table, index):
     for rule in table.rules:
-        number = index if patterns.INDEX in rule.pattern else None
+        numbers = {
+            letter: index // (1 + ord(letter) % 2) for letter in patterns.letters(rule.pattern)
+        }
         for spelling in patterns.spellings(rule.pattern):
-            assert table.by_name.find(patterns.spell(spelling, index)) == (rule, number)
+            assert table.by_name.find(patterns.spell(spelling, numbers)) == (rule, numbers)
 
 
 @pytest.mark.parametrize("name", built_in())
 def test_the_built_in_files_keep_to_the_syntax(name):
-    check_syntax(built_in_documents()[name])
+    check_syntax(built_in_library().documents[name])
     with pytest.raises(streamvit.Error, match="perhaps for 'summary'"):
-        check_syntax({**built_in_documents()[name], "sumary": ""})
+        check_syntax({**built_in_library().documents[name], "sumary": ""})
 
 
 @pytest.mark.parametrize(
@@ -71,10 +73,11 @@ def test_fuse_holds_back_only_open_groups():
     places = {"v": ("qkv", 2, 3), "x": ("y", 0, 1), "q": ("qkv", 0, 3), "k": ("qkv", 1, 3)}
     members = [stages.Member(tensors[name], *place) for name, place in places.items()]
     arriving = iter(members)
-    assert next(stages.fuse(arriving)).name == "y"
+    assert next(stages.gather(arriving))[0] == "y"
     assert next(arriving) is members[2]
 
-    _, fused = stages.fuse(members)
+    _, group = stages.gather(members)
+    fused = stages.join(*group)
     np.testing.assert_array_equal(fused.numpy(), np.vstack([weights[name] for name in "qkv"]))
     with pytest.raises(streamvit.Error, match="only part of 'qkv'"):
-        list(stages.fuse(members[:-1]))
+        list(stages.gather(members[:-1]))

@@ -43,6 +43,8 @@ class Stated:
     defaults: Facts = field(default_factory=dict)  # What its library takes where it is silent.
     presences: Mapping[str, bool] = field(default_factory=dict)  # Of canonical tensors.
     unknown: Sequence[str] = ()  # What streamvit cannot interpret, and so only carry whole.
+    # The types that it names, each with the other family that the tensors make.
+    others: Mapping[str, str] = field(default_factory=dict)
 
 
 class GapError(UsageError):

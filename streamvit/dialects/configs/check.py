@@ -1,16 +1,17 @@
 """Hold what a config says against what the tensors show, and learn the rest from it."""
 
+import re
 from collections.abc import Iterator
 
 from streamvit.dialects.configs import Stated
 from streamvit.errors import ConfigError
-from streamvit.models import patterns
 from streamvit.models.model import Geometry, Model, split_fact
 
 # The settings that a config may leave to its library. Sizes are the tensors' to tell.
 _DEFAULTED = (
     *("activation", "epsilon", "eos_token", "gate_activation", "rms_epsilon", "rope_theta"),
     *("context", "projector_activation", "feature_layer", "feature_tokens", "image_token"),
+    *("tied", "merged_side", "pooled_tokens"),
 )
 _OF_HEADS = ("heads", "head_width")
 
@@ -52,7 +53,7 @@ def _default_heads(stated: Stated, model: Model, geometry: Geometry) -> Iterator
 
 def _check_presences(stated: Stated, name: str, model: Model) -> None:
     for tensor, is_there in stated.presences.items():
-        slot = model.family.slots.get(tensor.replace(".0.", f".{patterns.INDEX}."))
+        slot = model.family.slots.get(re.sub(r"\.\d+\.", ".{i}.", tensor))
         if slot and slot.scope in model.scopes and is_there != (tensor in model.headers):
             raise ConfigError(
                 f"The model has {'a' if is_there else 'no'} {tensor} according to {name}, and its "

@@ -6,11 +6,12 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from streamvit.dialects.configs import Config, get, section
+from streamvit.dialects.configs import Config, get, section, without
 from streamvit.dialects.configs.template import Field
+from streamvit.models.family import Family, built_in_families
 
-# The sub-config of a composition that describes each family.
-SUB_CONFIGS = {"vit": "vision_config", "llama": "text_config", "text": "text_config"}
+# The sub-config of a composition that describes each kind of part.
+SUB_CONFIGS = {"vision": "vision_config", "language": "text_config", "text": "text_config"}
 
 _DTYPES = ("dtype", "torch_dtype")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -64,14 +65,28 @@ def _own_defaults(config: Config) -> dict[str, Any]:
     return defaults | {"num_labels": len(section(config, "id2label")) or 2}
 
 
+def is_flat(config: Config) -> bool:
+    """The older form of Qwen's has the language model's fields at the top."""
+    return bool(definition_of(config).get("flat")) and config.get("text_config") is None
+
+
+def flattened(config: Config) -> Config:
+    """In that form again, since the libraries that wrote it take no other."""
+    return {
+        **without(config, "text_config"),
+        **without(section(config, "text_config"), "model_type"),
+    }
+
+
 def resolved(config: Config) -> Config:
     """With each sub-config as transformers would build it."""
     definition, result = definition_of(config), dict(config)
-    if "alone" in definition and "text_config" not in config and "vision_config" in config:
-        # The older form of Qwen's has the language model's fields at the top.
+    if is_flat(config):
         result["text_config"] = _without_the_whole(config)
     for key, kind in definition.get("parts", {}).items():
-        part = {"model_type": kind, **section(config, key)}
+        part = {"model_type": kind, **section(result, key)}
+        if key in definition.get("fixed", ()):
+            part["model_type"] = kind
         if type_of(config) == "clip":
             # A legacy block overrides the newer one, even with the fields that it leaves out.
             if (legacy := get(config, f"{key}_dict", dict)) is not None:
@@ -84,38 +99,54 @@ def resolved(config: Config) -> Config:
     return result
 
 
-def config_for(family: str, config: Config) -> Config | None:
-    """The config itself, or its part for this family. None if it is about another model."""
-    key = SUB_CONFIGS.get(family)
+def config_for(family: Family, config: Config) -> Config | None:
+    """The config itself, or its part for this family. None if it is of another kind of model."""
+    key = SUB_CONFIGS.get(family.kind)
     if key and section(config, key):
-        config = _inheriting(section(config, key), config, family)
+        config = _inheriting(section(config, key), config, family.kind)
     elif key == "text_config" and section(config, "vision_config"):
         return None
-    if family == "llama" and "alone" in definition_of(config):
-        config = _without_images(config)
-    return config if definition_of(config).get("family", family) == family else None
+    if key and "alone" in definition_of(config):
+        config = _alone(config)
+    own = definition_of(config).get("family")
+    return config if own is None or built_in_families().get(own).kind == family.kind else None
 
 
-def _inheriting(part: Config, whole: Config, family: str) -> Config:
-    inherited = (*_DTYPES, *_TOKENS) if family == "llama" else _DTYPES
+def nodes_for(family: Family, whole: Config) -> dict[str, Config]:
+    """The config of a family and the sub-config of each of its parts, by their prefixes."""
+    if (config := config_for(family, whole)) is None:
+        return {}
+    parts = ((at, SUB_CONFIGS.get(part.kind)) for at, part in family.members.items() if at)
+    return {"": config} | {at: section(config, key) for at, key in parts if key}
+
+
+def _inheriting(part: Config, whole: Config, kind: str) -> Config:
+    inherited = (*_DTYPES, *_TOKENS) if kind == "language" else _DTYPES
     found = {key: whole[key] for key in inherited if part.get(key) is None and key in whole}
-    if family == "llama" and whole.get("tie_word_embeddings"):
+    if kind == "language" and whole.get("tie_word_embeddings"):
         found["tie_word_embeddings"] = True
-    return {**part, **found}
+    # SmolVLM's names a class that only its authors have.
+    is_stale = kind == "language" and not (is_foreign(part) or "auto_map" in part)
+    return {**(without(part, "architectures") if is_stale else part), **found}
 
 
 def _without_the_whole(config: Config) -> dict[str, Any]:
     return {key: each for key, each in config.items() if not key.startswith(_OF_THE_WHOLE)}
 
 
-def _without_images(config: Config) -> Config:
-    result = _without_the_whole(config)
+def _alone(config: Config) -> Config:
+    """As the plain type, which has defaults of its own and knows nothing of pictures' places."""
+    definition = definition_of(config)
+    theirs = _definitions()[definition["alone"]]["defaults"]
+    ours = definition.get("defaults", {}).items()
+    result = {key: each for key, each in ours if theirs.get(key) != each}
+    result |= without(config, "architectures", "auto_map", "image_token_id", "video_token_id")
     for key in ("rope_parameters", "rope_scaling"):
         rope = {name: each for name, each in section(config, key).items() if "mrope" not in name}
         rope |= {name: "default" for name in ("type", "rope_type") if rope.get(name) == "mrope"}
         if rope:
             result[key] = rope
-    return result | {"model_type": definition_of(config)["alone"]}
+    return result | {"model_type": definition["alone"]}
 
 
 def in_dtype(config: Config, dtype: str | None) -> dict[Field, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import floor, nextafter
+from math import floor, nextafter, prod
 from typing import Any
 
 from streamvit.dialects.configs import Config, Configs, get, section
@@ -23,6 +23,8 @@ _CROPPING = {"image_mean": OPENAI_MEAN, "image_std": OPENAI_STD, "resample": 3}
 _CROPPING_TYPES = ("CLIP", "Bit", "Llava")
 _KNOWN_TYPES = ("CLIP", "Bit", "LlavaImage", "ViT", "DeiT", "Beit", "SiglipImage", "None")
 _OTHER_STEPS = ("do_pad", "crop_pct")
+_TILE = "max_image_size"  # SmolVLM's. Its `size` is that of the picture, before it is cut up.
+_TOKEN_COUNTS = ("image_seq_len", "num_image_tokens")  # Of a tile, in a processor's own file.
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ def read(processor: Config) -> Preprocessing:
         mean, std = (tuple(each / scale for each in values) for values in (mean, std))
 
     size = fields["size"]
+    if tile := section(fields, _TILE).get("longest_edge"):
+        size = {"height": tile, "width": tile}
     keeps_shape = "shortest_edge" in size if isinstance(size, dict) else is_cropping
     resized = sides(size) or (224, 224)
     kept = (sides(fields["crop_size"]) if fields["do_center_crop"] else None) or resized
@@ -115,7 +119,8 @@ def for_transformers(model: Model, ledger: Ledger) -> Config | None:
         return None
     is_clip = f"{model.family.tower}pre_norm.weight" in model.headers
     is_plain = steps.fit == "squash" and steps.crop == 1
-    kind = "CLIP" if is_clip else "ViT" if is_plain else "Bit"
+    is_siglip = is_plain and f"{model.family.tower}pool.latent" in model.headers
+    kind = "CLIP" if is_clip else "Siglip" if is_siglip else "ViT" if is_plain else "Bit"
     return {
         "image_processor_type": f"{kind}ImageProcessor",
         "do_resize": True,
@@ -140,10 +145,14 @@ def _sizes(steps: Preprocessing, *, is_cropping: bool) -> dict[str, Any]:
     return {"size": size} | (crop if is_cropping else {})
 
 
-def resized(processors: Configs, old: Pair, new: Pair) -> Configs:
+def resized(processors: Configs, old: Pair, new: Pair, old_grid: Pair, new_grid: Pair) -> Configs:
     """Those of these files that must change, for a model that takes pictures of another size."""
 
     def edited(processor: Config) -> Config:
+        if _TILE in processor:
+            whole = get(section(processor, "size"), "longest_edge", int) or 4 * old[0]
+            edges = {"size": whole * new[0] // old[0], _TILE: new[0]}
+            return {**processor, **{key: {"longest_edge": each} for key, each in edges.items()}}
         steps = read(processor)
         is_cropping = steps.fit != "squash" or steps.crop != 1 or "crop_size" in processor
         sizes = _sizes(replace(steps, size=new), is_cropping=is_cropping)
@@ -152,8 +161,16 @@ def resized(processors: Configs, old: Pair, new: Pair) -> Configs:
     files = {}
     if PREPROCESSOR in processors:
         files[PREPROCESSOR] = edited(processors[PREPROCESSOR])
-    if nested := section(processors.get(PROCESSOR, {}), "image_processor"):
-        files[PROCESSOR] = {**processors[PROCESSOR], "image_processor": edited(nested)}
+    whole = processors.get(PROCESSOR, {})
+    changes: dict[str, Any] = {
+        key: count * prod(new_grid) // prod(old_grid)
+        for key in _TOKEN_COUNTS
+        if (count := get(whole, key, int))
+    }
+    if nested := section(whole, "image_processor"):
+        changes["image_processor"] = edited(nested)
+    if changes:
+        files[PROCESSOR] = {**whole, **changes}
     return files
 
 

@@ -31,8 +31,9 @@ def _both(config: Config) -> dict[str, Any]:
     if not all(isinstance(config.get(key), dict | None) for key in _TABLES):
         return {}  # A model's own code may give these names another meaning.
     newer = section(config, "rope_parameters")
+    defaults = model_types.definition_of(config).get("defaults", {})
     if isinstance(local := newer.get("sliding_attention"), dict):  # A base for each kind of block.
-        if model_types.type_of(config) != "gemma3_text":
+        if "rope_local_base_freq" not in defaults:
             return {}
         older = _older(section(newer, "full_attention"))
         return older | {"rope_local_base_freq": local.get("rope_theta")}
@@ -44,7 +45,7 @@ def _both(config: Config) -> dict[str, Any]:
     if "rope_theta" not in parameters:
         return {}
     # The newer spelling is another for some types, so only a known one gets it.
-    if not newer and "family" not in model_types.definition_of(config):
+    if not newer and not ("vocab_size" in defaults and "rope_local_base_freq" not in defaults):
         return {}
     return _older(parameters) | {
         "rope_parameters": {"rope_type": kind_of(parameters) or "default", **parameters}

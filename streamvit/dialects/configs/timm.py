@@ -28,6 +28,8 @@ _SIZES = {
     r"vit_base_patch\d+_plus_": (896, 14),
     r"vit_base_patch16_gap_224": (768, 16),
     r"vit_giant_.*(dinov2|tipsv2|radio)": (1536, 24),
+    r"vit_huge_plus_.*dinov3": (1280, 20),
+    r"vit_7b_.*dinov3": (4096, 32),
     r"(vit|deit)_tiny_": (192, 3),
     r"vit_(xsmall|d?p?wee)_": (256, 4),
     r"vit_d?little_": (320, 5),
@@ -56,19 +58,24 @@ _IMPLIED: dict[str, dict[str, Any]] = {
         "act_layer": "gelu_tanh"
     },
     r"giant_.*(dinov2|tipsv2)": {"act_layer": "silu"},
+    r"_dinov3": {"global_pool": "avg", "rope_temperature": 100},
+    r"(plus|7b)_.*dinov3": {"swiglu_mlp": True},
     r"_rpn_": {"block_fn": "ResPostBlock"},
 }
 # Their names start alike, and they are other classes: rotary, with relative positions, or hybrids.
 _OTHER_CLASSES = re.compile(
     r"_(rope|pe|s?relpos|mci|r\d*|resnet\w+?|dinov3|eupe|lingbot|sapiens2)(_|$)"
 )
-_CLIP = "_clip_"  # These have an epsilon of 1e-5, which no argument in JSON can set.
+_DINOV3 = "_dinov3"
+_CLIP = "_clip_"  # These and DINOv3 have an epsilon of 1e-5, which no argument in JSON can set.
 _EPSILON = "layer_norm_eps"  # Our own field, which timm passes over.
 _OWN_LAYERS = ("block_fn", "attn_layer", "mlp_layer", "embed_layer", "embed_norm_layer")
+_OWN_ROTATIONS = ("rope_type", "rope_rotate_half", "rope_grid_offset", "rope_grid_indexing")
 _UNDERSTOOD = re.compile(
     r"(img|patch)_size|in_chans|num_(classes|heads)|embed_dim|depth|mlp_ratio|global_pool"
     r"|(qkv|proj)_bias|(qk|pre|final|fc)_norm|init_values|class_token|pos_embed|no_embed_class"
     r"|reg_tokens|pool_include_prefix|(act|norm)_layer|dynamic_img_(size|pad)|\w*drop\w*|\w+_init"
+    r"|num_reg_tokens|swiglu_(mlp|align_to)|rope_temperature"
 )
 _FITS = {"center": "shortest", "squash": "squash", "border": "longest"}
 _POOLINGS = {"": "none"}
@@ -82,10 +89,15 @@ def recognise(config: Config) -> bool:
 
 
 def read(config: Config, table: Table) -> Stated | None:
-    if table.family.name != "vit":
-        return None
+    return (
+        read_tower(config, "rope_theta" in table.facts) if table.family.kind == "vision" else None
+    )
+
+
+def read_tower(config: Config, is_rotary: bool = False) -> Stated:
+    """Of the classes that rotate Q and K, only DINOv3 is known."""
     name = config["architecture"].partition(".")[0]
-    if _OTHER_CLASSES.search(name):
+    if _DINOV3 not in name if is_rotary else _OTHER_CLASSES.search(name):
         raise Error(
             f"The config says that this is timm's {name}, which streamvit does not know. Only "
             "with its names unchanged, and so without --target, can it be converted."
@@ -101,7 +113,7 @@ def read(config: Config, table: Table) -> Stated | None:
         arguments |= known({"global_pool": get(source, "global_pool", str)})
     arguments |= known(given)
 
-    activation = get(arguments, "act_layer", str)
+    activation = "silu" if arguments.get("swiglu_mlp") else get(arguments, "act_layer", str)
     size = sides(given.get("img_size") or (get(pixels, "input_size", list) or [])[1:])
     facts = {
         CARRIED: config,
@@ -112,6 +124,7 @@ def read(config: Config, table: Table) -> Stated | None:
         "image_size": size and square_or_pair(*size),
         "activation": "silu" if activation == "swish" else activation,
         "epsilon": get(config, _EPSILON, float) or (_built_epsilon(name, given) if sizes else None),
+        "rope_theta": get(arguments, "rope_temperature", int, float),
         "pooling": _pooling(arguments),
         "timm_options": ", ".join(_options(arguments)) or None,
         "labels": _labels(config) or _labels(pixels),
@@ -120,7 +133,7 @@ def read(config: Config, table: Table) -> Stated | None:
     unknown = [
         f"the argument {key!r}"
         for key in given
-        if key not in _OWN_LAYERS and not _UNDERSTOOD.fullmatch(key)
+        if key not in (*_OWN_LAYERS, *_OWN_ROTATIONS) and not _UNDERSTOOD.fullmatch(key)
     ]
     if sizes is None:
         return Stated(known(facts), unknown=[f"the architecture {name!r}", *unknown])
@@ -136,7 +149,7 @@ def _sizes_of(name: str) -> tuple[int, int] | None:
 
 
 def _built_epsilon(name: str, arguments: Config) -> float:
-    return 1e-5 if _CLIP in name and "norm_layer" not in arguments else 1e-6
+    return 1e-5 if (_CLIP in name or _DINOV3 in name) and "norm_layer" not in arguments else 1e-6
 
 
 def _pooling(arguments: Config) -> str | None:
@@ -147,7 +160,7 @@ def _pooling(arguments: Config) -> str | None:
 
 def _options(arguments: Config) -> list[str]:
     """Those that no other library has."""
-    keys = [key for key in _OWN_LAYERS if key in arguments]
+    keys = [key for key in (*_OWN_LAYERS, *_OWN_ROTATIONS) if key in arguments]
     if arguments.get("act_layer", "gelu") not in (*SHARED_ACTIVATIONS, "swish"):
         keys.append("act_layer")
     if not re.fullmatch(r"(?i)layer_?norm(fp32)?", str(arguments.get("norm_layer", "layernorm"))):
@@ -186,13 +199,10 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
         return {"config.json": _of_another_class(carried, model, before, ledger)}
     check_gaps(model, ["heads", "image_size"])
     epsilon = model.facts.get("epsilon", table.facts["epsilon"])
-    arguments = dict(section(carried, "model_args")) | _arguments(model)
+    arguments = dict(section(carried, "model_args")) | arguments_for(model)
+    name = carried.get("architecture", _architecture_for(model, epsilon))
     if "block.0.gate.weight" in model.headers:
-        name = carried.get("architecture", "vit_giant_patch14_dinov2")  # It has SwiGLU.
-        arguments.pop("act_layer")
-    else:
-        name = f"vit_base_patch16{_CLIP if epsilon == 1e-5 else '_'}224"
-        name = carried.get("architecture", name)
+        arguments.pop("act_layer", None)
 
     classes = model.classes
     arguments |= {"num_classes": classes} if "num_classes" in arguments else {}
@@ -212,6 +222,17 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     return {"config.json": config}
 
 
+def _architecture_for(model: Model, epsilon: float) -> str:
+    """One that has what no argument in JSON can set."""
+    if "positions" not in model.headers:
+        return f"vit_base_patch16{_DINOV3}"
+    if "distillation_token" in model.headers:
+        return "deit_base_distilled_patch16_224"
+    if "block.0.gate.weight" in model.headers:
+        return "vit_giant_patch14_dinov2"  # It has SwiGLU.
+    return f"vit_base_patch16{_CLIP if epsilon == 1e-5 else '_'}224"
+
+
 def _of_another_class(carried: Config, model: Model, before: Facts, ledger: Ledger) -> Config:
     """It may take other arguments, so it gets only those that the conversion has changed."""
     check_gaps(model, ["image_size"])
@@ -225,10 +246,11 @@ def _of_another_class(carried: Config, model: Model, before: Facts, ledger: Ledg
     return {**carried, **classes, "model_args": arguments, "pretrained_cfg": pixels}
 
 
-def _arguments(model: Model) -> dict[str, Any]:
+def arguments_for(model: Model) -> dict[str, Any]:
     facts, has = model.facts, model.headers.__contains__
     pooling = facts.get("pooling", model.implied_pooling(""))
-    mlp_width = facts["mlp_width"] * (2 if has("block.0.gate.weight") else 1)
+    is_gated, is_rotary = has("block.0.gate.weight"), not has("positions")
+    mlp_width = facts["mlp_width"] * (2 if is_gated and not is_rotary else 1)
     arguments = {
         "img_size": facts["image_size"],
         "patch_size": facts["patch_size"],
@@ -238,6 +260,16 @@ def _arguments(model: Model) -> dict[str, Any]:
         "num_heads": facts["heads"],
         "mlp_ratio": ratio_of(mlp_width, facts["width"]),
         "qkv_bias": has("block.0.q.bias"),
+    }
+    if is_rotary:
+        return arguments | {
+            "num_reg_tokens": facts["registers"] if has("registers") else 0,
+            "swiglu_mlp": is_gated,
+            "swiglu_align_to": 1,  # With any alignment, the gate is a tensor of its own.
+            "rope_temperature": facts["rope_theta"],
+            "global_pool": "" if pooling == "none" else pooling,
+        }
+    arguments |= {
         "qk_norm": has("block.0.q_norm.weight"),
         "init_values": 1e-5 if has("block.0.scale1") else None,
         "class_token": has("class_token"),

@@ -1,6 +1,7 @@
 """transformers' config.json, and that of any recipe with a template of its own."""
 
 from collections.abc import Iterator
+from itertools import chain
 from math import inf, prod
 from typing import Any
 
@@ -24,45 +25,68 @@ from streamvit.dialects.configs import (
 from streamvit.dialects.configs.template import Field, field_of, overlaid
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
+from streamvit.models.family import Family
 from streamvit.models.model import Facts, Model
 
 CARRIED = "transformers_config"
 
+_FLAT = "is_flat_config"
+_MOST_BLOCKS = 4096
 _LABELS = ("id2label", "label2id")
 _BACKBONE_STAGES = ("out_features", "out_indices", "stage_names")
 
 
-def read(whole: Config, table: Table) -> Stated | None:
-    whole, family = rotary.in_both_spellings(model_types.resolved(whole)), table.family
-    if (config := model_types.config_for(family.name, whole)) is None:
+def read(given: Config, table: Table) -> Stated | None:
+    whole, family = rotary.in_both_spellings(model_types.resolved(given)), table.family
+    nodes = model_types.nodes_for(family, whole)
+    own = table if table.config else _own_table(nodes.get("", {}), family)
+    if not (nodes and own):
         return None
-    table = table if table.config else _own_table(config, family.name)
-    defaults = model_types.defaults_of(config)
-    facts = template.facts_in(config, table) | {CARRIED: config}
+    config, defaults = nodes[""], model_types.defaults_of(nodes[""])
+    facts = template.facts_in(config, own)
     facts.pop("classes", None)  # A model that was tuned on other labels may borrow this config.
-    unknown = _unknown(config, family.name)
-    presences: dict[str, bool] = {}
-    parts = {scope: name for scope, name in family.parts.items() if name in model_types.SUB_CONFIGS}
-    for scope, name in (parts or {"": family.name}).items():
-        if part := model_types.config_for(name, config) if scope else config:
-            if scope and name == "llama":  # It may be of another type by itself.
-                facts |= known(template.facts_in(part, _own_table(part, name)), scope)
-            facts |= known(_settings(part, name) | {CARRIED: part}, scope)
-            unknown += _unknown(part, name)
-            presences |= known(model_types.definition_of(part).get("tensors", {}), scope)
+    if len(nodes) > 1 and model_types.is_flat(given):
+        facts[_FLAT] = True
+    unknown, others, presences = list[str](), dict[str, str](), dict[str, bool]()
+    for scope, member in family.members.items():
+        if not (part := model_types.config_for(member, config) if scope else config):
+            continue
+        definition, kind = model_types.definition_of(part), model_types.type_of(part)
+        # It may be of another type by itself.
+        if scope and member.kind == "language" and (alone := _own_table(part, member)):
+            facts |= known(template.facts_in(part, alone), scope)
+        facts |= known({CARRIED: part, "architecture": kind} | _settings(part, member), scope)
+        presences |= known(definition.get("tensors", {}) | _routers(part), scope)
+        if kind not in table.types.get(scope, ()):
+            unknown += [f"the model_type {kind!r}"] * model_types.is_foreign(part)
+            if definition.get("family", member.name) != member.name:
+                others[str(kind)] = member.name
+        if _pools_at_eos(member) and (eos := _eos(part)) is not None and eos > _last_id(part):
+            unknown.append(f"an eos_token_id of {eos}, outside its vocabulary")
     presences |= {
         name: bool(field_of(config, path))
-        for path, name in template.presence_fields(table).items()
+        for path, name in template.presence_fields(own).items()
         if None not in (field_of(config, path), field_of(defaults, path))
     }
-    return Stated(facts, template.facts_in(defaults, table), presences, [*dict.fromkeys(unknown)])
+    return Stated(
+        facts, template.facts_in(defaults, own), presences, [*dict.fromkeys(unknown)], others
+    )
 
 
-def _unknown(config: Config, family: str) -> list[str]:
-    found = [f"the model_type {model_types.type_of(config)!r}"] * model_types.is_foreign(config)
-    if family == "text" and (eos := _eos(config)) is not None and eos > _last_id(config):
-        found.append(f"an eos_token_id of {eos}, outside its vocabulary")
-    return found
+def _routers(config: Config) -> dict[str, bool]:
+    """Which blocks have experts, where a type lets some do without."""
+    defaults = model_types.definition_of(config).get("defaults", {})
+    if "decoder_sparse_step" not in defaults:
+        return {}
+    step = get(config, "decoder_sparse_step", int) or 1
+    plain = get(config, "mlp_only_layers", list) or []
+    blocks = range(min(get(config, "num_hidden_layers", int) or 0, _MOST_BLOCKS))
+    return {f"block.{n}.router": n not in plain and (n + 1) % step == 0 for n in blocks}
+
+
+def _pools_at_eos(family: Family) -> bool:
+    """Another text tower has its pooling by its tensors."""
+    return family.kind == "text" and "projection_bias" not in family.slots
 
 
 def _eos(config: Config) -> int | None:
@@ -77,39 +101,41 @@ def _last_id(config: Config) -> float:
     return (size or inf) - 1
 
 
-def _own_table(config: Config, family: str) -> Table:
+def _own_table(config: Config, family: Family) -> Table | None:
     """For tensors that are in another dialect than their config."""
-    tables = [table for table in built_in()["hf"].tables if table.family.name == family]
+    tables = [table for table in built_in()["hf"].tables if table.family.name == family.name]
     kind = model_types.type_of(config)
-    return next((each for each in tables if each.config[("model_type",)] == kind), tables[0])
+    named = (t for t in tables if kind in (t.config[("model_type",)], *t.types.get("", ())))
+    return next(chain(named, tables), None)
 
 
-def _settings(config: Config, family: str) -> dict[str, Any]:
+def _settings(config: Config, family: Family) -> dict[str, Any]:
     """Those that take more than one field to tell."""
     definition = model_types.definition_of(config)
     fields = {**definition.get("defaults", {}), **config}
     options = None
-    if "differs" in definition:
+    if "differs" in definition and definition.get("family") != family.name:
         options = f"the {config['model_type']} architecture ({definition['differs']})"
     elif fields.get("pooler_act", "tanh") != "tanh":
         options = f"pooler_act={fields['pooler_act']!r}"
+    elif fields.get("partial_rotary_factor") not in (None, 1):
+        options = f"partial_rotary_factor={fields['partial_rotary_factor']!r}"
     elif _spelled_only_here(activation := fields.get("hidden_act")):
         options = f"hidden_act={activation!r}"
     settings: dict[str, Any] = {"transformers_options": options}
 
-    if family == "llama":
+    if family.kind == "language":
         # Whatever head the source's class had, these tensors make a causal model.
         classes = config.get("architectures")
         is_causal = "ForCausalLM" in str(classes)
         settings["model_classes"] = classes if is_causal else [model_types.class_of(config)]
-        settings["architecture"] = model_types.type_of(config)
         settings["rope_type"] = rotary.kind_of(section(config, "rope_scaling"))
         settings["window"] = _window(fields) if model_types.type_of(config) != "llama" else None
-    elif family == "text":
+    elif _pools_at_eos(family):
         # Where the last id ends each text, its first place is that of the largest id.
         is_argmax = (eos := _eos(config)) in (None, LEGACY_EOS) or (eos or 0) >= _last_id(config)
         settings["pooling"] = "argmax" if is_argmax else "eos"
-    else:
+    elif family.kind == "vision":
         settings["labels"] = _labels(section(config, "id2label"))
     return settings
 
@@ -149,10 +175,11 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     elif "id2label" not in config and (labels := model.labels):
         numbers = {label: number for number, label in enumerate(labels)}
         config |= {"id2label": dict(enumerate(labels)), "label2id": numbers}
-    if model.family.name == "llava":
+    if "feature_tokens" in fact_fields.values():
         config |= _image_tokens(config, model, before)
 
-    files: dict[str, Config] = {"config.json": rotary.in_both_spellings(config)}
+    whole = model_types.flattened(config) if _FLAT in model.facts else config
+    files: dict[str, Config] = {"config.json": rotary.in_both_spellings(whole)}
     if processor := preprocessing.for_transformers(model, ledger):
         files[preprocessing.PREPROCESSOR] = processor
     return files

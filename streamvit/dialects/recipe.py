@@ -1,0 +1,120 @@
+"""A user's recipe: a dialect of their own, rules to add to every dialect, or rewrites."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from streamvit.dialects.catalogue import Catalogue, build_dialect, built_in, built_in_library
+from streamvit.dialects.parse import Library, NoSuchTensorError, loose_rules
+from streamvit.dialects.rewrite import Rewrite, parse_rewrites
+from streamvit.dialects.syntax import Document, check_syntax
+from streamvit.dialects.table import Aside, Constant, Entry, Rule, Table
+from streamvit.errors import Error, choose
+from streamvit.io.documents import MistakeError, mistakes_in, read_toml, under
+from streamvit.models.family import Families
+from streamvit.sizes import KIB
+
+_MOST_BYTES = 256 * KIB
+_MOST_MODELS = 32
+_LONGEST_LINE = 2048
+_OF_A_DIALECT = {"extends", "models", "tensors"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    catalogue: Catalogue  # The built-in dialects, and perhaps one more, named after its file.
+    rewrites: Sequence[Rewrite]
+
+
+def read_recipe(path: Path) -> Recipe:
+    role = f"The recipe {path}"
+    document, text = read_toml(path, _MOST_BYTES, _LONGEST_LINE, role)
+    with mistakes_in(role, text):
+        check_syntax(document)
+        is_dialect = bool(document.keys() & _OF_A_DIALECT)
+        if not (is_dialect or document.get("rewrite")):
+            raise Error("it has no [rewrite], no [tensors], no [models] and no `extends`")
+        for key in ("models", "families"):
+            if len(document.get(key, {})) > _MOST_MODELS:
+                raise Error(f"it has more than {_MOST_MODELS} {key}")
+        return Recipe(
+            _catalogue(path.stem.lower(), document) if is_dialect else built_in(),
+            parse_rewrites(document.get("rewrite", {}), str(path), text),
+        )
+
+
+def _catalogue(name: str, document: Document) -> Catalogue:
+    families, loose = _families(document.get("families", {})), document.get("tensors", {})
+    _check_loose(loose, families)
+    if not document.keys() & {"extends", "models"}:
+        edit = partial(_adding, loose, first=False)
+        return {other: dialect.edited(edit) for other, dialect in built_in().items()}
+
+    if name in built_in():
+        raise Error(f"{name} is a built-in dialect's name, so the file needs another")
+    documents = built_in_library().documents
+    if "extends" in document:
+        with under("extends"):
+            base = documents[choose("extends", document["extends"], documents)]
+        document = _merged(document, base)
+    dialect = build_dialect(name, Library({**documents, name: document}, families))
+    # The usual parts are checked as a table is built, and any other only as it is chosen.
+    for table in dialect.tables:
+        table.best_variant(lambda variant: ())
+    return {name: dialect.edited(partial(_adding, loose, first=True)), **built_in()}
+
+
+def _families(own: Document) -> Families:
+    """A later release may add a family of the same name, so the recipe's prevails."""
+    families = Families({**built_in_library().families.definitions, **own})
+    for name in own:
+        with under("families", name):
+            family = families.get(name)
+            for slot in family.slots.values():
+                if slot.shares not in (None, *family.slots):
+                    raise Error(f"{slot.name!r} is tied to {slot.shares!r}, which has no shape")
+    return families
+
+
+def _check_loose(tensors: Document, families: Families) -> None:
+    """Each must fit some family."""
+    names = sorted(families.definitions, key=lambda name: name != "vit")
+    for pattern, value in tensors.items():
+        misfits = []
+        for name in names:
+            try:
+                loose_rules({pattern: value}, families.get(name))
+                break
+            except NoSuchTensorError as error:
+                misfits.append(error)
+        else:
+            raise MistakeError(f"{misfits[0]}, or of any other model", ["tensors", pattern])
+
+
+def _adding(tensors: Document, table: Table, first: bool) -> Table:
+    """Rules that come first also write. Otherwise they take only names that the table lacks."""
+    entries: list[Entry] = []
+    for pattern, value in tensors.items():
+        with suppress(NoSuchTensorError):
+            entries += loose_rules({pattern: value}, table.family)
+    rules = [entry for entry in entries if isinstance(entry, Rule)]
+    return replace(
+        table,
+        rules=[*rules, *table.rules] if first else table.rules,
+        fallbacks=() if first else rules,
+        constants=[*table.constants, *(each for each in entries if isinstance(each, Constant))],
+        asides=[*(each for each in entries if isinstance(each, Aside)), *table.asides],
+    )
+
+
+def _merged(own: Any, base: Any, key: str = "") -> Any:
+    """What the recipe says comes first, and prevails."""
+    if isinstance(own, dict) and isinstance(base, dict):
+        shared = (
+            {} if key == "tensors" else {k: _merged(own[k], base[k], k) for k in own if k in base}
+        )
+        return {**own, **base, **own, **shared}
+    return own + base if key in ("include", "notes") else own

@@ -1,0 +1,110 @@
+"""Which tables a source's names may be of. Its config's `model_type` is believed first."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from streamvit.dialects.configs import Config, model_types, registry
+from streamvit.dialects.read import unwrap
+from streamvit.dialects.table import Condition, Rule, Table
+from streamvit.errors import Error, listing, nearest
+from streamvit.models import patterns
+from streamvit.models.patterns import Census
+
+_MOST_PREFIX_LEVELS = 6
+
+# For a table: how many of its parts the config rules out, negated, and how many it names.
+_Belief = Callable[[Table], tuple[int, int]]
+# That first number, the names that it knows, the share of its needs that they meet, and the second.
+_Merit = tuple[int, int, float, int]
+
+
+def recognise(
+    names: Sequence[str],
+    tables: Sequence[Table],
+    config: Config,
+    needed_by: str = "--target",
+    *,
+    is_edited: bool = False,
+) -> tuple[list[Table], str]:
+    """The tables that know the most names and of those miss the least, and the names' prefix.
+
+    With `is_edited`, what is left of the model may be of a plainer family than its config says.
+    """
+    config = model_types.resolved(registry.in_transformers_form(config)[0])
+    belief = cache(partial(_belief, config, is_edited))
+    candidates, best_prefix, best = list[Table](), "", (-len(tables), -1, 0.0, 0)
+    for prefix in _prefixes([unwrap(name, "") for name in names]):
+        census = patterns.census_of(unwrap(name, prefix) for name in names)
+        merit = cache(partial(_merit, belief, census))
+        varied = tables
+        if max(map(merit, tables))[:2] != (0, len(names)):
+            varied = [each.best_variant(merit) if merit(each)[1] else each for each in tables]
+        if (top := max(map(merit, varied)))[:2] > best[:2]:
+            best_prefix, best = prefix, top
+            tied = (table for table in varied if merit(table) == top)
+            candidates = sorted(tied, key=lambda table: table.borrows)
+        if best[:2] == (0, len(names)):
+            break
+    ruled_out, names_known, share_of_rules, _ = best
+    # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
+    if not ruled_out and (names_known > len(names) / 2 or share_of_rules > 1 / 2):
+        return candidates, best_prefix
+    raise _unknown_model_error(names, candidates, best_prefix, names_known, needed_by)
+
+
+def _belief(config: Config, is_edited: bool, table: Table) -> tuple[int, int]:
+    stated = model_types.nodes_for(table.family, config) if table.types else {}
+    ruled_out = named = 0
+    for scope, node in stated.items():
+        if (types := table.types.get(scope)) and (kind := model_types.type_of(node)):
+            is_open = "*" in types and (is_edited or model_types.is_foreign(node))
+            named += kind in types
+            ruled_out += kind not in types and not is_open
+    return -ruled_out, named
+
+
+def _merit(belief: _Belief, census: Census, table: Table) -> _Merit:
+    entries = list(table.by_name.meet(census))
+    rules = {id(each): each for each in entries if isinstance(each, Rule)}.values()
+    met = {slot.name for rule in rules for slot in rule.slots}
+    needed = [rule for rule in table.rules if not rule.group and rule.condition == Condition()]
+    share = sum(rule.slots[0].name in met for rule in needed) / max(len(needed), 1)
+    ruled_out, named = belief(table)
+    return ruled_out, len(entries), share, named if entries else 0
+
+
+def _prefixes(names: Sequence[str]) -> list[str]:
+    """None, and then each that a third of the names have, the shortest first."""
+    counts = Counter(
+        name[: end.end()]
+        for name in names
+        for end, _ in zip(re.finditer(r"[./]", name), range(_MOST_PREFIX_LEVELS), strict=False)
+    )
+    return ["", *sorted((each for each in counts if 3 * counts[each] >= len(names)), key=len)]
+
+
+def _unknown_model_error(
+    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int, needed_by: str
+) -> Error:
+    table = closest[0]
+    if not names_known:  # Then all the tables are tied, and a likeness must decide.
+        owners = {each: table for table in closest[::-1] for each in _examples(table)}
+        table = owners.get(nearest(names[0], owners, cutoff=0) or "", table)
+    unknown = [name for name in names if not table.by_name.find(unwrap(name, prefix))] or names
+    return Error(
+        f"The names in this checkpoint fit no model that streamvit knows. The closest is the "
+        f"{table}, which knows {names_known} of the {len(names)}, and not {listing(unknown, 3)}. "
+        f"Its nearest rule is {nearest_rule(table, unknown[0])!r}. Adapt the names with --rename, "
+        f"--only or --recipe, or leave {needed_by} out to convert it with its names unchanged."
+    )
+
+
+def nearest_rule(table: Table, name: str) -> str:
+    examples = _examples(table)
+    return examples.get(nearest(name, examples, cutoff=0) or "", "")
+
+
+def _examples(table: Table) -> dict[str, str]:
+    return {patterns.spell(rule.pattern, {}): rule.pattern for rule in table.rules}
