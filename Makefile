@@ -12,16 +12,16 @@ demo: .venv/.installed
 	$(BIN)/streamvit run scratch/llava-hf/ scratch/llava.ckpt --target mindspore --overwrite
 
 check: lint
-	$(PYTEST) $(IN_PARALLEL) -m 'not (slow or network or large or conda)' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not (slow or network or large or conda or mindnlp)' $(ARGS)
 
 test: .venv/.installed-test
-	$(PYTEST) $(IN_PARALLEL) -m 'not (large or conda)' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m 'not (large or conda or mindnlp)' $(ARGS)
 
 test-all: test test-extra
 
 # All that `test` leaves out. The large cases run one at a time, for the sake of memory.
-test-extra: .venv/.installed-test .seaweedfs/bin/weed test-vision
-	$(PYTEST) -m 'large or conda' $(ARGS)
+test-extra: .venv/.installed-test .seaweedfs/bin/weed .venv-mindnlp/.installed test-vision
+	$(PYTEST) -m 'large or conda or mindnlp' $(ARGS)
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -m pytest tests/vision $(ARGS)
@@ -46,7 +46,7 @@ fuzz: .venv/.installed-fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 clean:
-	rm -rf .venv .venv-vision .seaweedfs scratch
+	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs scratch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -77,4 +77,14 @@ $(BIN)/pip:
 
 .venv-vision/.installed: pyproject.toml | .venv-vision/bin/pip
 	.venv-vision/bin/pip install --quiet --editable '.[test-vision]'
+	touch $@
+
+# MindNLP needs older versions of transformers, NumPy and MindSpore than the other tests have. It
+# stands in for torch, so the packages that would bring the real one go in without their requirements.
+.venv-mindnlp/.installed: Makefile
+	$(PYTHON) -m venv --clear .venv-mindnlp
+	.venv-mindnlp/bin/pip install --quiet --no-compile mindspore==2.7.0 numpy==1.26.4 \
+		transformers==4.57.1 diffusers==0.35.2 ml_dtypes==0.5.4 scipy==1.17.1 addict ftfy
+	.venv-mindnlp/bin/pip install --quiet --no-compile --no-deps \
+		mindnlp==0.5.1 peft==0.17.1 accelerate==1.16.0
 	touch $@
