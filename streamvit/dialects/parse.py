@@ -48,7 +48,7 @@ class _Place:
     """Where a part's names, facts and config go in the whole model."""
 
     owner: str
-    keys: tuple[str, ...] = ()  # Those of its section, for the line of a mistake.
+    keys: tuple[str, ...] = ()  # For the line of a mistake: its section's, or else its include's.
     under: str = ""
     into: str = ""
     config: tuple[str, ...] = ()
@@ -173,20 +173,22 @@ def _parts(
 ) -> Iterator[tuple[Document, _Place]]:
     """The section, and then all that it includes. What comes earlier prevails."""
     yield section, place
-    for inclusion in section.get("include", []):
+    for number, inclusion in enumerate(section.get("include", []), start=1):
         owner, name = inclusion.get("from", place.owner), inclusion["part"]
-        parts, keys = library.documents.get(owner, {}).get("parts", {}), (*place.keys, "include")
+        parts = library.documents.get(owner, {}).get("parts", {})
+        keys = (*place.keys, "include", str(number))
         if name not in parts:
             raise MistakeError(f"it includes the part {name!r}, which {owner} has not", keys)
         if place.nesting == _MOST_NESTING:
             raise MistakeError(f"the part {name!r} is nested too deeply, or includes itself", keys)
         into, choices = place.into + inclusion.get("as", ""), tuple[str, ...]()
         if inclusion.get("any"):
-            choices = _of_a_kind(chosen.get(into, name), parts, library.families)
+            with under(*keys):
+                choices = _of_a_kind(chosen.get(into, name), parts, library.families)
             name = choices[0]
         inner = _Place(
             owner,
-            ("parts", name),
+            ("parts", name) if owner == place.owner and place.keys[2:] == () else keys,
             place.under + inclusion.get("under", ""),
             into,
             place.config + tuple(filter(None, [inclusion.get("config")])),
@@ -228,7 +230,8 @@ def _entries(tensors: Document, place: _Place, family: Family) -> Iterator[Entry
             yield from _entry(place.under + pattern, rule, place, family)
         except Error as error:
             kind = NoSuchTensorError if isinstance(error, NoSuchTensorError) else MistakeError
-            raise kind(f"in the rule for {pattern!r}, {error}", (*place.keys, pattern)) from None
+            keys = (*place.keys, "tensors", pattern)
+            raise kind(f"in the rule for {pattern!r}, {error}", keys) from None
 
 
 def action_of(rule: Document, actions: tuple[str, ...]) -> str:
@@ -279,8 +282,13 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
         for name in names:
             if name not in family.slots:
                 raise NoSuchTensorError(f"{name!r} is not a canonical tensor of a {family}")
-            if "*" in each or letters != sorted(patterns.letters(name)) or names.count(name) > 1:
+            if "*" in each or names.count(name) > 1:
                 raise Error(f"the name cannot be written back from {name!r}")
+            if letters != sorted(patterns.letters(name)):
+                raise Error(
+                    f"the name cannot be written back from {name!r}: each number of that must be "
+                    "either in the name or in `stack`, and no other"
+                )
         slots = tuple(family.slots[name] for name in names)
         if len({(len(slot.sizes), slot.scope) for slot in slots}) > 1 or (
             len(slots) > 1 and not slots[0].sizes

@@ -75,7 +75,8 @@ def _families(own: Document) -> Families:
             family = families.get(name)
             for slot in family.slots.values():
                 if slot.shares not in (None, *family.slots):
-                    raise Error(f"{slot.name!r} is tied to {slot.shares!r}, which has no shape")
+                    message = f"{slot.name!r} is tied to {slot.shares!r}, which has no shape"
+                    raise MistakeError(message, ["families", name, "tied", slot.name])
     return families
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -14,6 +15,13 @@ from streamvit.errors import Error, UsageError
 from streamvit.io import limits
 from streamvit.io.compression import Blob, Encoded
 from streamvit.io.files import File, FileBytes
+
+_CLOSERS = {"[": "]", "{": "}"}
+# TOML's four kinds of string and its comments, and outside them the brackets and ends of lines.
+_TOML_TOKEN = re.compile(
+    r'"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"' r"|'''.*?'{3,5}|'[^']*'|#[^\n]*|[][{}\n]",
+    re.DOTALL,
+)
 
 
 def head(data: Blob, count: int) -> bytes:
@@ -137,10 +145,37 @@ def mistakes_in(role: str, text: str = "") -> Iterator[None]:
 
 
 def line_of(keys: Sequence[str], text: str) -> int | None:
-    """tomllib keeps no places, so each key is looked for after the one before."""
-    text, place = re.sub(r"(?m)^[ \t]*#.*", "", text), 0
-    for key in map(re.escape, keys):
-        written = re.compile(rf"""(?:"{key}"|'{key}'|(?<![\w"'-]){key})[ \t]*[=.\]]""")
-        if found := written.search(text, place):
-            place = found.end()
-    return text.count("\n", 0, place) + 1 if place else None
+    """Of the last of these keys that the TOML has. In a list, a key is a number from 1.
+
+    tomllib keeps no places, so this seeks the fewest lines in which it finds as many of them.
+    """
+    cuts = list(_cuts(text + "\n"))
+
+    def found_by(cut: tuple[int, str]) -> int:
+        return _keys_found(keys, tomllib.loads(f"{text[: cut[0]]}\n{cut[1]}"))
+
+    if not (most := found_by(cuts[-1])):
+        return None
+    before, _ = cuts[bisect_left(cuts, most, key=found_by) - 1]
+    return text.count("\n", 0, before) + 1
+
+
+def _cuts(text: str) -> Iterator[tuple[int, str]]:
+    """Each start of a line outside a string, with the brackets that would close what is open."""
+    closing = ""
+    yield 0, closing
+    for token in _TOML_TOKEN.finditer(text):
+        if token[0] == "\n":
+            yield token.end(), closing
+        elif token[0] in _CLOSERS:
+            closing = _CLOSERS[token[0]] + closing
+        elif token[0] in _CLOSERS.values():
+            closing = closing[1:]
+
+
+def _keys_found(keys: Sequence[str], node: Any) -> int:
+    if isinstance(node, list):
+        node = {str(number): item for number, item in enumerate(node, start=1)}
+    if keys and isinstance(node, dict) and keys[0] in node:
+        return 1 + _keys_found(keys[1:], node[keys[0]])
+    return 0

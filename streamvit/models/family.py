@@ -11,7 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 from streamvit.errors import Error
-from streamvit.io.documents import read_packaged
+from streamvit.io.documents import read_packaged, under
 from streamvit.models import patterns
 
 Definition = Mapping[str, Any]
@@ -93,14 +93,17 @@ class Families:
 
     def _build(self, name: str, chosen: Mapping[str, str], nesting: int) -> Family:
         definition = self.definitions[name]
-        bases = [self.get(base, chosen, nesting) for base in definition.get("extends", [])]
-        parts = {
-            f"{prefix}.": self.get(chosen.get(f"{prefix}.", part), {}, nesting)
-            for prefix, part in definition.get("parts", {}).items()
-        }
+        with under("families", name, "extends"):
+            bases = [self.get(base, chosen, nesting) for base in definition.get("extends", [])]
+        with under("families", name, "parts"):
+            parts = {
+                f"{prefix}.": self.get(chosen.get(f"{prefix}.", part), {}, nesting)
+                for prefix, part in definition.get("parts", {}).items()
+            }
         same = definition.get("same", {})
         stack = f"{definition['stack']}." if "stack" in definition else ""
-        slots = [*_own_slots(definition), *(slot for base in bases for slot in base.slots.values())]
+        slots = list(_own_slots(name, definition))
+        slots += [slot for base in bases for slot in base.slots.values()]
         for prefix, part in parts.items():
             slots += [_under(prefix, slot, same, stack) for slot in part.slots.values()]
             if len(slots) > _MOST_SLOTS:
@@ -119,11 +122,14 @@ def built_in_families() -> Families:
     return Families(read_packaged(files(__package__) / "families"))
 
 
-def _own_slots(definition: Definition) -> Iterable[Slot]:
+def _own_slots(family: str, definition: Definition) -> Iterable[Slot]:
     counts = {patterns.BLOCK: "depth", **definition.get("counts", {})}
     for pattern, shape in definition.get("shapes", {}).items():
-        for [name] in patterns.expand(pattern):
-            patterns.check_writable(name)
+        with under("families", family, "shapes", pattern):
+            names = [name for [name] in patterns.expand(pattern)]
+            for name in names:
+                patterns.check_writable(name)
+        for name in names:
             counted = tuple((each, counts.get(each, each)) for each in patterns.letters(name))
             yield Slot(name, tuple(shape.split()), counted, definition.get("tied", {}).get(name))
 
