@@ -42,6 +42,10 @@ class Layout:
         return cls(before, after)
 
     @property
+    def factors(self) -> list[str]:
+        return _factors(self.before)
+
+    @property
     def keeps_shape(self) -> bool:
         """It only reorders within axes, so the shapes need none of its sizes."""
         return list(map(sorted, self.before)) == list(map(sorted, self.after))
@@ -59,7 +63,7 @@ class Layout:
     def apply(self, tensor: Tensor, known: Mapping[str, int]) -> Tensor:
         """`known` gives the sizes that settle how an axis of several factors splits."""
         sizes = self._measure(tensor, known)
-        factors = _factors(self.before)
+        factors = self.factors
         array = (
             tensor.array.reshape(tuple(sizes[name] for name in factors))
             .permute(tuple(factors.index(name) for name in _factors(self.after)))

@@ -84,6 +84,8 @@ def _parse(written: Written, rule: Document) -> Iterator[Rewrite]:
             yield Rewrite(written, name, (), is_joining=False, reason=rule["drop"])
         return
 
+    if stack and patterns.letters(f"{{{stack}}}") != [stack]:
+        raise Error('`stack` takes the letter of a number, as stack = "e" for {e}')
     left, right = [written.pattern], rule[action] if action == "fuse" else [rule[action]]
     if action == "split" and len(left := patterns.expand_first(written.pattern)) == 1:
         raise Error("`split` needs a list on the left, as {q,k,v}, with a word for each part")
@@ -93,6 +95,8 @@ def _parse(written: Written, rule: Document) -> Iterator[Rewrite]:
     shares, sizes = tuple(rule.get("shares", ())), rule.get("sizes", {})
     if shares and len(shares) != len(parts):
         raise Error(f"`shares` must have a number for each of the {len(parts)} parts")
+    if unused := sizes.keys() - set(layout.factors if layout else ()):
+        raise Error(f"`sizes` has {min(unused)!r}, which is not in its layout")
     if min([1, *shares, *sizes.values()]) < 1:
         raise Error("`shares` and `sizes` must be above zero")
     addend = addend_of(rule)
@@ -108,6 +112,10 @@ def _check_sides(whole: str, parts: Sequence[str], stack: str) -> None:
         patterns.check_writable(name)
         if "*" in name:
             raise Error("only `drop` takes a *; for a number, write {i}")
+        if patterns.runs_together(name):
+            raise Error(f"in {name!r} a number touches another digit, so it could not be read")
+    if len(set(parts)) < len(parts):
+        raise Error("its parts must have different names")
     for name in parts:
         odd = sorted(set(patterns.letters(whole)) ^ set(patterns.letters(name)))
         if stack and (odd != [stack] or stack in patterns.letters(whole)):
@@ -134,8 +142,7 @@ def _check_once(rewrites: Sequence[Rewrite]) -> None:
 
 
 def backwards(rewrites: Sequence[Rewrite]) -> list[Rewrite]:
-    """What was dropped cannot come back."""
-    return [replace(each, is_joining=not each.is_joining) for each in rewrites if each.parts]
+    return [replace(each, is_joining=not each.is_joining) for each in rewrites]
 
 
 def rewrite(
@@ -150,6 +157,8 @@ def rewrite(
     )
     found = [(tensor, matcher.find(tensor.name)) for tensor in tensors]
     ledger.warn(*_idle(rewrites, {match[0][0].written for _, match in found if match}, tensors))
+    if lost := listing(rule.whole for rule in rewrites if not rule.sources):
+        ledger.note(f"--reverse cannot bring back what the recipe drops: {lost}.")
     arriving = Counter(_group(match[0][0], match[1]) for _, match in found if match)
     groups: dict[tuple[Rewrite, str], list[_Part]] = defaultdict(list)
     for tensor, match in found:
@@ -230,7 +239,10 @@ def _laid_out(tensor: Tensor, layout: Layout | None, rule: Rewrite) -> Tensor:
 
 
 def _idle(rules: Sequence[Rewrite], used: Set[Written], tensors: Sequence[Tensor]) -> Iterator[str]:
-    idle = {rule.written: rule.sources[0] for rule in rules if rule.written not in used}
+    idle: dict[Written, str] = {}
+    for rule in rules:
+        if rule.sources and rule.written not in used:
+            idle.setdefault(rule.written, rule.sources[0])
     names = [tensor.name for tensor in tensors[:_MOST_COMPARED]]
     for written, pattern in islice(idle.items(), _MOST_WARNINGS):
         closest = nearest(patterns.spell(pattern, {}), names, cutoff=0)

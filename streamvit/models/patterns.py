@@ -52,6 +52,12 @@ def check_writable(pattern: str) -> None:
         raise Error("the name must have each of its numbers once, in every alias")
 
 
+def runs_together(pattern: str) -> bool:
+    """As "fc1{i}" or "{i}{e}", in whose names nothing shows where a number starts."""
+    marked = (_LETTER.sub("\0", each) for each in spellings(pattern))
+    return any(re.search(r"\0[0-9\0]|[0-9]\0", each) for each in marked)
+
+
 def expand(*patterns: str) -> list[tuple[str, ...]]:
     """The patterns once for each word of their lists."""
     if not any("," in pattern for pattern in patterns):

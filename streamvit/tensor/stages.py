@@ -80,6 +80,11 @@ def split(tensor: Tensor, names: Sequence[str], shares: Sequence[int] = ()) -> I
 
 def stack(name: str, layers: Sequence[Tensor]) -> Tensor:
     """Along a new first axis."""
+    if odd := next((each for each in layers if each.shape != layers[0].shape), None):
+        raise Error(
+            f"{layers[0].origin!r} and {odd.origin!r} cannot be stacked into {name!r}: their "
+            f"shapes are {list(layers[0].shape)} and {list(odd.shape)}. Check the names."
+        )
     return join(name, [replace(each, array=_with_first_axis(each.array)) for each in layers])
 
 
