@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 import streamvit
 from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes
 from streamvit.cli.commands import app
 from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
+from tests.support.recipes import mixture
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +65,9 @@ def checkpoints():
     torch.save({"model": to_torch(vit)}, "mae_finetuned_vit_base.pth")
     torch.save({"model": to_torch(mae_pretraining())}, "mae_pretrain_vit_base.pth")
     torch.save(to_torch(clip()), "ViT-B-16.pt")
+    save(mixture(), "trained.safetensors")
+    swin = transformers.SwinConfig(embed_dim=4, depths=[1] * 4, num_heads=[1] * 4)
+    transformers.SwinForImageClassification(swin).save_pretrained("swin-hf")
     Path("jax").mkdir()
     for name, patch in [("ViT-B_16", 16), ("jax/ViT-B_16", 16), ("ViT-H_14", 14)]:
         np.savez(f"{name}.npz", **filled(jax_vit_shapes(stack, image=4 * patch, patch=patch)))
