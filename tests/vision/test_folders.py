@@ -1,27 +1,22 @@
 """Folders that timm and open_clip load by local-dir:, and the settings that travel with them."""
 
-import json
 import random
 from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
-from pathlib import Path
 
-import numpy as np
 import open_clip
 import pytest
 import timm
 import torch
 import transformers
-from PIL import Image
-from safetensors.torch import save_file
 from timm.models.vision_transformer import checkpoint_filter_fn
 
 import streamvit
 from streamvit.dialects.catalogue import built_in
 from streamvit.dialects.configs import timm as timm_config
 from tests.support.checkpoints import refusal
-from tests.support.models import assert_close, download, frozen, images, randomised, saved
+from tests.support.models import assert_close, download, images, randomised, saved
 from tests.support.transformers import (
     config_in,
     edit_config,
@@ -31,33 +26,18 @@ from tests.support.transformers import (
     new_vit,
     result_of,
 )
-
-SMALL = {"img_size": 8, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 3}
-TEXT = torch.tensor([[1, 5, 29, 7], [1, 7, 29, 0]])
-# Twice as wide as high, since the libraries round the centre of an odd crop differently.
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 9, 3), "u1")).resize(
-    (600, 300), Image.Resampling.BICUBIC
+from tests.vision.folders import (
+    SMALL,
+    from_open_clip,
+    from_timm,
+    open_clips_pixels,
+    saved_by_open_clip,
+    timm_folder,
+    timms_pixels,
+    transformers_pixels,
 )
 
-
-def from_timm(folder="out"):
-    return frozen(timm.create_model(f"local-dir:{folder}", pretrained=True))
-
-
-def timm_folder(name="vit_tiny_patch16_224", folder="in", labels=None, **arguments):
-    model = randomised(timm.create_model(name, **{"num_classes": 5} | SMALL | arguments))
-    config = {"label_names": labels} if labels else {}
-    timm.models.save_for_hf(model, folder, config, safe_serialization=True)
-    return from_timm(folder)
-
-
-def timms_pixels(model):
-    return timm.data.create_transform(**timm.data.resolve_model_data_config(model))(PICTURE)[None]
-
-
-def transformers_pixels(folder):
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
-    return processor(PICTURE, return_tensors="pt").pixel_values
+TEXT = torch.tensor([[1, 5, 29, 7], [1, 7, 29, 0]])
 
 
 def open_clip_folder(folder="in", vision=None, text=None, **settings):
@@ -68,18 +48,8 @@ def open_clip_folder(folder="in", vision=None, text=None, **settings):
         "text_cfg": sizes | {"heads": 2, "context_length": 4, "vocab_size": 30} | (text or {}),
         **settings,
     }
-    Path(folder).mkdir()
-    save_file(
-        randomised(open_clip.CLIP(**config)).state_dict(), f"{folder}/open_clip_model.safetensors"
-    )
     pixels = {"mean": [0.2, 0.3, 0.4], "std": [0.5, 0.6, 0.7], "interpolation": "bilinear"}
-    whole = {"model_cfg": config, "preprocess_cfg": pixels}
-    Path(folder, "open_clip_config.json").write_text(json.dumps(whole))
-    return from_open_clip(folder)
-
-
-def from_open_clip(folder="out"):
-    return frozen(open_clip.create_model(f"local-dir:{folder}"))
+    return saved_by_open_clip(open_clip.CLIP(**config), config, pixels, folder)
 
 
 def embeddings(model):
@@ -290,13 +260,11 @@ def test_an_open_clip_folder_goes_to_transformers_and_back():
     model = open_clip_folder()
     streamvit.convert("in", "hf/", target="hf", strict=True)
     assert_close(result_of(loaded_as_it_says("hf")), embeddings(model))
-    _, _, prepare = open_clip.create_model_and_transforms("local-dir:in")
-    assert_close(transformers_pixels("hf"), prepare(PICTURE)[None], 0.05)
+    assert_close(transformers_pixels("hf"), open_clips_pixels("in"), 0.05)
 
     streamvit.convert("hf", "out/", target="open-clip", strict=True)
     assert_close(embeddings(from_open_clip()), embeddings(model))
-    _, _, again = open_clip.create_model_and_transforms("local-dir:out")
-    assert torch.equal(again(PICTURE), prepare(PICTURE))
+    assert torch.equal(open_clips_pixels("out"), open_clips_pixels("in"))
 
 
 def test_the_mean_of_an_open_clip_tower_goes_to_timm():

@@ -2,14 +2,18 @@
 
 from dataclasses import replace
 
+import open_clip
 import pytest
 import timm
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 import streamvit
 from tests.support.models import assert_close, download, frozen, images, loaded, pretrained
+from tests.support.transformers import loaded_as_it_says
 from tests.vision.consumers import CLASS_TOKEN, NEW, Shape, logits, new_mmpretrain, new_timm
+from tests.vision.folders import PICTURE, from_timm, timms_pixels, transformers_pixels
 
 pytestmark = pytest.mark.network
 
@@ -97,3 +101,42 @@ def test_dinov2_small():
 
     with pytest.raises(streamvit.Error, match=r"no place for .*layer_scale1"):
         streamvit.stream(folder, target="torchvision")
+
+
+def with_its_tokenizer(name):
+    patterns = ["*.json", "*.model", "merges.txt", "model.safetensors"]
+    return snapshot_download(name, allow_patterns=patterns)
+
+
+def test_siglip_base_as_a_folder_of_timm_and_of_open_clip():
+    folder = with_its_tokenizer("google/siglip-base-patch16-224")
+    texts = ["A photo of 2 cats!", "blurred, coloured squares"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(texts, padding="max_length", return_tensors="pt").input_ids
+    expected = loaded_as_it_says(folder)(ids, transformers_pixels(folder))
+    picture = expected.vision_model_output.pooler_output
+
+    streamvit.convert(folder, "timm/", target="timm", strict=True)
+    tower = from_timm("timm")
+    assert_close(tower(timms_pixels(tower)), picture, TOLERANCE)
+
+    streamvit.convert(folder, "both/", target="open-clip", strict=True)
+    model, _, prepare = open_clip.create_model_and_transforms("local-dir:both")
+    pixels, words = prepare(PICTURE)[None], open_clip.get_tokenizer("local-dir:both")(texts)
+    assert torch.equal(words, ids)
+    assert_close(frozen(model).encode_image(pixels), picture, TOLERANCE)
+    assert_close(model.encode_text(words), expected.text_model_output.pooler_output, TOLERANCE)
+    assert_close(model.get_logits(pixels, words)[0], expected.logits_per_image, TOLERANCE)
+
+
+def test_smolvlms_language_model_alone():
+    folder = with_its_tokenizer("HuggingFaceTB/SmolVLM-256M-Instruct")
+    streamvit.convert(folder, "out/", part="language", strict=True)
+    ids, same = (
+        transformers.AutoTokenizer.from_pretrained(each)("The capital of France is").input_ids
+        for each in (folder, "out")
+    )
+    assert ids == same
+    whole = pretrained(transformers.AutoModelForImageTextToText, folder, dtype=torch.float32)
+    alone = pretrained(transformers.AutoModelForCausalLM, "out", dtype=torch.float32)
+    assert_close(alone(torch.tensor([ids])).logits, whole(torch.tensor([ids])).logits)

@@ -14,6 +14,7 @@ from streamvit.models.positions import Pair
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"  # transformers 5 has the other's content in here.
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
 OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
 
@@ -21,7 +22,14 @@ _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By
 _SQUASHING = {"image_mean": 0.5, "image_std": 0.5, "resample": 2, "do_center_crop": False}
 _CROPPING = {"image_mean": OPENAI_MEAN, "image_std": OPENAI_STD, "resample": 3}
 _CROPPING_TYPES = ("CLIP", "Bit", "Llava")
-_KNOWN_TYPES = ("CLIP", "Bit", "LlavaImage", "ViT", "DeiT", "Beit", "SiglipImage", "None")
+_OWN_DEFAULTS: dict[str, Config] = {
+    "DeiT": {"size": 256, "resample": 3, "do_center_crop": True},
+    "DINOv3ViT": {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD},
+    "LlavaOnevision": {"size": {"height": 384, "width": 384}, "do_center_crop": False},
+    "SiglipImage": {"resample": 3},
+}
+_KNOWN_TYPES = ("CLIP", "Bit", "LlavaImage", "ViT", "Beit", "DeiT", "DINOv3", "SiglipImage", "None")
+_PATCHES = "max_num_patches"  # SigLIP 2's NaFlex has this in place of a size.
 _OTHER_STEPS = ("do_pad", "crop_pct")
 _TILE = "max_image_size"  # SmolVLM's. Its `size` is that of the picture, before it is cut up.
 _TOKEN_COUNTS = ("image_seq_len", "num_image_tokens")  # Of a tile, in a processor's own file.
@@ -74,6 +82,7 @@ def read(processor: Config) -> Preprocessing:
     is_cropping = kind.startswith(_CROPPING_TYPES)
     defaults: dict[str, Any] = {"size": 224, "crop_size": 224, "do_center_crop": True}
     defaults |= _CROPPING if is_cropping else _SQUASHING
+    defaults |= next((each for name, each in _OWN_DEFAULTS.items() if kind.startswith(name)), {})
     fields = defaults | {key: each for key, each in processor.items() if each is not None}
 
     mean, std = (numbers(fields, key, defaults[key]) for key in ("image_mean", "image_std"))
@@ -102,7 +111,8 @@ def read(processor: Config) -> Preprocessing:
         "its mean and deviation, and resizes plainly."
         for each in others
     ]
-    return Preprocessing(mean, std, interpolation, fit, crop, kept, True, warnings)
+    stated = None if _PATCHES in processor else kept
+    return Preprocessing(mean, std, interpolation, fit, crop, stated, True, warnings)
 
 
 def for_transformers(model: Model, ledger: Ledger) -> Config | None:
@@ -149,6 +159,8 @@ def resized(processors: Configs, old: Pair, new: Pair, old_grid: Pair, new_grid:
     """Those of these files that must change, for a model that takes pictures of another size."""
 
     def edited(processor: Config) -> Config:
+        if _PATCHES in processor:
+            return {**processor, _PATCHES: prod(new_grid)}
         if _TILE in processor:
             whole = get(section(processor, "size"), "longest_edge", int) or 4 * old[0]
             edges = {"size": whole * new[0] // old[0], _TILE: new[0]}

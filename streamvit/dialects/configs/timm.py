@@ -1,6 +1,8 @@
 """timm's config.json: the name of an architecture, and `model_args` that change what it implies."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from streamvit.dialects.configs import (
@@ -15,7 +17,13 @@ from streamvit.dialects.configs import (
     section,
     without,
 )
-from streamvit.dialects.configs.preprocessing import Preprocessing, numbers, sides
+from streamvit.dialects.configs.preprocessing import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Preprocessing,
+    numbers,
+    sides,
+)
 from streamvit.dialects.table import Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
@@ -67,19 +75,27 @@ _OTHER_CLASSES = re.compile(
     r"_(rope|pe|s?relpos|mci|r\d*|resnet\w+?|dinov3|eupe|lingbot|sapiens2)(_|$)"
 )
 _DINOV3 = "_dinov3"
+_DISTILLED = "_distilled_"
 _CLIP = "_clip_"  # These and DINOv3 have an epsilon of 1e-5, which no argument in JSON can set.
 _EPSILON = "layer_norm_eps"  # Our own field, which timm passes over.
 _OWN_LAYERS = ("block_fn", "attn_layer", "mlp_layer", "embed_layer", "embed_norm_layer")
-_OWN_ROTATIONS = ("rope_type", "rope_rotate_half", "rope_grid_offset", "rope_grid_indexing")
+# As in DINOv3. No other library has a setting for these.
+_ROTATION = {
+    "use_rot_pos_emb": True,
+    "rope_type": "dinov3",
+    "rope_rotate_half": True,
+    "rope_grid_offset": 0,
+    "rope_grid_indexing": "ij",
+    "use_post_norm": False,
+}
 _UNDERSTOOD = re.compile(
     r"(img|patch)_size|in_chans|num_(classes|heads)|embed_dim|depth|mlp_ratio|global_pool"
     r"|(qkv|proj)_bias|(qk|pre|final|fc)_norm|init_values|class_token|pos_embed|no_embed_class"
     r"|reg_tokens|pool_include_prefix|(act|norm)_layer|dynamic_img_(size|pad)|\w*drop\w*|\w+_init"
-    r"|num_reg_tokens|swiglu_(mlp|align_to)|rope_temperature"
+    r"|num_reg_tokens|swiglu_(mlp|align_to)|rope_(temperature|\w+_coords)|use_fc_norm"
 )
 _FITS = {"center": "shortest", "squash": "squash", "border": "longest"}
 _POOLINGS = {"": "none"}
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def recognise(config: Config) -> bool:
@@ -89,9 +105,13 @@ def recognise(config: Config) -> bool:
 
 
 def read(config: Config, table: Table) -> Stated | None:
-    return (
-        read_tower(config, "rope_theta" in table.facts) if table.family.kind == "vision" else None
-    )
+    if table.family.kind != "vision":
+        return None
+    stated = read_tower(config, "rope_theta" in table.facts)
+    is_distilled = _DISTILLED in config["architecture"]
+    if not stated.defaults or is_distilled == ("distillation_token" in table.family.slots):
+        return stated
+    return replace(stated, others={config["architecture"]: table.family.name})
 
 
 def read_tower(config: Config, is_rotary: bool = False) -> Stated:
@@ -114,6 +134,7 @@ def read_tower(config: Config, is_rotary: bool = False) -> Stated:
     arguments |= known(given)
 
     activation = "silu" if arguments.get("swiglu_mlp") else get(arguments, "act_layer", str)
+    base = get(arguments, "rope_temperature", int, float)
     size = sides(given.get("img_size") or (get(pixels, "input_size", list) or [])[1:])
     facts = {
         CARRIED: config,
@@ -124,7 +145,7 @@ def read_tower(config: Config, is_rotary: bool = False) -> Stated:
         "image_size": size and square_or_pair(*size),
         "activation": "silu" if activation == "swish" else activation,
         "epsilon": get(config, _EPSILON, float) or (_built_epsilon(name, given) if sizes else None),
-        "rope_theta": get(arguments, "rope_temperature", int, float),
+        "rope_theta": base and float(base),  # transformers refuses a whole number.
         "pooling": _pooling(arguments),
         "timm_options": ", ".join(_options(arguments)) or None,
         "labels": _labels(config) or _labels(pixels),
@@ -133,7 +154,7 @@ def read_tower(config: Config, is_rotary: bool = False) -> Stated:
     unknown = [
         f"the argument {key!r}"
         for key in given
-        if key not in (*_OWN_LAYERS, *_OWN_ROTATIONS) and not _UNDERSTOOD.fullmatch(key)
+        if key not in (*_OWN_LAYERS, *_ROTATION) and not _UNDERSTOOD.fullmatch(key)
     ]
     if sizes is None:
         return Stated(known(facts), unknown=[f"the architecture {name!r}", *unknown])
@@ -160,7 +181,8 @@ def _pooling(arguments: Config) -> str | None:
 
 def _options(arguments: Config) -> list[str]:
     """Those that no other library has."""
-    keys = [key for key in (*_OWN_LAYERS, *_OWN_ROTATIONS) if key in arguments]
+    keys = [key for key in _OWN_LAYERS if key in arguments]
+    keys += [key for key, usual in _ROTATION.items() if arguments.get(key, usual) != usual]
     if arguments.get("act_layer", "gelu") not in (*SHARED_ACTIVATIONS, "swish"):
         keys.append("act_layer")
     if not re.fullmatch(r"(?i)layer_?norm(fp32)?", str(arguments.get("norm_layer", "layernorm"))):
@@ -184,8 +206,8 @@ def _preprocessing(pixels: Config) -> Preprocessing | None:
     if not pixels.keys() & {"mean", "std", "crop_pct", "interpolation"}:
         return None
     return Preprocessing(
-        numbers(pixels, "mean", _MEAN),
-        numbers(pixels, "std", _STD),
+        numbers(pixels, "mean", IMAGENET_MEAN),
+        numbers(pixels, "std", IMAGENET_STD),
         get(pixels, "interpolation", str) or "bicubic",
         _FITS.get(get(pixels, "crop_mode", str), "shortest"),
         max(get(pixels, "crop_pct", int, float) or 0.875, 0.01),
@@ -197,10 +219,16 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     carried: Config = model.facts.get(CARRIED, {})
     if carried and _sizes_of(carried["architecture"]) is None:
         return {"config.json": _of_another_class(carried, model, before, ledger)}
+    steps: Preprocessing | None = model.facts.get("preprocessing")
+    if steps and steps.size and "positions" not in model.headers:  # It takes any size.
+        model = model.knowing({"image_size": square_or_pair(*steps.size)})
     check_gaps(model, ["heads", "image_size"])
     epsilon = model.facts.get("epsilon", table.facts["epsilon"])
     arguments = dict(section(carried, "model_args")) | arguments_for(model)
-    name = carried.get("architecture", _architecture_for(model, epsilon))
+    name = _architecture_for(model, epsilon)
+    if carried and (_DISTILLED in name) == (_DISTILLED in carried["architecture"]):
+        name = carried["architecture"]
+    ledger.warn(*_unstated(model, arguments) if not carried else ())
     if "block.0.gate.weight" in model.headers:
         arguments.pop("act_layer", None)
 
@@ -222,12 +250,24 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     return {"config.json": config}
 
 
+def _unstated(model: Model, arguments: Config) -> Iterator[str]:
+    """What a new config leaves out, or guesses."""
+    for option in filter(None, model.facts.get("timm_options", "").split(", ")):
+        if option.partition("=")[0] not in arguments:
+            yield f"The source has {option}, and this folder's config has not. Add it by hand."
+    if "positions" not in model.headers and arguments["global_pool"] == "avg":
+        yield (
+            "The source does not state its pooling, and timm's DINOv3 averages the patches. If it "
+            "took the class token, pass global_pool='token' to create_model."
+        )
+
+
 def _architecture_for(model: Model, epsilon: float) -> str:
     """One that has what no argument in JSON can set."""
     if "positions" not in model.headers:
         return f"vit_base_patch16{_DINOV3}"
     if "distillation_token" in model.headers:
-        return "deit_base_distilled_patch16_224"
+        return f"deit_base{_DISTILLED}patch16_224"
     if "block.0.gate.weight" in model.headers:
         return "vit_giant_patch14_dinov2"  # It has SwiGLU.
     return f"vit_base_patch16{_CLIP if epsilon == 1e-5 else '_'}224"
@@ -292,7 +332,8 @@ def _pixels(model: Model, carried: Config, ledger: Ledger) -> dict[str, Any]:
         own = own if model.labels else without(own, "label_names", "label_descriptions")
         return without(own, "test_input_size", "pool_size", "global_pool") | shape
     # timm finds these layers by name, to load the model for other classes or channels.
-    shape |= {"first_conv": "patch_embed.proj", "classifier": "head"}
+    heads = ["head", "head_dist"] if "distillation_token" in model.headers else "head"
+    shape |= {"first_conv": "patch_embed.proj", "classifier": heads}
     steps: Preprocessing | None = model.facts.get("preprocessing")
     if steps is None:
         ledger.warn(
