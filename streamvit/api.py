@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from inspect import Parameter, signature
 from typing import Any, Self, TypeVar
 
-from streamvit.checkpoint.source import open_source
+from streamvit.checkpoint.source import check_values, open_source
+from streamvit.errors import UsageError
 from streamvit.jobs import convert as conversion
 from streamvit.jobs.describe import advise
 from streamvit.jobs.load import LoadReport, load
@@ -116,4 +117,11 @@ def convert(source: Given, output: str | os.PathLike[str], **keywords: Any) -> R
 
     The keywords are the options of `streamvit run`.
     """
+    if isinstance(source, Mapping):
+        check_values(source)
+    elif not isinstance(source, os.PathLike | Iterable):
+        raise UsageError(
+            f"The source is of the type {type(source).__name__}. Give a path, or a mapping from "
+            "names to tensors, such as a module's state_dict()."
+        )
     return conversion.convert(source, output, parse_options(keywords))

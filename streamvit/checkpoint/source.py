@@ -10,7 +10,7 @@ from typing import Any
 from streamvit.checkpoint import diagnosis, folders, ranks
 from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
-from streamvit.errors import DamagedError, explaining, listing
+from streamvit.errors import DamagedError, UsageError, explaining, listing
 from streamvit.formats import Entry, FolderFormat, Format, Keys
 from streamvit.formats.common import headers
 from streamvit.formats.registry import folder_format
@@ -142,6 +142,20 @@ def _as_indexed(
             f"The index does not list {unlisted}. They are read, as their shards hold them."
         )
     return entries
+
+
+def check_values(mapping: Mapping[str, Any]) -> None:
+    """Refuse what was meant for a weight, and would be passed over as a trainer's `epoch` is."""
+    for name, value in mapping.items():
+        if isinstance(value, Tensor | Mapping) or computed.is_array(value):
+            continue
+        # A torch module may put any object in its state dict under this name.
+        is_named_so = "." in str(name) and not str(name).endswith("._extra_state")
+        if is_named_so or hasattr(value, "shape"):
+            raise UsageError(
+                f"{name!r} is of the type {type(value).__name__}, and not a NumPy array, a torch "
+                "tensor or a streamvit.Tensor. Make it one with numpy.asarray, or leave it out."
+            )
 
 
 def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:

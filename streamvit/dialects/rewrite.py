@@ -159,6 +159,8 @@ def rewrite(
     ledger.warn(*_idle(rewrites, {match[0][0].written for _, match in found if match}, tensors))
     if lost := listing(rule.whole for rule in rewrites if not rule.sources):
         ledger.note(f"--reverse cannot bring back what the recipe drops: {lost}.")
+    if all(match and not match[0][0].parts for _, match in found):
+        raise UsageError("The recipe drops every tensor. Check its `drop` rules.")
     arriving = Counter(_group(match[0][0], match[1]) for _, match in found if match)
     groups: dict[tuple[Rewrite, str], list[_Part]] = defaultdict(list)
     for tensor, match in found:

@@ -1,6 +1,7 @@
 """The stage from canonical tensors to a dialect's, with the constants that its consumer needs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _FLASH_HEAD_WIDTHS = (8, 16, 32, 64, 128)
 def write(
     tensors: Iterable[Tensor], model: Model, table: Table, dtype: DType | None
 ) -> Iterator[Tensor]:
-    """The table must have a place for every tensor. `dtype` is for the constants."""
+    """The table must have a place for every tensor. `dtype` is the output's."""
     writers = table.writers(model)
     rules: dict[str, Rule] = {}
 
@@ -41,6 +42,11 @@ def write(
 
     for name, parts in stages.gather(members()):
         rule = rules[name]
+        # A cast lets the parts differ in dtype, but it would round what is yet to be added to.
+        if rule.addend and len({part.dtype for part in parts}) == 1:
+            parts = [replace(each, array=computed.unrounded(each.array, dtype)) for each in parts]
+        else:
+            parts = list(stages.cast(parts, dtype))
         joined = stages.join_each(name, parts, len(rule.slots))
         layers = [_rearrange(each, rule, model, table) for each in joined]
         yield stages.stack(name, layers) if rule.stack else layers[0]

@@ -62,8 +62,6 @@ def chain(
             tensors = positions.widen(tensors, before, after, options.output_dtype)
             tensors = positions.resize(tensors, before, after, method)
             tensors = positions.move_prefix_rows(tensors, before, after)
-            # Casting before fusing lets the members of a group differ in dtype.
-            tensors = stages.cast(tensors, options.output_dtype)
             tensors = write(tensors, after, fit.table, options.output_dtype)
             tensors = add_aside(tensors, aside, fit.source, options.unmapped == "keep", ledger)
             tensors = stages.distinct(tensors)

@@ -62,10 +62,11 @@ class Family:
         """The prefix of what takes the pictures."""
         return next((at for at, each in self.members.items() if each.kind == "vision"), None)
 
-    @property
-    def lineup(self) -> dict[str, str]:
-        """Two families are the same where this is."""
-        return {prefix: member.name for prefix, member in self.members.items()}
+    @cached_property
+    def lineup(self) -> dict[str, tuple[str, frozenset[Slot]]]:
+        """Two families are the same where this is. A recipe's may have a built-in one's name."""
+        members = self.members.items()
+        return {prefix: (each.name, frozenset(each.slots.values())) for prefix, each in members}
 
     def has(self, kind: str) -> bool:
         return any(member.kind == kind for member in self.members.values())

@@ -106,6 +106,26 @@ def test_the_manuals_family_adds_and_stacks_both_ways():
     assert_same(read(served(), set="names=training", **options), mixture())
 
 
+def test_a_dialect_adds_before_it_rounds():
+    norm = np.array([1.001, 1.002, 0.999, 1.003], "float32")
+    source = mixture() | {"layers.0.norm.weight": norm}
+    written = read(source, recipe=example("moe.toml"), target="moe", dtype="bfloat16")
+    np.testing.assert_array_equal(written["blk.0.norm_offset"], (norm - 1).astype("bfloat16"))
+
+
+def test_a_family_is_not_taken_for_the_built_in_one_of_its_name():
+    text = """
+        [families.vit.shapes]
+        "norm.{weight,bias}" = "length"
+        [models.vit.tensors]
+        "{g,b}" = "norm.{weight,bias}"
+    """
+    own, name = filled({"g": (2,), "b": (2,)}), recipe(text)
+    assert_same(read(own, recipe=name, target="mine"), own)
+    assert "has no vit" in refusal(own, recipe=name, target="timm")
+    assert "has no vit" in refusal(timm_vit(), recipe=name, target="mine")
+
+
 def test_a_family_with_names_that_are_only_read():
     text = EXAMPLES["moe.toml"].partition("[models.moe]")[0]
     text += """

@@ -252,6 +252,7 @@ def test_a_rule_that_does_not_fit_names_its_line(rule, shapes, cause):
 def test_other_refusals():
     assert "both become 'q.0'" in refusal(QKV, recipe=recipe('"q.0" = "k.0"'))
     assert "int64" in refusal({"a": np.arange(2)}, recipe=recipe('a = { is = "a", add = 1 }'))
+    assert "drops every tensor" in refusal(QKV, recipe=recipe('"*" = { drop = "no use" }'))
     assert "--reverse needs --recipe" in refusal(QKV, reverse=True)
     Path("dialect.toml").write_text('extends = "timm"')
     assert "this recipe has none" in refusal(QKV, recipe="dialect.toml", reverse=True)
