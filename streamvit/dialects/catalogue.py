@@ -9,7 +9,7 @@ from streamvit.dialects.parse import Library, Variants
 from streamvit.dialects.syntax import Document
 from streamvit.dialects.table import Table
 from streamvit.io.documents import read_packaged
-from streamvit.models.family import built_in_families
+from streamvit.models.family import Family, built_in_families
 from streamvit.tensor.dtypes import BY_NAME, DType
 
 
@@ -27,6 +27,10 @@ class Dialect:
     @property
     def is_target(self) -> bool:
         return any(table.is_target for table in self.tables)
+
+    def advice_for(self, family: Family) -> str:
+        """To end a refusal with."""
+        return f" {self.instead}" if self.instead and family.has("language") else ""
 
     def edited(self, edit: Callable[[Table], Table]) -> "Dialect":
         return replace(

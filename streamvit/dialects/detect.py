@@ -95,24 +95,23 @@ def _choose(
     tensors: Sequence[Tensor], candidates: Sequence[Table], prefix: str, hints: Hints
 ) -> Detected:
     """Where names fit several tables, shapes decide."""
-    trials, refusals = [], []
+    first, ours, refusals = None, {}, []
     for table in candidates:
         try:
-            trials.append(_try(tensors, table, prefix, hints))
+            other, theirs = _try(tensors, table, prefix, hints)
         except Error as error:
             refusals.append(error)
-    if not trials:
-        raise refusals[0]
-    first, ours = trials[0]
-    for other, theirs in trials:
-        if other.table.dialect != first.table.dialect and (other.ties, theirs) != (
-            first.ties,
-            ours,
-        ):
+            continue
+        if first is None:
+            first, ours = other, theirs
+        elif table.dialect != first.table.dialect and (other.ties, theirs) != (first.ties, ours):
             raise UsageError(
-                f"These names fit both {first.table.dialect} and {other.table.dialect}, which "
+                f"These names fit both {first.table.dialect} and {table.dialect}, which "
                 "read them differently. Say which it is with --source."
             )
+        del other, theirs  # Each holds a record for every tensor.
+    if first is None:
+        raise refusals[0]
     return first
 
 

@@ -65,21 +65,22 @@ def fit_target(
 ) -> Fit:
     """The table that loses the least. With `whole`, only one that the model fills."""
     family, model = source.model.family, source.model.knowing_everywhere(given)
-    trials = [
-        _best_trial(source, model, prefix, table, catalogue)
+    choices = [
+        (prefix, table)
         for table in dialect.tables
         for prefix, member in family.members.items()
         if _is_for(table, member) and prefix not in model.absent
         if prefix or not (whole and model.absent)
     ]
-    instead = f" {dialect.instead}" if dialect.instead and family.has("language") else ""
-    if not trials:
+    instead = dialect.advice_for(family)
+    if not choices:
         left = [part for prefix, part in family.parts.items() if prefix not in model.absent]
         wanted = left[0] if len(left) == 1 and left[0].kind else family
         raise Error(
             f"The source is a {source.table}, and the {dialect.name} dialect has no {wanted}. "
             f"The targets that have one are: {_able(wanted, catalogue)}.{instead}"
         )
+    trials = (_best_trial(source, model, *choice, catalogue) for choice in choices)
     best, objections = min(trials, key=_cost)
     if objections:
         raise Error(f"The source is a {_named(model)}. {objections[0]}{instead}")

@@ -31,6 +31,7 @@ from streamvit.models.model import Model
 _ALWAYS = frozenset({"licence"})
 _ALL = _ALWAYS | {"tokenizer", "generation", "images", "whole", "code"}
 _ADAPTER = "adapter_config.json"
+_VIDEO = "video_preprocessor_config.json"
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ def describe(
         if fit.source.unknown and is_carried:
             fit = replace(fit, model=replace(fit.model, guesses={}))  # Its own config goes along.
         advise(fit, options, ledger, configured=bool(description.configs))
+    if options.image_size and "whole" in description.roles and _VIDEO in source.side_files.entries:
+        ledger.warn(f"{_VIDEO} is copied as it is. For videos, set the new size in it.")
     return _following_options(description, documents, fit, options)
 
 

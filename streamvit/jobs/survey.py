@@ -139,7 +139,7 @@ def _fit(found: Detected, documents: Documents, options: Options, ledger: Ledger
     fit = fit_target(found, options.target, given, options.catalogue, whole=bool(options.part))
     for objection in settings.objections(fit.model, fit.table):
         if options.target.name in built_in():
-            raise Error(objection)
+            raise Error(objection + options.target.advice_for(fit.model.family))
         ledger.warn(objection)  # A recipe's consumer may have settings that it does not list.
     if wrappers := wrappers_of(found):
         ledger.note(f"Took {wrappers} off the source's names.")

@@ -31,7 +31,6 @@ from tests.support.models import assert_close, randomised
 from tests.support.quantised import quantised_llava
 from tests.support.transformers import (
     LANGUAGE,
-    TEXT,
     VISION,
     WORDS,
     config_in,
@@ -39,7 +38,6 @@ from tests.support.transformers import (
     loaded_as_it_says,
     new_language_model,
     new_llava,
-    new_qwen_vl,
     new_vit,
     result_of,
 )
@@ -59,21 +57,19 @@ def new(name, **settings):
 
 
 OTHER_MODELS = {
-    "gemma3": lambda: new(
-        "Gemma3ForConditionalGeneration",
+    "paligemma": lambda: new(
+        "PaliGemmaForConditionalGeneration",
         text_config=LANGUAGE | {"head_dim": 8},
-        vision_config=VISION,
-        mm_tokens_per_image=4,
+        vision_config=dict(VISION),
+        projection_dim=LANGUAGE["hidden_size"],
     ),
-    "smolvlm": lambda: new(
-        "SmolVLMForConditionalGeneration",
-        text_config=LANGUAGE,
-        vision_config=VISION,
-        pad_token_id=0,
+    "idefics2": lambda: new(
+        "Idefics2ForConditionalGeneration",
+        text_config=dict(LANGUAGE),
+        vision_config=dict(VISION),
+        perceiver_config={"resampler_depth": 1, "resampler_head_dim": 4},
     ),
-    "qwen2_5_vl": new_qwen_vl,
-    "mixtral": lambda: new_language_model("mixtral", num_local_experts=2),
-    "siglip": lambda: new("SiglipModel", text_config=TEXT, vision_config=VISION),
+    "olmoe": lambda: new_language_model("olmoe", num_experts=2, num_experts_per_tok=1),
 }
 
 
@@ -97,7 +93,7 @@ def test_another_model_is_called_by_its_own_name_and_divided_by_its_numbers(kind
 
 
 def test_the_language_model_beside_a_tower_that_has_no_rules():
-    model = OTHER_MODELS["smolvlm"]()
+    model = OTHER_MODELS["idefics2"]()
     streamvit.convert(folder_of(model), "out/", part="language", strict=True)
     assert_close(result_of(loaded_as_it_says()), model(WORDS).logits)
 
@@ -141,7 +137,7 @@ def sources():
     save(timm_vit(), "vit.safetensors")
     save(timm_vit(stray=(2,)), "stray.safetensors")
     save(timm_vit(pos_embed=(1, 13, 12)), "oblong.safetensors")
-    save(timm_vit(dist_token=(1, 1, 12)), "deit.safetensors")
+    save(timm_vit(patch_embed__backbone__stem__weight=(4,)), "hybrid.safetensors")
     save(without(timm_vit(pos_embed=(1, 16, 12)), "cls_token"), "plain.safetensors")
     save(read(jax_vit(), target="big-vision"), "jax.safetensors")
     save(clip(), "clip.safetensors")
@@ -299,8 +295,8 @@ REMEDIES = [
         r"--image-size \1",
     ),
     ("other.safetensors out.pth --image-size 8", "leave --image-size out", "--image-size 8", ""),
-    ("deit.safetensors out.pth --image-size 8", "Leave --image-size out", "--image-size 8", ""),
-    ("deit.safetensors out.pth --target timm", "Leave --target out", "--target timm", ""),
+    ("hybrid.safetensors out.pth --image-size 8", "Leave --image-size out", "--image-size 8", ""),
+    ("hybrid.safetensors out.pth --target timm", "Leave --target out", "--target timm", ""),
     ("other.safetensors out.pth --target timm", "leave --target out", "--target timm", ""),
     ("vit.safetensors out.pth --frames 2", "add (--target timesformer)", "", r"\1"),
     ("stray.safetensors out.pth --target timm", "rules with --recipe", "", "--recipe rules.toml"),

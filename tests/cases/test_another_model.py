@@ -18,10 +18,12 @@ from safetensors.numpy import load_file
 import streamvit
 from tests.support import processes
 from tests.support.checkpoints import in_layout, read, refusal, save, timm_vit
+from tests.support.families import build
 from tests.support.frameworks import from_torch
 from tests.support.models import assert_close, images, pretrained, saved
 from tests.support.transformers import (
     IMAGE_TOKEN,
+    LANGUAGE,
     WORDS,
     config_in,
     edit_config,
@@ -147,8 +149,11 @@ def test_the_language_model_of_a_qwens_training_file():
     assert_close(result_of(loaded_as_it_says()), model(WORDS).logits)
 
 
-def test_a_qwen_whose_tower_is_kept_without_rules_keeps_its_whole_config():
-    model = new_qwen_vl()
+def test_a_model_whose_tower_is_kept_without_rules_keeps_its_whole_config():
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": LANGUAGE["hidden_size"], "num_heads": 2}
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2]}
+    text = LANGUAGE | {"rope_parameters": rope}
+    model = build("Qwen2VLForConditionalGeneration", text_config=text, vision_config=vision)
     streamvit.convert(folder_of(model), "out/", target="hf", unmapped="keep", strict=True)
     assert_close(loaded_as_it_says()(WORDS).logits, model(WORDS).logits)
 
@@ -388,11 +393,11 @@ def test_a_config_of_another_kind_of_model_is_refused(target):
 
 
 def test_a_part_with_tensors_that_have_no_rule_is_refused_or_warned_of():
-    source = folder_of(new_llava(language_config("qwen3", head_dim=8)))
+    source = folder_of(new_llava(language_config("bitnet")))
     message = refusal(source, "out/", part="language")
-    assert ("'qwen3'" in message, "--unmapped" in message) == (True, False)
+    assert ("'bitnet'" in message, "--unmapped" in message) == (True, False)
     report = streamvit.convert(source, "out/", part="language", unmapped="keep")
-    assert ("may pass over" in report.warnings[0], config_in()["model_type"]) == (True, "qwen3")
+    assert ("may pass over" in report.warnings[0], config_in()["model_type"]) == (True, "bitnet")
 
 
 def test_a_wrong_config_of_the_source_is_carried_only_with_a_warning():

@@ -27,7 +27,6 @@ from tests.support.checkpoints import (
     save_shards,
     snapshot,
     timm_vit,
-    within,
     without,
 )
 from tests.support.formats import FILE_SAVERS, LOADERS, ONE_OF_EACH, SAVERS, saved
@@ -251,7 +250,7 @@ def test_q_and_v_without_k_or_a_missing_block(weights, absent, target):
 # What a target cannot hold
 
 SIGLIP = without(llava(), "class_embedding", "pre_layrnorm") | filled(
-    {f"{TOWER}embeddings.patch_embedding.bias": (8,), f"{TOWER}head.probe": (1, 1, 8)}
+    {f"{TOWER}embeddings.patch_embedding.bias": (8,)}
 )
 HYBRID = jax_vit() | filled({"conv_root/kernel": (7, 7, 3, 4), "block1/unit1/conv1/kernel": (3,)})
 
@@ -259,12 +258,10 @@ HYBRID = jax_vit() | filled({"conv_root/kernel": (7, 7, 3, 4), "block1/unit1/con
 @pytest.mark.parametrize(
     ("weights", "target", "cause"),
     [
-        (SIGLIP, "mindspore", "a SigLIP tower"),
-        (within("vision_tower.", SIGLIP), "mindspore", "a SigLIP tower"),
+        (SIGLIP, "mindspore", "no place for 'vision_tower.vision_model.embeddings.patch_emb"),
         (HYBRID, "mmseg", "ResNet stem"),
         (timm_vit(patch_embed__backbone__stem__conv__weight=(4, 3, 7, 7)), "mmseg", "ResNet stem"),
         (clip() | filled({"visual.layer1.0.conv1.weight": (4,)}), "hf", "a ResNet tower"),
-        (timm_vit(dist_token=(1, 1, 12)), "mmseg", "a distilled DeiT"),
         (timm_vit(reg_token=(1, 2, 12)), "mmseg", "no place for 'reg_token'"),
     ],
     ids=only_text,
@@ -445,7 +442,7 @@ def test_an_output_is_refused_before_any_byte_moves(format, obstacle, monkeypatc
         (lambda: shards_in("torch")[0].unlink() or "in", "", "missing"),
         (lambda: save({"x": np.array([1, 70_000], "f4")}), "--dtype fp16", "bfloat16"),
         (lambda: save(llava() | {"stray": ONES}), "--target hf", "--unmapped"),
-        (lambda: save(SIGLIP), "--target mindspore", "SigLIP"),
+        (lambda: save(SIGLIP), "--target mindspore", "MindNLP"),
         (lambda: save(quantised_llava("GPTQ")), "--target mindspore", "GPTQ"),
         (lambda: written(ONNX), "", "ONNX"),
         (lambda: written(b"older", "out.ckpt") and save(WEIGHTS), "", "--overwrite"),

@@ -300,3 +300,15 @@ def test_what_was_converted_without_image_newline_still_is():
         report = streamvit.convert(folder, "o.ckpt", target="mindspore", overwrite=True, **options)
         assert list(report.dropped) == ["image_newline"]
         assert "is a llava_next, and the tensors make a llava" in " ".join(report.warnings)
+
+
+def test_onevisions_processor_follows_the_image_size():
+    folder = folder_of(new("llava_onevision"))
+    pixels = {"image_processor_type": "LlavaOnevisionImageProcessor"}
+    pixels["size"] = {"height": 8, "width": 8}
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        Path(folder, name).write_text(json.dumps(pixels))
+    [warning] = streamvit.convert(folder, "out/", image_size=16).warnings
+    assert "For videos" in warning
+    larger = pixels | {"size": {"height": 16, "width": 16}}
+    assert config_in("out", "preprocessor_config.json") == larger

@@ -47,7 +47,7 @@ def test_an_untied_head_is_not_invented():
             llava() | filled({f"{PROJECTOR}.weight": (7, 16), f"{PROJECTOR}.bias": (7,)}),
             "language.width is 16",
         ),
-        (llava() | {"image_newline": ONES}, "LLaVA-NeXT"),
+        (llava() | filled({"image_newline": (16,)}), "llava_next"),
         (llava() | {f"{TOWER}post_layernorm.bias": ONES[:7]}, "post_layernorm.bias"),
         (llava() | {f"{TOWER}post_layernorm.bias": ONES[None]}, "[1, 8], where [vision.width]"),
         (llava() | {"vision_tower.post_layernorm.bias": ONES}, "would both become"),

@@ -55,6 +55,9 @@ def read(given: Config, table: Table) -> Stated | None:
         # It may be of another type by itself.
         if scope and member.kind == "language" and (alone := _own_table(part, member)):
             facts |= known(template.facts_in(part, alone), scope)
+        # It rotates otherwise when it is alone, and each of the two configs that go along says how.
+        if scope and kind != model_types.type_of(nodes.get(scope, part)):
+            facts = without(facts, f"{scope}rope_scaling", f"{scope}rope_parameters")
         facts |= known({CARRIED: part, "architecture": kind} | _settings(part, member), scope)
         presences |= known(definition.get("tensors", {}) | _routers(part), scope)
         if kind not in table.types.get(scope, ()):
@@ -232,6 +235,7 @@ def _image_tokens(config: Config, model: Model, before: Facts) -> dict[str, Any]
     grid = model.of_tower("grid")
     if grid is None or (grid == before.get("vision.grid") and "image_seq_length" in config):
         return {}
-    with_class = config.get("vision_feature_select_strategy") == "full"
-    fields: dict[str, Any] = {"image_seq_length": prod(grid) + with_class}
+    is_full = config.get("vision_feature_select_strategy") == "full"
+    count = prod(grid) + (model.of_tower("prefix_rows") or 0) - (not is_full)
+    fields: dict[str, Any] = {"image_seq_length": count}
     return fields | preprocessing.tiles_resized(config, before.get("vision.grid", grid), grid)
