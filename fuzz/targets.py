@@ -47,11 +47,25 @@ def recipe(data: bytes, folder: Path) -> None:
     """Write a model with the recipe, and read it back."""
     path = folder / "mine.toml"
     path.write_bytes(data)
-    target = "mine" if b"extends" in data or b"models" in data else "timm"
-    written = list(streamvit.stream(tiny_vit(), recipe=path, target=target, heads=2))
+    if b"[rewrite]" in data:
+        there, back, model = {}, {"reverse": True}, tiny_mixture()
+    elif b"[families" in data:
+        there, back, model = {"target": "mine"}, {"target": "mine"}, tiny_mixture()
+    else:
+        target = "mine" if b"extends" in data or b"models" in data else "timm"
+        there, back = {"target": target, "heads": 2}, {"target": "timm", "heads": 2}
+        model = tiny_vit()
+    written = list(streamvit.stream(model, recipe=path, **there))
     if _read(written):
         weights = {tensor.name: tensor.numpy() for tensor in written}
-        _read(streamvit.stream(weights, recipe=path, target="timm", heads=2))
+        _read(streamvit.stream(weights, recipe=path, **back))
+
+
+@cache
+def tiny_mixture() -> dict[str, np.ndarray]:
+    shapes = {"norm": (4,), "router": (2, 4)}
+    shapes |= {f"experts.{e}.w{n}": (4, 4) for e in range(2) for n in (1, 2, 3)}
+    return {f"layers.0.{name}.weight": np.ones(shape, "f2") for name, shape in shapes.items()}
 
 
 @cache
