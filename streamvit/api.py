@@ -20,6 +20,7 @@ from streamvit.jobs.options import (
     parse_source,
 )
 from streamvit.jobs.report import Report
+from streamvit.jobs.sources import open_sources
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 
@@ -82,7 +83,7 @@ def stream(source: Given, **keywords: Any) -> Generator[Tensor, None, None]:
     The keywords are those options of `streamvit run` that say which tensors come out.
     """
     options, ledger = parse_options(keywords, TensorOptions), Ledger()
-    opened = open_source(parse_source(source), options.key, ledger, options.config)
+    opened = open_sources(parse_source(source), options, ledger)
     converted, fit = conversion.convert_tensors(opened, options, ledger)
     # The handles pass the stages now, so that a refusal comes at the call and not midway.
     tensors = list(converted)

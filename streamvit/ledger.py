@@ -23,6 +23,8 @@ class Ledger:
     read: list[Tensor] = field(default_factory=list)  # The source's weights.
     left_out: dict[str, str] = field(default_factory=dict)  # Its other tensors, with the reason.
     dropped: dict[str, str] = field(default_factory=dict)  # Of those read, with the reason.
+    # Those of adapters, and scales. Each has become a part of the tensor of the source named here.
+    merged: dict[str, str] = field(default_factory=dict)
     kept_unmapped: list[str] = field(default_factory=list)  # Written with no rule.
     written: list[Tensor] = field(default_factory=list)
     side_files: dict[str, str] = field(default_factory=dict)  # "copied", "rewritten", or why not.
@@ -45,12 +47,15 @@ class Ledger:
     def drop(self, tensor: Tensor, reason: str) -> None:
         self.dropped.update(dict.fromkeys(tensor.origins, reason))
 
+    def merge(self, parts: Iterable[Tensor], into: Tensor) -> None:
+        self.merged.update({origin: into.origin for part in parts for origin in part.origins})
+
     def account(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         """The last stage. It enters each tensor, and in the end makes sure that none is lost."""
         for tensor in tensors:
             self.written.append(tensor)
             yield tensor
-        known = self._uses().keys() | self.dropped.keys()
+        known = self._uses().keys() | self.dropped.keys() | self.merged.keys()
         if lost := listing(tensor.name for tensor in self.read if tensor.name not in known):
             raise Error(
                 f"streamvit would lose {lost}. This is its bug: please report it.", kind="internal"
@@ -85,8 +90,12 @@ class Ledger:
             for origin in tensor.origins:
                 heirs[origin].append(tensor)
         for name in dict.fromkeys([*(tensor.name for tensor in self.read), *reasons]):
-            fate = _fate(heirs[name][0], uses) if name in uses else "dropped"
-            yield Fate(name, fate, [heir.name for heir in heirs[name]], reasons.get(name))
+            host = self.merged.get(name, name)
+            if name in uses:
+                fate = _fate(heirs[name][0], uses)
+            else:
+                fate = "merged" if host in uses else "dropped"
+            yield Fate(name, fate, [heir.name for heir in heirs[host]], reasons.get(host))
 
     def _carried(self) -> Iterator[Tensor]:
         return (tensor for tensor in self.written if not tensor.generated)

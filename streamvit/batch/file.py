@@ -29,7 +29,14 @@ _KEYS: dict[str, tuple[type, ...]] = {
     **{name.replace("_", "-"): option.value.types for name, option in OPTIONS.items()},
 }
 _PATHS = {"source", "output", *(name for name, each in OPTIONS.items() if each.value.is_path)}
-_WORDS = {str: "a text", bool: "true or false", int: "a number", list: "a list", dict: "a table"}
+_WORDS = {
+    str: "a text",
+    bool: "true or false",
+    int: "a number",
+    float: "a fraction",
+    list: "a list",
+    dict: "a table",
+}
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -115,9 +122,15 @@ def _expanded(options: Mapping[str, Any], folder: Path, own: Set[Path]) -> Itera
         output = template.replace("{stem}", _stem(source, folder))
         keywords = {**options, "source": source, "output": output}
         for key in keywords.keys() & _PATHS:
-            if keywords[key] and not is_address(keywords[key]):
-                keywords[key] = _absolute(keywords[key], folder)
+            keywords[key] = _from_folder(keywords[key], folder)
         yield Task(0, without_secrets(source), without_secrets(output), keywords)
+
+
+def _from_folder(given: object, folder: Path) -> object:
+    if isinstance(given, list):
+        return [_from_folder(each, folder) for each in given]
+    is_path = isinstance(given, str) and given and not is_address(given)
+    return _absolute(str(given), folder) if is_path else given
 
 
 def _absolute(text: str, folder: Path) -> str:

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from streamvit.errors import NotFoundError, explaining
 from streamvit.formats import Data, Files
@@ -18,6 +18,8 @@ from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Strided
 from streamvit.tensor.dtypes import DType
+
+Config = Mapping[str, Any]
 
 # Each config, by how the name of its weights starts. A folder may hold several such pairs.
 CONFIGS = {
@@ -65,6 +67,17 @@ class SideFiles:
     folder: Location | None = None  # The source's own, if it is a model folder.
     weights: str = ""  # The name of its first file of weights.
     supplied: Location | None = None  # By --config.
+    # The rest is what adapters, further sources and dequantising have changed.
+    edits: Sequence[Callable[[Config], Config]] = ()  # To the config.
+    taken: Mapping[str, Location] = field(default_factory=dict)  # From those other sources.
+    outdated: Mapping[str, str] = field(default_factory=dict)  # Each with the reason.
+
+    def edited(self, edit: Callable[[Config], Config]) -> Self:
+        return replace(self, edits=(*self.edits, edit))
+
+    def without(self, names: Iterable[str], reason: str) -> Self:
+        found = dict.fromkeys(self.entries.keys() & names, reason)
+        return replace(self, outdated={**self.outdated, **found})
 
     @cached_property
     def entries(self) -> Mapping[str, Location]:
@@ -73,7 +86,8 @@ class SideFiles:
         roles = {role_of(name) for name in own}
         offered = _entries(self._supplied_folder) if self._supplied_folder else {}
         lacking = {name: each for name, each in offered.items() if role_of(name) not in roles}
-        return {name: each for name, each in lacking.items() if role_of(name)} | own
+        found = {name: each for name, each in lacking.items() if role_of(name)} | own
+        return {name: found[name] for name in found if name not in self.outdated} | {**self.taken}
 
     @cached_property
     def _supplied_folder(self) -> Location | None:
@@ -103,11 +117,12 @@ class SideFiles:
         return config_in(self.supplied, self.weights) or config_in(self.supplied, "consolidated")
 
     @cached_property
-    def config(self) -> Mapping[str, Any]:
-        return read(self.config_path) if self.config_path else {}
+    def config(self) -> Config:
+        config = read(self.config_path) if self.config_path else {}
+        return reduce(lambda config, edit: edit(config), self.edits if config else (), config)
 
 
-def read(path: Location) -> Mapping[str, Any]:
+def read(path: Location) -> Config:
     return documents.read_json(File.at(path))
 
 

@@ -18,7 +18,7 @@ from streamvit.io import limits
 from streamvit.io.files import File, files_of
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
-from streamvit.tensor import Tensor, computed
+from streamvit.tensor import Tensor, in_memory
 
 _MAPPING = "The mapping"
 _FSDP_WEIGHTS = "pytorch_model_fsdp_0"
@@ -147,7 +147,7 @@ def _as_indexed(
 def check_values(mapping: Mapping[str, Any]) -> None:
     """Refuse what was meant for a weight, and would be passed over as a trainer's `epoch` is."""
     for name, value in mapping.items():
-        if isinstance(value, Tensor | Mapping) or computed.is_array(value):
+        if isinstance(value, Tensor | Mapping) or in_memory.is_array(value):
             continue
         # A torch module may put any object in its state dict under this name.
         is_named_so = "." in str(name) and not str(name).endswith("._extra_state")
@@ -162,8 +162,8 @@ def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
     limits.check_depth(_MAPPING, len(keys))
     if isinstance(node, Tensor):
         yield Entry(keys, lambda: node.array)
-    elif computed.is_array(node):
-        yield Entry(keys, partial(computed.wrap, ".".join(keys), node))
+    elif in_memory.is_array(node):
+        yield Entry(keys, partial(in_memory.wrap, ".".join(keys), node))
     elif isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield from _mapping_entries(child, (*keys, str(key)))

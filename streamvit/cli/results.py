@@ -58,6 +58,7 @@ def _summary_rows(report: Report) -> Iterator[Row]:
         "renamed": report.renamed,
         "fused": report.fused,
         "split": report.split,
+        "merged": report.merged,
         "generated": len(report.generated),
         "dropped": len(report.dropped),
         "cast": report.cast,

@@ -15,7 +15,7 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.family import Family
 from streamvit.models.model import Facts, Header, Model, within
-from streamvit.tensor import Tensor, computed
+from streamvit.tensor import Tensor, in_memory
 
 _MOST_COUNTED = 50
 
@@ -230,7 +230,7 @@ def _defaults(model: Model, table: Table) -> Iterator[tuple[Tensor, Header]]:
                 if name not in model.headers and all(
                     type(size) is int and size >= 0 for size in shape
                 ):
-                    array = computed.filled(rule.default.value, model.weight_dtype, shape)
+                    array = in_memory.filled(rule.default.value, model.weight_dtype, shape)
                     reason = f"all {rule.default.value:g}, as a new model has it"
                     tensor = Tensor(name, array, (), generated=reason)
                     yield tensor, Header.of(tensor, slot, numbers)

@@ -11,7 +11,7 @@ from functools import cache
 from math import prod
 
 from streamvit.errors import Error, UsageError
-from streamvit.tensor import Tensor, boxes, computed
+from streamvit.tensor import Tensor, boxes, in_memory
 from streamvit.tensor.arrays import Joined
 from streamvit.tensor.boxes import Shape
 
@@ -130,7 +130,7 @@ def pad(tensor: Tensor, axis: int, sizes: Shape) -> Tensor:
     if padded == size:
         return tensor
     shape = (*tensor.shape[:axis], padded - size, *tensor.shape[axis + 1 :])
-    array = Joined((tensor.array, computed.filled(0, tensor.dtype, shape)), axis)
+    array = Joined((tensor.array, in_memory.filled(0, tensor.dtype, shape)), axis)
     return tensor.altered(array, f"padded with zeros from {size} channels to {padded}")
 
 

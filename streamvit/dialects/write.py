@@ -12,8 +12,8 @@ from streamvit.errors import UsageError
 from streamvit.ledger import Ledger
 from streamvit.models import patterns, positions
 from streamvit.models.model import Facts, Model, within
-from streamvit.tensor import Tensor, computed, stages
-from streamvit.tensor.arrays import Array
+from streamvit.tensor import Tensor, in_memory, stages
+from streamvit.tensor.arrays import Array, unrounded
 from streamvit.tensor.dtypes import DType
 
 _FLASH_HEAD_WIDTHS = (8, 16, 32, 64, 128)
@@ -44,7 +44,7 @@ def write(
         rule = rules[name]
         # A cast lets the parts differ in dtype, but it would round what is yet to be added to.
         if rule.addend and len({part.dtype for part in parts}) == 1:
-            parts = [replace(each, array=computed.unrounded(each.array, dtype)) for each in parts]
+            parts = [replace(each, array=unrounded(each.array, dtype)) for each in parts]
         else:
             parts = list(stages.cast(parts, dtype))
         joined = stages.join_each(name, parts, len(rule.slots))
@@ -113,7 +113,7 @@ def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
 
 
 def _batch_of_zero_tokens(facts: Facts, dtype: DType) -> Array:
-    return computed.filled(0, dtype, (facts["batch"], 1, facts["width"]))
+    return in_memory.filled(0, dtype, (facts["batch"], 1, facts["width"]))
 
 
 def _flash_attention_offsets(facts: Facts, dtype: DType) -> Array | None:
@@ -136,7 +136,7 @@ def _flash_attention_offsets(facts: Facts, dtype: DType) -> Array | None:
         raise UsageError(
             f"A batch of {batch} has too many tokens for 32 bits. Choose a smaller one."
         )
-    return computed.held(np.arange(batch + 1, dtype=np.int32) * tokens)
+    return in_memory.held(np.arange(batch + 1, dtype=np.int32) * tokens)
 
 
 # From the model's facts and the dtype of its weights. None where the target wants no such tensor.

@@ -10,6 +10,7 @@ from streamvit.io.compression import Encoded, encodings_of
 from streamvit.io.files import are_remote
 from streamvit.sizes import KIB, MIB, show_size
 from streamvit.tensor import Tensor
+from streamvit.tensor.computed import PIECE_MEMORY, is_computed
 
 _FEWEST_DEFAULT_THREADS = 2
 _MOST_DEFAULT_THREADS = 4  # More do not make a disk faster.
@@ -73,10 +74,12 @@ def choose_budget(
         taken += _CONNECTIONS
 
     # What opening the source took, such as tensorstore's import, comes out of the default.
-    per_thread = _thread_memory(_EFFICIENT_SLAB)
+    has_kernels = any(is_computed(tensor.array) for side in sides for tensor in side)
+    fixed = _PER_THREAD + PIECE_MEMORY * has_kernels
+    per_thread = _slab_memory(_EFFICIENT_SLAB) + fixed
     memory = _DEFAULT_MEMORY - decoding - max(now.resident - earlier.resident, 0)
     memory = max(memory, (threads or _FEWEST_DEFAULT_THREADS) * per_thread)
-    least, unwritten = _thread_memory(_SMALLEST_SLAB), _MOST_UNWRITTEN
+    least, unwritten = _slab_memory(_SMALLEST_SLAB) + fixed, _MOST_UNWRITTEN
     if limit := system.container_memory():
         unwritten = min(unwritten, limit // 8)
         memory = min(memory, max(limit - unwritten - taken, least))
@@ -89,16 +92,16 @@ def choose_budget(
     allowed = system.container_processors() or _MOST_DEFAULT_THREADS
     threads = threads or min(system.processors(), allowed, _MOST_DEFAULT_THREADS)
     threads = max(1, min(threads, memory // per_thread))
-    slab = min(_LARGEST_SLAB, (memory // threads - _PER_THREAD) * 2 // 5)
+    slab = min(_LARGEST_SLAB, (memory // threads - fixed) * 2 // 5)
     slab -= slab % (64 * KIB)
     # Pages that are never touched cost nothing, and a cast's source may be four times as wide.
     largest = max((tensor.nbytes for side in sides for tensor in side), default=0)
-    working = threads * min(_thread_memory(slab), 7 * largest + _PER_THREAD)
+    working = threads * (min(_slab_memory(slab), 7 * largest) + fixed)
     return Budget(threads, slab, max(taken + working, now.peak), unwritten)
 
 
-def _thread_memory(slab: int) -> int:
-    return 2 * slab + slab // 2 + _PER_THREAD
+def _slab_memory(slab: int) -> int:
+    return 2 * slab + slab // 2
 
 
 def _costliest_encoding(tensors: Sequence[Tensor]) -> Encoded | None:

@@ -127,6 +127,8 @@ def _tokens(node: Any, stamps: Stamps, unnamed: Set[str]) -> Iterator[bytes]:
             yield b"%d" % len(node)
             for item in node:
                 yield from _tokens(item, stamps, unnamed)
+        case range():
+            yield from _tokens((node.start, node.stop, node.step), stamps, unnamed)
         case File():
             yield from _tokens(stamps.get(node), stamps, unnamed)
         case np.ndarray():

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from streamvit.checkpoint import names, quantisation, weights
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint.source import Source
 from streamvit.dialects.fit import Fit, drop_and_generate
 from streamvit.dialects.read import read
 from streamvit.dialects.rewrite import rewrite
@@ -24,6 +24,7 @@ from streamvit.jobs.describe import describe, files_beside
 from streamvit.jobs.options import Given, Options, parse_source
 from streamvit.jobs.output import advise, choose_output, lay_out
 from streamvit.jobs.report import Conversion, Report, hold_against, report_of
+from streamvit.jobs.sources import open_sources
 from streamvit.jobs.survey import survey, with_part
 from streamvit.ledger import Ledger
 from streamvit.models import frames, positions
@@ -106,7 +107,7 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
     location, output = parse_source(given), choose_output(output_path, options)
     device = Device(options.device) if options.device else None
     earlier = MemoryUse.now()
-    source = open_source(location, options.key, ledger, options.config)
+    source = open_sources(location, options, ledger)
     converted, fit = convert_tensors(source, options, ledger)
     tensors = list(converted)  # A file's header lists them all, so the plan needs them all.
     description = describe(source, fit, options, output.has_shards, ledger)

@@ -219,6 +219,7 @@ def files_beside(description: Description, source: Source, ledger: Ledger) -> Fi
     runs_own_code = any("auto_map" in config for config in configs.values())
     read = {path.name for path in source.files}
     copied = {}
+    ledger.side_files.update(side.outdated)
     for name, path in side.entries.items():
         role = side_files.role_of(name)
         if runs_own_code and name.endswith(".py"):

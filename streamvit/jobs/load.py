@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamvit.checkpoint.source import open_source
 from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.table import Table
 from streamvit.engine.loop import fill
@@ -15,6 +14,7 @@ from streamvit.io.remote.paths import Location
 from streamvit.jobs.convert import convert_tensors
 from streamvit.jobs.describe import advise
 from streamvit.jobs.options import Options
+from streamvit.jobs.sources import open_sources
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher
@@ -43,7 +43,7 @@ def load(
     parameters, ledger = _parameters_of(model), Ledger()
     if options.target:
         options = replace(options, target=_in_the_models_spelling(options.target, parameters))
-    opened = open_source(source, options.key, ledger, options.config)
+    opened = open_sources(source, options, ledger)
     converted, fit = convert_tensors(opened, options, ledger)
     tensors = list(converted)
     advise(fit, options, ledger)

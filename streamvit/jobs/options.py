@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -28,8 +29,8 @@ from streamvit.models.pipeline import Division
 from streamvit.models.positions import Pair
 from streamvit.sizes import parse_size
 from streamvit.tensor import Tensor
-from streamvit.tensor.computed import LONGEST_AXIS, METHODS
 from streamvit.tensor.dtypes import DType
+from streamvit.tensor.resampling import LONGEST_AXIS, METHODS
 
 # A source as a program gives it: a path, a mapping of arrays, or tensors that have names.
 Given = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Tensor]
@@ -76,6 +77,13 @@ def parse_location(role: str, given: str | os.PathLike[str]) -> Location:
     return parse_address(text) if is_address(text) else parse_path(role, text)
 
 
+def parse_locations(option: str, given: Any) -> list[Location]:
+    paths = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UsageError(f"{option} takes a path, or a list of paths. Correct it.")
+    return [parse_location(f"path of {option}", path) for path in paths]
+
+
 def parse_path(role: str, given: str | os.PathLike[str]) -> Path:
     text = os.fspath(given)
     if is_address(text):
@@ -106,6 +114,14 @@ def parse_tolerance(option: str, given: float) -> float:
     if 0 <= given < math.inf:
         return given
     raise UsageError(f"{option} takes a number of zero or more, such as 1e-5, not {given!r}.")
+
+
+def parse_factors(option: str, given: float | str | Iterable[float | str]) -> list[float]:
+    with suppress(ValueError, TypeError):
+        factors = [float(str(each)) for each in _items(given, ",")]
+        if all(map(math.isfinite, factors)):
+            return factors
+    raise UsageError(f"{option} takes a number such as 0.5, not {given!r}.")
 
 
 def parse_texts(option: str, given: Texts) -> tuple[str, ...]:
@@ -166,7 +182,7 @@ def parse_division(option: str, given: int | str | Iterable[int]) -> Division:
     return tuple(parse_count(f"Each stage of {option}", count, 10**6) for count in counts)
 
 
-def _items(given: int | str | Iterable[int], separator: str) -> list[object]:
+def _items(given: object, separator: str) -> list[object]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         return list(re.split(separator, str(given)))
     return list(given)
@@ -233,6 +249,7 @@ _GLOBS = Value(parse_texts, (str, list), is_repeatable=True)
 _PAIRS = Value(parse_pairs, (str, list, dict), is_repeatable=True)
 _RECIPE = Value(lambda flag, given: read_recipe(parse_path("recipe", given)), is_path=True)
 _LOCATION = Value(lambda flag, given: parse_location(f"path of {flag}", given), is_path=True)
+_LOCATIONS = Value(parse_locations, (str, list), is_repeatable=True, is_path=True)
 
 
 @dataclass(frozen=True)
@@ -271,6 +288,18 @@ class TensorOptions:
     config: Location | None = _option(
         _LOCATION, "PATH", "The config, tokenizer and preprocessing that the source lacks."
     )
+    add: Sequence[Location] = _option(
+        _LOCATIONS, "SOURCE", "A further source, for a part that the first lacks.", default=()
+    )
+    lora: Sequence[Location] = _option(_LOCATIONS, "ADAPTER", "Merge a LoRA adapter.", default=())
+    lora_scale: Sequence[float] = _option(
+        Value(parse_factors, (int, float, str, list), is_repeatable=True),
+        "X",
+        "The strength of all adapters, or of each. By default, 1.",
+        needs="lora",
+        default=(),
+    )
+    dequantize: bool = _option(_SWITCH, "", "Turn quantised weights into floats.", default=False)
     part: str | None = _option(_word(*PARTS), "NAME", "Take one part as a whole model.")
     recipe: Recipe | None = _option(_RECIPE, "FILE", "Your own rules, or a dialect of your own.")
     reverse: bool = _option(

@@ -122,6 +122,7 @@ class Report:
     notes: Sequence[str]
     warnings: Sequence[str] = ()
     side_files: Mapping[str, str] = field(default_factory=dict)
+    merged: int = 0
     bytes_resumed: int = 0
     like: ShapeCheck | None = None
     plan: Trace | None = None  # Only of a dry run.
@@ -156,6 +157,7 @@ def report_of(conversion: Conversion, like: ShapeCheck | None, resumed: int, pea
         notes=ledger.notes,
         warnings=ledger.warnings,
         side_files=ledger.side_files,
+        merged=len(ledger.merged),
         bytes_resumed=resumed,
         like=like,
         plan=_trace(conversion) if options.dry_run else None,

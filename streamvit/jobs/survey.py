@@ -31,7 +31,7 @@ def documents_of(source: Source, ledger: Ledger) -> Documents:
         except DamagedError as error:
             ledger.warn(f"The source's preprocessing is not known. {error}")
     path, offered = side.config_path, side.supplied_config
-    if offered and offered != path and side_files.read(offered) != side.config:
+    if path and offered and offered != path and side_files.read(offered) != side_files.read(path):
         ledger.warn(
             f"Took the source's own {path}, and not the one of --config, which differs. For that "
             f"one, give --config {offered}."

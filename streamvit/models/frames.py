@@ -4,8 +4,8 @@ from collections.abc import Container, Iterable, Iterator
 
 from streamvit.errors import UsageError
 from streamvit.models.model import Model
-from streamvit.tensor import Tensor, computed
-from streamvit.tensor.arrays import Array, Joined
+from streamvit.tensor import Tensor, in_memory, resampling
+from streamvit.tensor.arrays import Array, Joined, unrounded
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 INFLATIONS = ("bilinear", "nearest", "zeros")
@@ -47,12 +47,12 @@ def check_applied(
 def _fit(tensor: Tensor, frames: int, inflation: str | None, dtype: DType | None) -> Tensor:
     if not (
         len(tensor.shape) == 3
-        and 0 < tensor.shape[1] <= computed.LONGEST_AXIS
+        and 0 < tensor.shape[1] <= resampling.LONGEST_AXIS
         and tensor.dtype in CASTABLE
     ):
         raise UsageError(
             f"{tensor.name!r} is {tensor.dtype} {list(tensor.shape)}, where --frames expects "
-            f"floats of [1, frames, width], with up to {computed.LONGEST_AXIS} frames. "
+            f"floats of [1, frames, width], with up to {resampling.LONGEST_AXIS} frames. "
             "Leave it out."
         )
     before = tensor.shape[1]
@@ -71,12 +71,10 @@ def _fit(tensor: Tensor, frames: int, inflation: str | None, dtype: DType | None
 def _inflate(tensor: Tensor, frames: int, inflation: str, dtype: DType | None) -> Array:
     count, before, width = tensor.shape
     if inflation == "zeros":
-        zeros = computed.filled(0, tensor.dtype, (count, frames - before, width))
+        zeros = in_memory.filled(0, tensor.dtype, (count, frames - before, width))
         return Joined((tensor.array, zeros), axis=1)
     if inflation == "nearest":
-        chosen = computed.nearest_indices(before, frames)
+        chosen = resampling.nearest_indices(before, frames)
         return Joined(tuple(tensor[:, frame : frame + 1].array for frame in chosen), axis=1)
-    taps = computed.METHODS["bilinear"](before, frames)
-    return computed.resampled(
-        computed.unrounded(tensor.array, dtype), computed.unchanged(count), taps
-    )
+    taps = resampling.METHODS["bilinear"](before, frames)
+    return resampling.resampled(unrounded(tensor.array, dtype), resampling.unchanged(count), taps)

@@ -11,8 +11,8 @@ from math import isqrt, prod
 
 from streamvit.errors import Error, UsageError
 from streamvit.models.model import Model, square_or_pair
-from streamvit.tensor import Tensor, computed
-from streamvit.tensor.arrays import Array, Joined
+from streamvit.tensor import Tensor, in_memory, resampling
+from streamvit.tensor.arrays import Array, Joined, unrounded
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 Pair = tuple[int, int]
@@ -77,10 +77,10 @@ def at_image_size(model: Model, image: Pair) -> Model:
             f"This {model.family} needs a multiple of {step} patches a side, and {_show(image)} "
             f"has {_show(new)}. Choose another --image-size, such as {_show(nearest)}."
         )
-    if max(*old, *new) > computed.LONGEST_AXIS:
+    if max(*old, *new) > resampling.LONGEST_AXIS:
         raise UsageError(
             f"From {_show(old)} patches to {_show(new)} is past the limit of "
-            f"{computed.LONGEST_AXIS} a side. Check --image-size and --grid."
+            f"{resampling.LONGEST_AXIS} a side. Check --image-size and --grid."
         )
     for name in _embeddings(model):
         model = _with_more_rows(model, name, prod(new) - prod(old))
@@ -104,11 +104,7 @@ def widen(
         names += [*_token_rows(after), f"{after.family.tower}positions"]
     for tensor in tensors:
         is_changing = tensor.name in names
-        yield (
-            replace(tensor, array=computed.unrounded(tensor.array, dtype))
-            if is_changing
-            else tensor
-        )
+        yield (replace(tensor, array=unrounded(tensor.array, dtype)) if is_changing else tensor)
 
 
 def resize(tensors: Iterable[Tensor], before: Model, after: Model, method: str) -> Iterator[Tensor]:
@@ -166,13 +162,13 @@ def _with_rows(positions: Tensor, rows: int, wanted: int) -> Tensor:
     kept = [positions[: min(rows, wanted)].array, positions[rows:].array]
     reason = "its rows for the tokens before the patches are added to those tokens"
     if wanted > rows:
-        kept.insert(1, computed.filled(0, positions.dtype, (wanted - rows, positions.shape[1])))
+        kept.insert(1, in_memory.filled(0, positions.dtype, (wanted - rows, positions.shape[1])))
         reason = "given zero rows for the tokens before the patches"
     return positions.altered(Joined(tuple(part for part in kept if part.shape[0]), axis=0), reason)
 
 
 def _plus(token: Tensor, rows: Tensor) -> Tensor:
-    total = computed.added(_floats(token), _floats(rows))
+    total = resampling.added(_floats(token), _floats(rows))
     return token.altered(total, "its position embedding is added to it")
 
 
@@ -180,8 +176,8 @@ def _resized(tensor: Tensor, old: Pair, new: Pair, method: str) -> Tensor:
     rows, width = tensor.shape[0] - prod(old), tensor.shape[1]
     if rows < 0:
         raise UsageError(f"{tensor.origin!r} is too short for {_show(old)} patches. Check --grid.")
-    taps = map(computed.METHODS[method], old, new)
-    grid = computed.resampled(_floats(tensor[rows:]).reshape((*old, width)), *taps)
+    taps = map(resampling.METHODS[method], old, new)
+    grid = resampling.resampled(_floats(tensor[rows:]).reshape((*old, width)), *taps)
     array = grid.reshape((prod(new), width))
     if rows:
         array = Joined((tensor[:rows].array, array), axis=0)

@@ -238,6 +238,25 @@ class Cast:
         return self.array.storages()
 
 
+def unrounded(array: Array, final: DType | None) -> Array:
+    """Wide enough that a result of arithmetic, which is then cast to `final`, is rounded once."""
+    is_narrow = array.dtype in (DType.FLOAT16, DType.BFLOAT16)
+    return (
+        as_type(array, DType.FLOAT32) if is_narrow and final not in (None, array.dtype) else array
+    )
+
+
+def as_type(array: Array, dtype: DType) -> Array:
+    return array if array.dtype is dtype else Cast(array, dtype)
+
+
+def widened(array: Array) -> Array:
+    """In float32. The result of earlier arithmetic is taken from before it was rounded."""
+    if isinstance(array, Cast) and array.array.dtype is DType.FLOAT32:
+        return array.array
+    return as_type(array, DType.FLOAT32)
+
+
 @dataclass(frozen=True, slots=True)
 class Adjusted:
     """A storage whose elements each need a fix to their bits."""

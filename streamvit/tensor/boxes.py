@@ -27,6 +27,29 @@ def as_index(box: Box) -> tuple[slice | EllipsisType, ...]:
     return (*(slice(indices.start, indices.stop, indices.step) for indices in box), ...)
 
 
+def index_within(box: Box, outer: Box) -> tuple[slice, ...]:
+    """For NumPy: where a box of unit steps lies in the values of a box around it."""
+    pairs = zip(box, outer, strict=True)
+    return tuple(slice(own.start - around.start, own.stop - around.start) for own, around in pairs)
+
+
+def overlap(box: Box, other: Box) -> Box:
+    pairs = zip(box, other, strict=True)
+    return tuple(range(max(one.start, two.start), min(one.stop, two.stop)) for one, two in pairs)
+
+
+def in_blocks(box: Box, block: Shape) -> Box:
+    """The numbers of the blocks of this shape that a box of unit steps touches."""
+    pairs = zip(box, block, strict=True)
+    return tuple(range(indices.start // size, -(-indices.stop // size)) for indices, size in pairs)
+
+
+def of_blocks(numbers: Box, block: Shape, shape: Shape) -> Box:
+    """The box that the blocks of these numbers make, in an array of `shape`."""
+    axes = zip(numbers, block, shape, strict=True)
+    return tuple(range(at.start * size, min(at.stop * size, end)) for at, size, end in axes)
+
+
 def c_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

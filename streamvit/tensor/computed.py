@@ -1,250 +1,143 @@
-"""Arrays whose values lie in no file: constants, a program's own arrays, and resampled ones.
+"""A computed array: a kernel makes each box of it from boxes of its lazy inputs.
 
-The weights of a resampling are those of torch's `interpolate`. Positions are worked out in
-float32, as torch's are: its rounding shows in the fifth digit.
+Adapters, dequantising and quantising are all such kernels, so they combine in one pass. A kernel
+holds only the arithmetic. The array cuts the work into pieces that fit the processor's cache.
 """
 
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from math import ceil, prod
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import ClassVar, Self
 
 import numpy as np
 
-from streamvit.errors import Error
-from streamvit.io.workspace import Buffer, Read, Storage, Workspace
+from streamvit.io.workspace import Buffer, Storage, Workspace
+from streamvit.sizes import MIB
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Cast, Joined, Strided
+from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Strided
 from streamvit.tensor.boxes import Box, Shape
-from streamvit.tensor.dtypes import BY_NAME, DType
+from streamvit.tensor.dtypes import DType
+from streamvit.tensor.kernels import copy
 
-_Filter = Callable[[Buffer], Buffer]
-
-# The longest axis that is resampled, before or after. The weights of one are held in memory.
-LONGEST_AXIS = 4096
-# Elements at a time, so that the temporaries fit in a thread's allowance.
-_PIECE = 1 << 14
+# What the inputs and temporaries of one piece may take, in each thread.
+PIECE_MEMORY = 5 * MIB
 
 
-def held(values: Buffer) -> Array:
-    """A small array that is in memory already."""
-    return Strided.in_c_order(_Held(values.tobytes()), BY_NAME[values.dtype.name], values.shape)
+class Kernel(ABC):
+    """A frozen dataclass, whose fields decide the values and so go into the digest of a plan."""
 
+    # Names its kind in that digest. Users have those on disk, so it never changes.
+    operation: ClassVar[str]
+    # The elements of the result that are made at a time.
+    piece: ClassVar[int] = 1 << 18
 
-def filled(value: float, dtype: DType, shape: Shape) -> Array:
-    stored = dtype if dtype.is_in_numpy else DType.FLOAT32
-    # Zero is all zero bits in every type that a weight can have.
-    if value == 0:
-        return Strided(_Held(bytes(dtype.size)), dtype, shape, (0,) * len(shape))
-    storage = _Held(np.array(value, stored.value).tobytes())
-    return as_type(Strided(storage, stored, shape, (0,) * len(shape)), dtype)
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
 
+    @property
+    def dtype(self) -> DType:
+        return DType.FLOAT32
 
-def resampled(array: Array, rows: "Taps", columns: "Taps") -> Array:
-    """Resample a float array of [rows, columns, channels]. The result has its dtype."""
-    wide = DType.FLOAT64 if array.dtype is DType.FLOAT64 else DType.FLOAT32
-    storage = _Resampled(as_type(array, wide), rows, columns)
-    return as_type(Strided.in_c_order(storage, wide, storage.shape), array.dtype)
+    @property
+    def grain(self) -> Shape:
+        """It is asked only for whole blocks of this shape, of which the last may be cut short."""
+        return (1,) * len(self.shape)
 
+    @abstractmethod
+    def inputs(self, box: Box) -> Sequence[Array]:
+        """The regions of other arrays that this box of the result is made from."""
 
-def added(array: Array, other: Array) -> Array:
-    """Of floats, as many in the one as in the other. It has the first's shape and dtype."""
-    terms = array, as_type(other, array.dtype)
-    pair = Joined(tuple(each.reshape((1, 1, prod(array.shape))) for each in terms), axis=0)
-    return resampled(pair, _total(2), unchanged(1)).reshape(array.shape)
+    @abstractmethod
+    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+        """The box, from the values of its inputs, which it may overwrite.
 
+        Types that NumPy lacks come as their bits.
+        """
 
-def unrounded(array: Array, final: DType | None) -> Array:
-    """Wide enough that a result of arithmetic, which is then cast to `final`, is rounded once."""
-    is_narrow = array.dtype in (DType.FLOAT16, DType.BFLOAT16)
-    return (
-        as_type(array, DType.FLOAT32) if is_narrow and final not in (None, array.dtype) else array
-    )
-
-
-def as_type(array: Array, dtype: DType) -> Array:
-    return array if array.dtype is dtype else Cast(array, dtype)
+    def storages(self) -> Iterator[Storage]:
+        return (each for array in self.inputs(boxes.whole(self.shape)) for each in array.storages())
 
 
 @dataclass(frozen=True, slots=True)
-class _Held:
-    operation: ClassVar[str] = "constant"
+class Computed:
+    """A `box` of the kernel's result, with its `axes` in this order."""
 
-    content: bytes
+    operation: ClassVar[str] = "compute"
 
-    def storages(self) -> Iterator[Storage]:
-        yield self
+    kernel: Kernel
+    box: Box
+    axes: Shape
 
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
-        def read(start: int, out: Buffer) -> None:
-            out[...] = np.frombuffer(self.content, out.dtype, len(out), start * out.itemsize)
-
-        yield read
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Resampled:
-    operation: ClassVar[str] = "resample"
-
-    array: Array
-    rows: "Taps"
-    columns: "Taps"
+    @classmethod
+    def by(cls, kernel: Kernel) -> Self:
+        return cls(kernel, boxes.whole(kernel.shape), tuple(range(len(kernel.shape))))
 
     @property
     def shape(self) -> Shape:
-        return len(self.rows.indices), len(self.columns.indices), self.array.shape[2]
+        return tuple(len(self.box[axis]) for axis in self.axes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.kernel.dtype
+
+    @property
+    def fast_axis(self) -> int:
+        long = [place for place, size in enumerate(self.shape) if size > 1]
+        return max(long, key=self.axes.__getitem__, default=0)
+
+    def crop(self, box: Box) -> Array:
+        if any(indices.step != 1 for indices in box):
+            return Strided.in_c_order(Flattened(self), self.dtype, self.shape).crop(box)
+        wanted = {axis: slice(at.start, at.stop) for axis, at in zip(self.axes, box, strict=True)}
+        return replace(self, box=tuple(own[wanted[axis]] for axis, own in enumerate(self.box)))
+
+    def permute(self, axes: Shape) -> Array:
+        return replace(self, axes=tuple(self.axes[axis] for axis in axes))
+
+    def reshape(self, shape: Shape) -> Array:
+        if shape == self.shape:
+            return self
+        return Strided.in_c_order(Flattened(self), self.dtype, shape)
+
+    def read(self, out: Buffer, workspace: Workspace) -> None:
+        out = out.transpose(np.argsort(self.axes))
+        for piece in self._pieces():
+            shared = boxes.overlap(piece, self.box)
+            values = self._compute(piece, workspace)[boxes.index_within(shared, piece)]
+            copy(values.view(out.dtype), out[boxes.index_within(shared, self.box)])
 
     def storages(self) -> Iterator[Storage]:
-        return self.array.storages()
+        return self.kernel.storages()
 
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
-        def read(start: int, out: Buffer) -> None:
-            values = out.view(self.array.dtype.value)
-            for box in boxes.boxes_of_run(self.shape, start, start + len(out)):
-                shape = boxes.shape_of(box)
-                with np.errstate(all="ignore"):
-                    self._fill(box, values[: prod(shape)].reshape(shape), workspace)
-                values = values[prod(shape) :]
+    def _pieces(self) -> Iterator[Box]:
+        kernel = self.kernel
+        blocks = boxes.in_blocks(self.box, kernel.grain) if 0 not in self.shape else (range(0),)
+        for each in boxes.cover(blocks, max(kernel.piece // prod(kernel.grain), 1), 0, 1):
+            yield boxes.of_blocks(each, kernel.grain, kernel.shape)
 
-        yield read
-
-    def _fill(self, box: Box, out: Buffer, workspace: Workspace) -> None:
-        rows, columns, channels = box
-        indices, weights = self.columns.indices[columns], self.columns.weights[columns]
-        step = max(1, _PIECE // max(self.array.shape[1], len(columns)))
-        for place, row in enumerate(rows):
-            for first in range(0, len(channels), step):
-                line = self._line(row, channels[first : first + step], workspace)
-                out[place, :, first : first + step] = sum(
-                    line[index] * weight[:, None]
-                    for index, weight in zip(indices.T, weights.T, strict=True)
-                )
-
-    def _line(self, row: int, channels: range, workspace: Workspace) -> Buffer:
-        """One row of the result, before its columns are mixed."""
-        width, dtype = self.array.shape[1], self.array.dtype
-        line = np.zeros((width, len(channels)))
-        bits = np.empty((1, *line.shape), dtype.carrier)
-        for index, weight in zip(self.rows.indices[row], self.rows.weights[row], strict=True):
-            box = (range(index, index + 1), range(width), channels)
-            self.array.crop(box).read(bits, workspace)
-            line += bits[0].view(dtype.value) * weight
-        return line
+    def _compute(self, piece: Box, workspace: Workspace) -> Buffer:
+        values = [load(array, workspace) for array in self.kernel.inputs(piece)]
+        with np.errstate(all="ignore"):
+            return self.kernel.compute(piece, values)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Taps:
-    """Element `n` of the result is the sum of `weights[n] * source[indices[n]]`."""
-
-    indices: Buffer
-    weights: Buffer
-
-
-def unchanged(size: int) -> Taps:
-    return Taps(np.arange(size)[:, None], np.ones((size, 1)))
+def load(array: Array, workspace: Workspace) -> Buffer:
+    """The values of a small array, in memory of their own."""
+    # So that a chain of kernels holds one piece at a time, however long it is.
+    if isinstance(array, Computed) and [*array._pieces()] == [array.box]:
+        return np.ascontiguousarray(array._compute(array.box, workspace).transpose(array.axes))
+    bits = np.empty(array.shape, array.dtype.carrier)
+    array.read(bits, workspace)
+    return bits.view(array.dtype.value) if array.dtype.is_in_numpy else bits
 
 
-def _total(size: int) -> Taps:
-    return Taps(np.arange(size)[None], np.ones((1, size)))
-
-
-def nearest_indices(old: int, new: int) -> list[int]:
-    positions = np.arange(new, dtype=np.float32) * np.float32(old / new)
-    return [min(int(position), old - 1) for position in positions]
-
-
-def _triangle(distance: Buffer) -> Buffer:
-    return np.asarray(np.maximum(1 - distance, 0))
-
-
-def _cubic(slope: float, distance: Buffer) -> Buffer:
-    near = ((slope + 2) * distance - (slope + 3)) * distance**2 + 1
-    far = slope * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
-
-
-def _plain(weigh: _Filter, reach: int, old: int, new: int, *, aligned: bool = False) -> Taps:
-    """Past an edge, the edge repeats."""
-    steps = np.arange(new, dtype=np.float32)
-    if aligned:
-        centres = steps * np.float32((old - 1) / max(new - 1, 1))
-    else:
-        centres = (steps + 0.5) * np.float32(old / new) - 0.5
-    indices = np.floor(centres).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
-    return Taps(indices.clip(0, old - 1), weigh(abs(indices - centres[:, None])))
-
-
-def _antialiased(old: int, new: int) -> Taps:
-    """As Pillow: another cubic, widened when shrinking, and cut off at the edges."""
-    stretch = max(old / new, 1)
-    reach = ceil(2 * stretch)
-    centres = (np.arange(new, dtype=np.float32) + 0.5) * np.float32(old / new)
-    indices = np.floor(centres).astype(int)[:, None] + np.arange(-reach, reach + 1)
-    weights = _cubic(-0.5, abs(indices + 0.5 - centres[:, None]) / stretch)
-    weights *= (indices >= 0) & (indices < old)
-    return Taps(indices.clip(0, old - 1), weights / weights.sum(axis=1, keepdims=True))
-
-
-METHODS: Mapping[str, Callable[[int, int], Taps]] = {
-    "bicubic": partial(_plain, partial(_cubic, -0.75), 2),
-    "bicubic-antialias": _antialiased,
-    "bicubic-aligned": partial(_plain, partial(_cubic, -0.75), 2, aligned=True),
-    "bilinear": partial(_plain, _triangle, 1),
-    "bilinear-aligned": partial(_plain, _triangle, 1, aligned=True),
-}
-
-
-def is_array(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, (np.ndarray, np.generic, *([torch.Tensor] if torch else [])))
-
-
-def wrap(name: str, values: Any) -> Array:
-    """A NumPy array or a torch tensor. It is not copied, and torch is not imported."""
-    in_numpy = isinstance(values, np.ndarray | np.generic)
-    dtype = values.dtype.name if in_numpy else str(values.dtype).removeprefix("torch.")
-    is_dense = in_numpy or (str(values.layout) == "torch.strided" and not values.is_meta)
-    if dtype not in BY_NAME or not is_dense:
-        raise Error(
-            f"{name!r} ({dtype}) is not a dense tensor of numbers. Make it one, or omit it."
-        )
-    storage = _Live(np.asarray(values) if in_numpy else values.detach())
-    return Strided.in_c_order(storage, BY_NAME[dtype], tuple(values.shape))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Live:
-    operation: ClassVar[str] = "live"
-
-    values: Any = field(metadata={"digested": False})
-    # Nothing tells that a program's values are those of an earlier run, so none is resumed.
-    token: bytes = field(default_factory=partial(os.urandom, 16))
-
-    def storages(self) -> Iterator[Storage]:
-        yield self
-
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
-        def read(start: int, out: Buffer) -> None:
-            for box in boxes.boxes_of_run(tuple(self.values.shape), start, start + len(out)):
-                bits = _bytes(self.values[boxes.as_index(box)]).view(out.dtype)
-                out[: len(bits)] = bits
-                out = out[len(bits) :]
-
-        yield read
-
-
-def _bytes(values: Any) -> Buffer:
-    if isinstance(values, np.ndarray):
-        native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-        return native.reshape(-1).view(np.uint8)
-    # A copy is contiguous, on the CPU, and has any lazy negation or conjugation applied.
-    flat = values.new_empty(values.numel(), device="cpu")
-    flat.view(values.shape).copy_(values)
-    return np.asarray(flat.view(sys.modules["torch"].uint8))
+def is_computed(array: Array) -> bool:
+    """Does any of it come from a kernel?"""
+    match array:
+        case Joined(parts):
+            return any(map(is_computed, parts))
+        case Cast(inner) | Strided(Flattened(inner)):
+            return is_computed(inner)
+    return isinstance(array, Computed)

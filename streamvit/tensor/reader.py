@@ -16,7 +16,9 @@ from streamvit.io.files import File, FileBytes, are_remote
 from streamvit.io.remote.fetcher import Fetcher, Region
 from streamvit.io.remote.paths import RemotePath
 from streamvit.io.workspace import Buffer, Decoder, Storage, Workspace
+from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Adjusted, Array, Cast, Flattened, Joined, Strided
+from streamvit.tensor.computed import Computed
 
 
 class Reader:
@@ -125,6 +127,9 @@ def _stretches(array: Array) -> Iterator[tuple[Region, bool]]:
                 yield from _stretches(part)
         case Cast(inner):
             yield from _stretches(inner)
+        case Computed(kernel):
+            inputs = kernel.inputs(boxes.whole(kernel.shape))
+            yield from ((region, False) for each in inputs for region, _ in _stretches(each))
         case Strided(storage, dtype, shape, strides, offset) if 0 not in shape:
             count = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
             span = range(offset * dtype.size, (offset + count) * dtype.size)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from streamvit.errors import Error, UsageError, listing
-from streamvit.tensor import Tensor, computed
-from streamvit.tensor.arrays import Array, Cast, Joined
+from streamvit.tensor import Tensor, in_memory, resampling
+from streamvit.tensor.arrays import Array, Cast, Joined, as_type
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 _MOST_STACKED = 4096
@@ -111,8 +111,8 @@ def add(tensor: Tensor, constant: float) -> Tensor:
         raise Error(f"{tensor.origin!r} is {tensor.dtype}, and must change. Make it a float first.")
     # The constant is as wide as the sum, so that the result is rounded only once.
     wide = tensor.dtype if tensor.dtype is DType.FLOAT64 else DType.FLOAT32
-    terms = computed.as_type(tensor.array, wide), computed.filled(constant, wide, tensor.shape)
-    total = computed.as_type(computed.added(*terms), tensor.dtype)
+    terms = as_type(tensor.array, wide), in_memory.filled(constant, wide, tensor.shape)
+    total = as_type(resampling.added(*terms), tensor.dtype)
     how = f"{abs(constant):g} is {'added to' if constant > 0 else 'subtracted from'} it"
     return tensor.altered(total, how)
 

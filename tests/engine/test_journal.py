@@ -19,7 +19,7 @@ from bench import samples
 from streamvit.engine import plan
 from streamvit.formats import Data
 from streamvit.io.files import Checksum
-from streamvit.tensor import computed
+from streamvit.tensor import in_memory
 from streamvit.tensor.arrays import Cast, Strided
 from streamvit.tensor.dtypes import DType
 from tests.support import faults, processes
@@ -254,7 +254,7 @@ def test_plans_that_differ_only_in_an_operation_have_different_digests():
 
     def digest(kind, version):
         tensor = streamvit.Tensor(
-            "x", kind(computed.filled(1, DType.FLOAT32, (4,)), DType.FLOAT16), ()
+            "x", kind(in_memory.filled(1, DType.FLOAT32, (4,)), DType.FLOAT16), ()
         )
         return plan.digest_of([plan.plan_file("", [Data(tensor, tensor.nbytes)])], {}, version)
 

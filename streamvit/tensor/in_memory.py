@@ -1,0 +1,99 @@
+"""Arrays whose values lie in no file: constants, and a program's own arrays."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from streamvit.errors import Error
+from streamvit.io.workspace import Buffer, Read, Storage, Workspace
+from streamvit.tensor import boxes
+from streamvit.tensor.arrays import Array, Strided, as_type
+from streamvit.tensor.boxes import Shape
+from streamvit.tensor.dtypes import BY_NAME, DType
+
+
+def held(values: Buffer) -> Array:
+    """A small array that is in memory already."""
+    return Strided.in_c_order(_Held(values.tobytes()), BY_NAME[values.dtype.name], values.shape)
+
+
+def filled(value: float, dtype: DType, shape: Shape) -> Array:
+    stored = dtype if dtype.is_in_numpy else DType.FLOAT32
+    # Zero is all zero bits in every type that a weight can have.
+    if value == 0:
+        return Strided(_Held(bytes(dtype.size)), dtype, shape, (0,) * len(shape))
+    storage = _Held(np.array(value, stored.value).tobytes())
+    return as_type(Strided(storage, stored, shape, (0,) * len(shape)), dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class _Held:
+    operation: ClassVar[str] = "constant"
+
+    content: bytes
+
+    def storages(self) -> Iterator[Storage]:
+        yield self
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        def read(start: int, out: Buffer) -> None:
+            out[...] = np.frombuffer(self.content, out.dtype, len(out), start * out.itemsize)
+
+        yield read
+
+
+def is_array(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, (np.ndarray, np.generic, *([torch.Tensor] if torch else [])))
+
+
+def wrap(name: str, values: Any) -> Array:
+    """A NumPy array or a torch tensor. It is not copied, and torch is not imported."""
+    in_numpy = isinstance(values, np.ndarray | np.generic)
+    dtype = values.dtype.name if in_numpy else str(values.dtype).removeprefix("torch.")
+    is_dense = in_numpy or (str(values.layout) == "torch.strided" and not values.is_meta)
+    if dtype not in BY_NAME or not is_dense:
+        raise Error(
+            f"{name!r} ({dtype}) is not a dense tensor of numbers. Make it one, or omit it."
+        )
+    storage = _Live(np.asarray(values) if in_numpy else values.detach())
+    return Strided.in_c_order(storage, BY_NAME[dtype], tuple(values.shape))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Live:
+    operation: ClassVar[str] = "live"
+
+    values: Any = field(metadata={"digested": False})
+    # Nothing tells that a program's values are those of an earlier run, so none is resumed.
+    token: bytes = field(default_factory=partial(os.urandom, 16))
+
+    def storages(self) -> Iterator[Storage]:
+        yield self
+
+    @contextmanager
+    def reader(self, workspace: Workspace) -> Iterator[Read]:
+        def read(start: int, out: Buffer) -> None:
+            for box in boxes.boxes_of_run(tuple(self.values.shape), start, start + len(out)):
+                bits = _bytes(self.values[boxes.as_index(box)]).view(out.dtype)
+                out[: len(bits)] = bits
+                out = out[len(bits) :]
+
+        yield read
+
+
+def _bytes(values: Any) -> Buffer:
+    if isinstance(values, np.ndarray):
+        native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+        return native.reshape(-1).view(np.uint8)
+    # A copy is contiguous, on the CPU, and has any lazy negation or conjugation applied.
+    flat = values.new_empty(values.numel(), device="cpu")
+    flat.view(values.shape).copy_(values)
+    return np.asarray(flat.view(sys.modules["torch"].uint8))
