@@ -3,14 +3,28 @@
 Each step takes a source and gives another, with lazy tensors and a config that fits them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from streamvit.checkpoint.adapters import open_adapter
 from streamvit.checkpoint.source import Source, open_source
+from streamvit.errors import UsageError
 from streamvit.io.remote.paths import Location
+from streamvit.jobs import lora
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
-    return open_source(given, options.key, ledger, options.config)
+    source = open_source(given, options.key, ledger, options.config)
+    for path, strength in zip(options.lora, _strengths(options), strict=True):
+        adapter = open_adapter(path, strength, ledger)
+        source = lora.merge(source, adapter, options.catalogue, options.output_dtype, ledger)
+    return source
+
+
+def _strengths(options: Options) -> Sequence[float]:
+    given = options.lora_scale or [1.0]
+    if len(given) not in (1, len(options.lora)):
+        raise UsageError("Give --lora-scale once for all adapters, or once for each --lora.")
+    return given if len(given) > 1 else [*given] * len(options.lora)

@@ -1,4 +1,4 @@
-"""The sums of a matrix's columns. They take a pass over all of it, so they are made once and kept."""
+"""The sums of a matrix's columns. They take a pass over all of it, so they are kept."""
 
 import threading
 from collections.abc import Iterator

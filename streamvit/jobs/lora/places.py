@@ -1,0 +1,126 @@
+"""Find the tensor of the base that each change of an adapter is for.
+
+An adapter has the names that a model has in memory, and the base those on disk.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from streamvit.checkpoint import quantisation
+from streamvit.checkpoint.adapters import Adapter, Change
+from streamvit.checkpoint.source import Source
+from streamvit.dialects.catalogue import Catalogue, tables_of
+from streamvit.dialects.read import unwrap
+from streamvit.dialects.recognise import recognise
+from streamvit.dialects.table import Rule, Table
+from streamvit.errors import Error, listing, nearest
+from streamvit.ledger import Ledger
+from streamvit.tensor import Tensor
+from streamvit.tensor.dtypes import CASTABLE
+
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Names:
+    """Those of the base, each under its plain name and, in a known family, its canonical one."""
+
+    own: Mapping[str, str]  # By the plain name.
+    table: Table | None = None
+    by_canonical: Mapping[tuple[str, ...], str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, source: Source, catalogue: Catalogue) -> Self:
+        names = [tensor.name for tensor in source.tensors]
+        plain = cls({unwrap(name, ""): name for name in names})
+        with suppress(Error):
+            (table, *_), prefix = recognise(names, tables_of(catalogue), source.side_files.config)
+            found = {_canonical(table, unwrap(name, prefix)): name for name in names}
+            found.pop((), None)
+            return replace(plain, table=table, by_canonical=found)
+        return plain
+
+    def find(self, name: str) -> str | None:
+        # torch's MultiheadAttention has Q, K and V in one parameter.
+        for each in (name, name.removesuffix("weight") + "in_proj_weight"):
+            if found := self.own.get(each) or self.by_canonical.get(self.canonical(each)):
+                return found
+        return None
+
+    def canonical(self, name: str) -> tuple[str, ...]:
+        return _canonical(self.table, name) if self.table else ()
+
+
+def _canonical(table: Table, name: str) -> tuple[str, ...]:
+    match table.by_name.find(name):
+        case (Rule(stack="") as rule, numbers):
+            return tuple(rule.canonical_names(numbers))
+    return ()
+
+
+def place(adapter: Adapter, names: Names) -> dict[str, Change]:
+    """By the base's name, or by its own where the base has none."""
+    wanted = [change.name for change in adapter.changes]
+    shift = max(
+        _shifts(wanted, names),
+        key=lambda each: sum(bool(names.find(each(name))) for name in wanted),
+    )
+    placed: dict[str, Change] = {}
+    for change in adapter.changes:
+        name = names.find(shift(change.name)) or names.find(change.name) or change.name
+        if placed.setdefault(name, change) is not change:
+            raise Error(
+                f"In {adapter}, both {placed[name].origin!r} and {change.origin!r} are for "
+                f"{name!r}. Check that it was trained on this base."
+            )
+    return placed
+
+
+def _shifts(wanted: Sequence[str], names: Names) -> list[Callable[[str], str]]:
+    """A model with a head has the one without under a prefix, such as "transformer."."""
+
+    def commonest(among: Sequence[str]) -> str:
+        return Counter(name.partition(".")[0] + "." for name in among).most_common(1)[0][0]
+
+    theirs, ours = commonest(wanted), commonest([*names.own])
+    return [str, lambda name: name.removeprefix(theirs), ours.__add__]
+
+
+def check_fit(
+    adapter: Adapter, changes: Mapping[str, Change], base: Mapping[str, Tensor], ledger: Ledger
+) -> None:
+    homeless = [
+        change
+        for name, change in changes.items()
+        if name not in base and not (change.is_saved_module and "saved" in change.parts)
+    ]
+    packed = (name for name in changes if name in base and base[name].dtype not in CASTABLE)
+    if (homeless or any(packed)) and (what := quantisation.describe(base.values())):
+        remedy = "Add --dequantize." if "quantised" in what else "Name the base model first."
+        raise Error(f"The base holds {what}, into which {adapter} cannot be merged. {remedy}")
+    if homeless:
+        closest = nearest(homeless[0].name, base, cutoff=0)
+        raise Error(
+            f"The base has no place for {listing((each.origin for each in homeless), 3)} of "
+            f"{adapter}. Its nearest name is {closest!r}. Check that the adapter was trained on "
+            "this base. If that was in the names of transformers and these are others, convert "
+            "the base with --target hf first."
+        )
+    if _is_for_all_blocks(adapter):
+        adapted = {_NUMBER.sub("", name) for name, each in changes.items() if "A" in each.parts}
+        spared = (name for name in base if name not in changes and _NUMBER.sub("", name) in adapted)
+        if names := listing(spared, 3):
+            ledger.warn(
+                f"By its config, {adapter} is for every block, and it has nothing for {names}. "
+                "Check that it was trained on this base."
+            )
+
+
+def _is_for_all_blocks(adapter: Adapter) -> bool:
+    targets, get = adapter.config.get("target_modules"), adapter.config.get
+    is_narrowed = get("layers_to_transform") is not None or get("exclude_modules")
+    return isinstance(targets, list) and not is_narrowed and not _NUMBER.search(str(targets))

@@ -1,0 +1,104 @@
+"""The arithmetic of LoRA and DoRA, on float32 matrices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from streamvit.io.workspace import Buffer
+from streamvit.tensor.arrays import Array
+from streamvit.tensor.boxes import Box, Shape
+from streamvit.tensor.computed import Computed, Kernel
+from streamvit.tensor.sums import column_sums
+
+HIGHEST_RANK = 1024  # The factors of one piece are held in memory.
+
+_FEWEST_ROWS = 32
+_PRODUCT = 1 << 17  # The elements of one, which stay in the cache until they are added.
+
+
+def with_product(matrix: Array, left: Array, right: Array, scale: float) -> Array:
+    """matrix + scale * left @ right"""
+    return Computed.by(_WithProduct(matrix, left, right, scale))
+
+
+def with_lengths(matrix: Array, lengths: Array, *, of_columns: bool) -> Array:
+    """With each row, or each column, scaled to its length."""
+    if of_columns:
+        return Computed.by(_ColumnsScaled(matrix, lengths, column_sums(matrix, power=2)))
+    return Computed.by(_RowsScaled(matrix, lengths))
+
+
+@dataclass(frozen=True)
+class _OfMatrix(Kernel):
+    matrix: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.matrix.shape
+
+
+@dataclass(frozen=True)
+class _WithProduct(_OfMatrix):
+    operation: ClassVar[str] = "add product"
+    piece: ClassVar[int] = 1 << 19
+
+    left: Array
+    right: Array
+    scale: float
+
+    @property
+    def grain(self) -> Shape:
+        """How BLAS rounds depends on the shape of a product, so slabs must not decide that."""
+        rows = max(_FEWEST_ROWS, self.left.shape[1])
+        return rows, min(self.shape[1], _PRODUCT // rows)
+
+    def inputs(self, box: Box) -> Sequence[Array]:
+        (rows, columns), rank = box, range(self.left.shape[1])
+        return self.matrix.crop(box), self.left.crop((rows, rank)), self.right.crop((rank, columns))
+
+    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+        (matrix, left, right), (height, width) = values, self.grain
+        for top in range(0, matrix.shape[0], height):
+            for first in range(0, matrix.shape[1], width):
+                product = left[top : top + height] @ right[:, first : first + width]
+                product *= np.float32(self.scale)
+                matrix[top : top + height, first : first + width] += product
+        return matrix
+
+
+@dataclass(frozen=True)
+class _RowsScaled(_OfMatrix):
+    operation: ClassVar[str] = "scale rows"
+
+    lengths: Array
+
+    @property
+    def grain(self) -> Shape:
+        return _FEWEST_ROWS, self.shape[1]
+
+    def inputs(self, box: Box) -> Sequence[Array]:
+        return self.matrix.crop(box), self.lengths.crop(box[:1])
+
+    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+        matrix, lengths = values
+        squares = np.einsum("ij,ij->i", matrix, matrix, dtype=np.float64).astype(np.float32)
+        matrix *= (lengths / np.sqrt(squares))[:, None]
+        return matrix
+
+
+@dataclass(frozen=True)
+class _ColumnsScaled(_OfMatrix):
+    operation: ClassVar[str] = "scale columns"
+
+    lengths: Array
+    squares: Array
+
+    def inputs(self, box: Box) -> Sequence[Array]:
+        return self.matrix.crop(box), self.lengths.crop(box[1:]), self.squares.crop(box[1:])
+
+    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+        matrix, lengths, squares = values
+        matrix *= lengths / np.sqrt(squares)
+        return matrix
