@@ -1,4 +1,4 @@
-"""Time whole streamvit processes beside `cp` and the peers, and print Markdown tables.
+"""Time whole streamvit processes beside a fast copy and the peers, and print Markdown tables.
 
     python -m bench [--folder DIR] [--rounds N] [--sizes ...] [--places ...] [JOB ...]
 
@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 from bench import processes
-from bench.jobs import JOBS
+from bench.jobs import JOBS, adapter_of
 from bench.peers import PEERS
 
 SIZES = {"tenth": 0.1, "full": 1.0}
@@ -28,8 +28,9 @@ _TMPFS = Path("/dev/shm")
 
 def commands(name: str, source: Path, outputs: Path, arguments: argparse.Namespace) -> dict:
     job = JOBS[name]
-    ours = [arguments.command, "run", source, outputs / job.output, *job.options.split()]
-    found = {"cp": ["cp", "-r", "--reflink=never", source, outputs], "streamvit": ours}
+    options = [each.format(adapter=adapter_of(source)) for each in job.options.split()]
+    ours = [arguments.command, "run", source, outputs / job.output, *options]
+    found = {"copy": [sys.executable, "-m", "bench.copy", source, outputs], "streamvit": ours}
     if arguments.has_gpu:
         found["--device cuda"] = [sys.executable, "-m", "streamvit", *ours[1:], "--device", "cuda"]
     for peer in job.peers:
@@ -65,7 +66,7 @@ def measure_all(name: str, size: str, arguments: argparse.Namespace) -> Iterator
 
 
 def row(result: dict, programs: list[str]) -> str:
-    copying = [seconds for seconds, _ in result["costs"]["cp"]]
+    copying = [seconds for seconds, _ in result["costs"]["copy"]]
 
     def cell(program: str) -> str:
         if not (costs := result["costs"].get(program)):
@@ -106,7 +107,7 @@ def start_up(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Time streamvit beside cp and its peers.")
+    parser = argparse.ArgumentParser(description="Time streamvit beside a copy and its peers.")
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}")
     parser.add_argument("--folder", type=Path, default=Path("scratch"), help="on the disk to test")
     parser.add_argument("--command", default=Path(sys.executable).with_name("streamvit"))
@@ -130,7 +131,7 @@ def main() -> None:
     saved = arguments.folder / "bench.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
     programs = ["streamvit", *["--device cuda"] * arguments.has_gpu, *PEERS]
-    print(f"| job | GB | source | `cp` | {' | '.join(programs)} |")
+    print(f"| job | GB | source | copy | {' | '.join(programs)} |")
     print("|---" * (4 + len(programs)) + "|", flush=True)
     for name in arguments.jobs or JOBS:
         for size in arguments.sizes:

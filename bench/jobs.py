@@ -1,6 +1,7 @@
 """The jobs of the benchmark."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,10 @@ class Job:
     output: str
     options: str
     peers: tuple[str, ...]
+
+
+def adapter_of(source: Path) -> Path:
+    return source.with_name("adapter")
 
 
 _USUAL = ("load-everything", "mmap")
@@ -31,6 +36,9 @@ JOBS = {
         "out.ckpt",
         "--target mindspore --dtype float16",
         _USUAL,
+    ),
+    "lora": Job(
+        "LLaVA-7B with a rank-16 adapter", "llava", 14.1, "out", "--lora {adapter}", ("peft",)
     ),
     "vit-timm": Job(
         "ViT-H/14, timm to AITemplate",

@@ -8,6 +8,8 @@ They do a job's work on the data (fusing, casts, transposes), and are spared its
 import sys
 from pathlib import Path
 
+from bench.jobs import adapter_of
+
 
 def transform(job: str, state: dict) -> dict:
     import torch
@@ -80,10 +82,20 @@ def mindspore_converter(job: str, source: Path, folder: Path) -> None:
         mindspore.safetensors_to_ckpt(str(shard), str(folder))
 
 
+def peft_merge(job: str, source: Path, folder: Path) -> None:
+    import peft
+    import transformers
+
+    base = transformers.LlavaForConditionalGeneration.from_pretrained(source, dtype="auto")
+    merged = peft.PeftModel.from_pretrained(base, adapter_of(source)).merge_and_unload()
+    merged.save_pretrained(folder)
+
+
 PEERS = {
     "load-everything": load_everything,
     "mmap": mapped,
     "safetensors_to_ckpt": mindspore_converter,
+    "peft": peft_merge,
 }
 
 if __name__ == "__main__":

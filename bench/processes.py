@@ -26,7 +26,7 @@ def memory(field: str) -> int:
 
 
 def files_of(source: Path) -> list[Path]:
-    return sorted(source.iterdir()) if source.is_dir() else [source]
+    return sorted(filter(Path.is_file, source.rglob("*"))) if source.is_dir() else [source]
 
 
 def set_cache(source: Path, cached: bool) -> None:

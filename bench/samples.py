@@ -18,6 +18,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from bench.jobs import adapter_of
+
 Shapes = dict[str, tuple[int, ...]]
 
 _POOL = 1 << 22
@@ -188,6 +190,32 @@ def write_llava(
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def write_adapter(folder: Path, shapes: Shapes, rank: int = 16) -> None:
+    """A LoRA on every linear layer of the blocks, under the names that it has in memory."""
+    layers = {
+        name.removesuffix(".weight")
+        .replace("language_model.model.", "model.language_model.")
+        .replace("vision_tower.vision_model.", "model.vision_tower."): shape
+        for name, shape in shapes.items()
+        if ".layers." in name and len(shape) == 2
+    }
+    factors: Shapes = {}
+    for name, (outputs, inputs) in layers.items():
+        factors[f"base_model.model.{name}.lora_A.weight"] = (rank, inputs)
+        factors[f"base_model.model.{name}.lora_B.weight"] = (outputs, rank)
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(4)
+    _write_safetensors(folder / "adapter_model.safetensors", factors, "F32", random)
+    targets = sorted({name.rpartition(".")[2] for name in layers})
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def write_llava_and_adapter(folder: Path, model: Llava) -> None:
+    write_llava(folder, model, dtype="BF16")
+    write_adapter(adapter_of(folder), llava_shapes(model))
+
+
 def _config(model_type: str, stack: Stack) -> dict[str, object]:
     return {
         "model_type": model_type,
@@ -203,7 +231,7 @@ def _write_safetensors(
 ) -> None:
     header, end = {}, 0
     for name, shape in shapes.items():
-        start, end = end, end + 2 * prod(shape)
+        start, end = end, end + _pool(dtype).itemsize * prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -244,6 +272,8 @@ SAMPLES = {
     "llava-tenth": lambda path: write_llava(path, LLAVA_TENTH, 5 * 10**8),
     "llava-bf16-full": lambda path: write_llava(path, LLAVA_7B, dtype="BF16"),
     "llava-bf16-tenth": lambda path: write_llava(path, LLAVA_TENTH, 5 * 10**8, "BF16"),
+    "lora-full": lambda path: write_llava_and_adapter(path, LLAVA_7B),
+    "lora-tenth": lambda path: write_llava_and_adapter(path, LLAVA_TENTH),
     "vit-timm-full": lambda path: write_torch(path, timm_vit_shapes(VIT_H)),
     "vit-timm-tenth": lambda path: write_torch(path, timm_vit_shapes(VIT_TENTH)),
     "vit-jax-full": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),

@@ -80,7 +80,7 @@ class Adapter:
     changes: Sequence[Change]
 
     def __str__(self) -> str:
-        return f"the adapter {self.source.name}"
+        return f"the adapter {self.source.name!r}"
 
 
 def open_adapter(path: Location, strength: float, ledger: Ledger) -> Adapter:
