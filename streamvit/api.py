@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from streamvit.checkpoint.source import check_values, open_source
 from streamvit.errors import UsageError
 from streamvit.jobs import convert as conversion
+from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import advise
 from streamvit.jobs.load import LoadReport, load
 from streamvit.jobs.options import (
@@ -84,7 +85,7 @@ def stream(source: Given, **keywords: Any) -> Generator[Tensor, None, None]:
     """
     options, ledger = parse_options(keywords, TensorOptions), Ledger()
     opened = open_sources(parse_source(source), options, ledger)
-    converted, fit = conversion.convert_tensors(opened, options, ledger)
+    converted, fit = convert_tensors(opened, options, ledger)
     # The handles pass the stages now, so that a refusal comes at the call and not midway.
     tensors = list(converted)
     advise(fit, options, ledger)

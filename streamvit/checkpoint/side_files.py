@@ -71,9 +71,19 @@ class SideFiles:
     edits: Sequence[Callable[[Config], Config]] = ()  # To the config.
     taken: Mapping[str, Location] = field(default_factory=dict)  # From those other sources.
     outdated: Mapping[str, str] = field(default_factory=dict)  # Each with the reason.
+    written: Mapping[str, Config] = field(default_factory=dict)  # Anew, in place of any such file.
 
     def edited(self, edit: Callable[[Config], Config]) -> Self:
         return replace(self, edits=(*self.edits, edit))
+
+    def writing(self, files: Mapping[str, Config]) -> Self:
+        return replace(self, written={**self.written, **files})
+
+    def document(self, name: str) -> Config:
+        """A JSON file as it stands now. One that is absent is empty."""
+        if name in self.written:
+            return self.written[name]
+        return read(self.entries[name]) if name in self.entries else {}
 
     def without(self, names: Iterable[str], reason: str) -> Self:
         found = dict.fromkeys(self.entries.keys() & names, reason)
@@ -103,6 +113,7 @@ class SideFiles:
             File.at(self.supplied)  # It must exist, even where no step reads it.
             return self.supplied
         own = config_in(self.folder, self.weights) if self.folder else None
+        own = self.taken.get("config.json", own)
         if self.supplied and not (own or self.supplied_config):
             raise NotFoundError(
                 f"{self.supplied} holds none of {', '.join(CONFIGS)}. Give --config the model's "

@@ -11,6 +11,7 @@ from streamvit.dialects.configs import (
     Configs,
     Documents,
     GapError,
+    llava_original,
     meta,
     model_types,
     preprocessing,
@@ -89,6 +90,9 @@ def describe(
         advise(fit, options, ledger, configured=bool(description.configs))
     if options.image_size and "whole" in description.roles and _VIDEO in source.side_files.entries:
         ledger.warn(f"{_VIDEO} is copied as it is. For videos, set the new size in it.")
+    written = source.side_files.written.items()
+    held = {name: each for name, each in written if side_files.role_of(name) in description.roles}
+    description = replace(description, configs={**held, **description.configs})
     return _following_options(description, documents, fit, options)
 
 
@@ -170,6 +174,8 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
     processor = preprocessing.image_processor(documents.processors)
     if processor and "images" in roles and "whole" not in roles:
         configs[preprocessing.PREPROCESSOR] = without(processor, "processor_class")
+    if llava_original.recognise(documents.config) and model.family.name == "llava":
+        configs |= llava_original.processors(documents.config, configs, model, ledger)
     return replace(unconfigured, configs=configs, roles=roles, weights_stem=form.weights_stem)
 
 

@@ -11,7 +11,7 @@ from streamvit.engine.loop import fill
 from streamvit.engine.sinks.module import BUDGET, ModuleSink
 from streamvit.errors import UsageError, listing
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.convert import convert_tensors
+from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import advise
 from streamvit.jobs.options import Options
 from streamvit.jobs.sources import open_sources

@@ -10,17 +10,19 @@ from streamvit.checkpoint.adapters import open_adapter
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.errors import UsageError
 from streamvit.io.remote.paths import Location
-from streamvit.jobs import lora
+from streamvit.jobs import llava, lora
+from streamvit.jobs.llava.image_token import add_image_token
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
     source = open_source(given, options.key, ledger, options.config)
+    source = llava.assemble(source, options, ledger)
     for path, strength in zip(options.lora, _strengths(options), strict=True):
         adapter = open_adapter(path, strength, ledger)
         source = lora.merge(source, adapter, options.catalogue, options.output_dtype, ledger)
-    return source
+    return add_image_token(source, options, ledger)
 
 
 def _strengths(options: Options) -> Sequence[float]:

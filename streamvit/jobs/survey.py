@@ -8,7 +8,7 @@ from streamvit.checkpoint import side_files
 from streamvit.checkpoint.source import Source
 from streamvit.dialects import parts, settings
 from streamvit.dialects.catalogue import built_in, tables_of
-from streamvit.dialects.configs import Documents, preprocessing, registry
+from streamvit.dialects.configs import Documents, llava_original, preprocessing, registry
 from streamvit.dialects.detect import Hints, candidates_for, detect, naming_the_model, wrappers_of
 from streamvit.dialects.fit import Fit, fit_target, holds
 from streamvit.dialects.read import Detected
@@ -25,9 +25,10 @@ _LAST_LAYERS = ("head.weight", "joined_head.weight", "projection")
 
 def documents_of(source: Source, ledger: Ledger) -> Documents:
     side, processors = source.side_files, {}
-    for name in {preprocessing.PREPROCESSOR, preprocessing.PROCESSOR} & side.entries.keys():
+    present = {*side.entries, *side.written}
+    for name in {preprocessing.PREPROCESSOR, preprocessing.PROCESSOR} & present:
         try:
-            processors[name] = side_files.read(side.entries[name])
+            processors[name] = side.document(name)
         except DamagedError as error:
             ledger.warn(f"The source's preprocessing is not known. {error}")
     path, offered = side.config_path, side.supplied_config
@@ -82,6 +83,8 @@ def survey(
     ledger.warn(*found.doubts, *_idle(options, fit))
 
     model, table = fit.model, fit.table
+    if llava_original.IMAGE_TOKEN in documents.config:
+        model = model.knowing({"has_image_token": True})
     if options.image_size:
         model = positions.at_image_size(model, options.image_size)
         if steps := model.of_tower("preprocessing"):

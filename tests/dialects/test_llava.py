@@ -41,7 +41,7 @@ def test_an_untied_head_is_not_invented():
     ("weights", "cause"),
     [
         (llava() | {f"{TOWER}encoder.layers.999999.mlp.fc2.bias": ONES}, "layers.3."),
-        (in_layout(without(llava(), TOWER), "original"), "lacks 'model.vision_tower."),
+        (in_layout(without(llava(), TOWER), "original"), "OUTPUT --add CLIP --target mindspore"),
         (without(llava(), "embed_tokens"), "lacks 'language_model.model.embed_tokens"),
         (
             llava() | filled({f"{PROJECTOR}.weight": (7, 16), f"{PROJECTOR}.bias": (7,)}),

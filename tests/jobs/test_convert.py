@@ -6,7 +6,7 @@ import pytest
 
 import streamvit
 from streamvit.checkpoint.source import open_source
-from streamvit.jobs.convert import chain
+from streamvit.jobs.chain import chain
 from streamvit.jobs.options import parse_options
 from streamvit.jobs.survey import survey
 from streamvit.ledger import Ledger

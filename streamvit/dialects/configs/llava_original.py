@@ -5,7 +5,14 @@ It is the language model's config, with fields of their own that mostly start wi
 
 import re
 
-from streamvit.dialects.configs import Config, get, known, model_types
+from streamvit.dialects.configs import Config, Configs, get, known, model_types, section, without
+from streamvit.dialects.configs.preprocessing import PREPROCESSOR, PROCESSOR
+from streamvit.ledger import Ledger
+from streamvit.models.model import Model
+
+# Two fields that the authors do not have: the config of an added tower, and the id of `<image>`.
+TOWER = "mm_vision_config"
+IMAGE_TOKEN = "mm_image_token_index"
 
 _THEIR_OWN = re.compile(
     r".*(?<![a-z])mm_.*|image_.*|tokenizer_.*|(freeze|tune|unfreeze)_.*|architectures|auto_map"
@@ -19,7 +26,7 @@ _USUAL: dict[str, tuple[object, ...]] = {
     "s2": (False,),
 }
 # The tower's own config is not in the folder. These are the same in all of OpenAI's.
-_OPENAI = re.compile(r"openai/clip-vit-(base|large)-patch\d+(-336)?")
+_OPENAI = re.compile(r"openai/clip-vit-(base|large)-patch(\d\d)(-336)?")
 _OPENAI_SIZES = {"base": (768, 12), "large": (1024, 16)}
 
 
@@ -34,7 +41,8 @@ def translated(config: Config) -> Config:
     fields = {
         "model_type": "llava",
         "text_config": text | {"model_type": _TYPES.get(kind, kind)},
-        "vision_config": _tower(config),
+        "vision_config": section(config, TOWER) or _tower(config),
+        "image_token_index": config.get(IMAGE_TOKEN),
         "vision_feature_layer": config.get("mm_vision_select_layer"),
         "vision_feature_select_strategy": "full" if with_class else "default",
         "torch_dtype": config.get("torch_dtype"),
@@ -52,6 +60,34 @@ def _tower(config: Config) -> Config:
     tower = {"model_type": None, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
     fits = config.get("mm_hidden_size") == width
     return tower | ({"hidden_size": width, "num_attention_heads": heads} if fits else {})
+
+
+def named_sizes(config: Config) -> Config:
+    """What the tower's name tells of it, if it is one of OpenAI's."""
+    name = _OPENAI.fullmatch(get(config, "mm_vision_tower", str) or "")
+    return {"patch_size": int(name[2]), "image_size": 336 if name[3] else 224} if name else {}
+
+
+def processors(config: Config, written: Configs, model: Model, ledger: Ledger) -> Configs:
+    """The files with which transformers' AutoProcessor prepares a prompt and its pictures."""
+    if PREPROCESSOR not in written:
+        ledger.note(
+            f"The output has no {PREPROCESSOR}, which AutoProcessor needs. It comes from the "
+            "tower's folder: give that with --add."
+        )
+        return {}
+    pictures = without(written[PREPROCESSOR], "feature_extractor_type")
+    pictures["image_processor_type"] = "CLIPImageProcessor"
+    if config.get("image_aspect_ratio") == "pad":
+        pictures |= {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
+    whole = {
+        "processor_class": "LlavaProcessor",
+        "image_token": "<image>",
+        "patch_size": model.of_tower("patch_size"),
+        "num_additional_image_tokens": 1,  # The class token.
+        "vision_feature_select_strategy": translated(config)["vision_feature_select_strategy"],
+    }
+    return {PREPROCESSOR: pictures, PROCESSOR: whole}
 
 
 def warnings(config: Config) -> list[str]:

@@ -1,0 +1,76 @@
+"""The stages that a source's tensors pass through, from its names to the target's."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from streamvit.checkpoint import names, quantisation, weights
+from streamvit.checkpoint.source import Source
+from streamvit.dialects.fit import Fit, drop_and_generate
+from streamvit.dialects.read import read
+from streamvit.dialects.rewrite import rewrite
+from streamvit.dialects.write import add_aside, resize_in_place, write
+from streamvit.jobs.options import Options
+from streamvit.jobs.survey import survey, with_part
+from streamvit.ledger import Ledger
+from streamvit.models import frames, positions
+from streamvit.tensor import Tensor, stages
+from streamvit.tensor.dtypes import DType
+
+
+def chain(
+    tensors: Iterable[Tensor],
+    fit: Fit | None,
+    layers: Sequence[quantisation.Layer],
+    options: Options,
+    ledger: Ledger,
+) -> Iterator[Tensor]:
+    """The stages, in order. Each is a generator, so nothing happens until a tensor is asked for."""
+    tensors = _edit_values(tensors, options)
+    if fit:
+        before, after = fit.source.model, fit.model
+        method = options.resize or fit.table.positions.resize
+        if fit.keeps_names:
+            tensors = resize_in_place(tensors, fit.source, after, method, options.output_dtype)
+        else:
+            aside: list[Tensor] = []
+            tensors = read(tensors, fit.source, aside, ledger)
+            tensors = drop_and_generate(tensors, fit, ledger)
+            tensors = positions.widen(tensors, before, after, options.output_dtype)
+            tensors = positions.resize(tensors, before, after, method)
+            tensors = positions.move_prefix_rows(tensors, before, after)
+            tensors = write(tensors, after, fit.table, options.output_dtype)
+            tensors = add_aside(tensors, aside, fit.source, options.unmapped == "keep", ledger)
+            tensors = stages.distinct(tensors)
+            tensors = quantisation.guard(tensors, layers)
+    tensors = frames.check_applied(tensors, options.frames, fit.model if fit else None)
+    tensors = stages.cast(tensors, options.output_dtype)
+    return ledger.account(tensors)
+
+
+def _edit_values(tensors: Iterable[Tensor], options: Options) -> Iterator[Tensor]:
+    # Widening comes before any arithmetic, and rounding after it.
+    tensors = stages.cast(tensors, options.dtype if options.dtype is DType.FLOAT32 else None)
+    return frames.resize(tensors, options.frames, options.inflate, options.output_dtype)
+
+
+def convert_tensors(
+    source: Source, options: Options, ledger: Ledger
+) -> tuple[Iterator[Tensor], Fit | None]:
+    """Survey the headers, under the user's names for them, and then set up the stages."""
+    chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
+    renamed = names.rename(chosen, options.rename)
+    if options.rewrites:
+        renamed = stages.distinct(rewrite(list(renamed), options.rewrites, options.dtype, ledger))
+    if (options.target or options.part) and options.unmapped != "keep":
+        renamed = weights.without_training_state(renamed, ledger)
+    headers = list(renamed)
+    if options.part:
+        headers, options = with_part(headers, source, options, ledger)
+    layers = []
+    if options.target or options.dtype:
+        layers = quantisation.find_layers(headers, lambda: source.side_files.config)
+    if options.dtype:
+        quantisation.check_cast(layers, options.dtype, ledger)
+    edited = list(_edit_values(headers, options))
+    with quantisation.explaining_misfit(layers if options.target else []):
+        fit = survey(edited, source, options, ledger)
+    return chain(headers, fit, layers, options, ledger), fit
