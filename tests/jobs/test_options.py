@@ -21,6 +21,7 @@ TAKING_TEXT = [name for name, option in OPTIONS.items() if str in option.value.t
 def test_a_bad_value_gets_the_same_refusal_everywhere(name):
     source = str(save(clip()).absolute())
     keywords = {"target": "timesformer", "image_size": "16", "frames": "2", name: "/?"}
+    keywords |= {"lora": "adapter"} if name == "lora_scale" else {}
     message = refusal(source, "out.pth", **keywords)
     assert "?" in message
 
