@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from streamvit.checkpoint import diagnosis, ranks, side_files
+from streamvit.checkpoint import diagnosis, side_files
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
 from streamvit.formats import FileFormat, Files
 from streamvit.formats.common import headers
@@ -54,7 +54,6 @@ def _candidates(folder: Location) -> list[str]:
 def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
     """An index wins over bare files, and an earlier format over a later one."""
     names = _without_copies(_candidates(folder))
-    ranks.check_folder(folder, names)
     for ending in (INDEX_ENDING, ""):
         for format in FILE_FORMATS:
             found = [
@@ -176,6 +175,12 @@ def other_weights(folder: Location, known: Collection[str]) -> list[str]:
     return [
         name for name in _candidates(folder) if format_by_suffix(Path(name)) and name not in known
     ]
+
+
+def has_model(folder: Location) -> bool:
+    """Does it have weights under a name that loaders know?"""
+    known = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.\w+")
+    return any(map(known.fullmatch, other_weights(folder, ())))
 
 
 def shards_by_size(tensors: Sequence[Tensor], max_shard_size: int) -> list[list[Tensor]]:

@@ -11,7 +11,7 @@ from streamvit.checkpoint import diagnosis, folders, ranks
 from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
 from streamvit.errors import DamagedError, UsageError, explaining, listing
-from streamvit.formats import Entry, FolderFormat, Format, Keys
+from streamvit.formats import Entry, FolderFormat, Format, Keys, torch_distributed
 from streamvit.formats.common import headers
 from streamvit.formats.registry import folder_format
 from streamvit.io import limits
@@ -51,15 +51,25 @@ def open_source(
         return Source(_MAPPING, "mapping", False, *weights, local, side_files=side)
     diagnosis.check_present(path)
     with explaining(f"read {path}"):
+        is_as_it_is = key == "." and not path.is_dir()
+        if not is_as_it_is and torch_distributed.is_member(path):
+            path = path.parent
         inner = _distributed_weights(path)
+        whole = None
         if inner.is_dir() and (folder := folder_format(inner)):
             format, entries, files = _read_folder(folder, inner, ledger)
-        else:
+        elif is_as_it_is or not (whole := ranks.join(path, ledger, config)):
             format, entries, files = _read_files(path, ledger)
+            whole = None if is_as_it_is else ranks.join_by_content(files[-1], entries, ledger)
+        if whole:
+            format, entries, files = whole.format, list(whole.entries), list(whole.files)
+            key = whole.key if key is None else key
         tensors, wrapper = choose_weights(str(path), entries, key, format.is_tree, ledger)
-        if key != ".":
-            ranks.check_whole(path, entries, tensors)
-        side = SideFiles(_model_folder(path), files[0].name, config)
+        if not (whole or is_as_it_is):
+            ranks.check_not_hollow(path, entries, tensors)
+        side = SideFiles(
+            whole.model_folder if whole else _model_folder(path), files[0].name, config
+        )
         local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
     files = [*files, inner]
     return Source(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)

@@ -14,9 +14,30 @@ from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
+from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import DType
 
 Keys = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A box of a tensor. Its file gives its corner, or else its order."""
+
+    array: Array
+    corner: Shape = ()
+    order: tuple[Shape, ...] = ()  # For each axis, what sorts the pieces along it.
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What one rank's file holds of a tensor that is divided among several."""
+
+    dtype: DType
+    shape: Shape | None  # Of the whole, where the file says.
+    pieces: tuple[Piece, ...]
+    rank: int | None = None
+    ranks: int = 1  # There were at least so many.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +48,7 @@ class Entry:
     # Called only if the tensor is wanted, so that one which is left out cannot stop the run.
     # None for what is not a weight: a setting, a text, an object.
     describe: Callable[[], Array] | None
+    share: Callable[[], Share] | None = None  # Where `describe` may give only this rank's piece.
 
 
 class TextArrayError(Error):

@@ -2,16 +2,16 @@
 
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from streamvit.errors import Error
-from streamvit.formats import Data, Entry, FileFormat, Segment
+from streamvit.formats import Data, Entry, FileFormat, Piece, Segment, Share
 from streamvit.formats.common import headers
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
@@ -43,6 +43,8 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
+# From torch.distributed.checkpoint: JSON, as a text in the metadata.
+_CORNERS = "DCP_SHARDING_INFO"
 
 
 def recognise(head: bytes) -> bool:
@@ -50,7 +52,11 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Iterator[Entry]:
-    whole = FileBytes.whole(file)
+    return read_part(FileBytes.whole(file))
+
+
+def read_part(whole: FileBytes) -> Iterator[Entry]:
+    file = whole.file
     [length] = _LENGTH.unpack(documents.head(whole, _LENGTH.size))
     limits.check_limit(file, "bytes of header", length, limits.MOST_HEADER_BYTES)
     header = documents.parse_json(file, documents.load(whole.part(_LENGTH.size, length)))
@@ -64,13 +70,17 @@ def read(file: File) -> Iterator[Entry]:
     if data.size > data_size:
         raise file.damaged(f"{data.size - data_size:,} bytes follow its last tensor")
 
+    text = metadata.get(_CORNERS) if isinstance(metadata, dict) else None
+    corners = cache(lambda: documents.parse_json(file, str(text).encode(errors="replace")))
     position = 0
     for (begin, end), name in spans:
         if begin != position:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
         entry = header.pop(name)
         part = data.part(begin, end - begin)
-        yield Entry((name,), partial(_describe, name, entry["dtype"], entry["shape"], part))
+        describe = partial(_describe, name, entry["dtype"], entry["shape"], part)
+        share = partial(_share, file, name, describe, corners) if text else None
+        yield Entry((name,), describe, share)
         position = end
     texts = [key for key in metadata if key != "format"] if isinstance(metadata, dict) else []
     yield from (Entry((key,), None) for key in texts)
@@ -80,6 +90,17 @@ def _describe(name: str, code: str, shape: list[Any], data: FileBytes) -> Array:
     if code not in _DTYPES:
         raise headers.unknown_dtype(data.file, name, code)
     return headers.dense(name, _DTYPES[code], shape, data)
+
+
+def _share(
+    file: File, name: str, describe: Callable[[], Array], corners: Callable[[], dict[str, Any]]
+) -> Share:
+    array = describe()
+    # A tool that adds a tensor may keep the metadata of the rest.
+    match corners().get(name, {"saved_offsets": [0] * len(array.shape)}):
+        case {"saved_offsets": list(corner)} if all(map(headers.is_count, corner)):
+            return Share(array.dtype, None, (Piece(array, tuple(corner)),))
+    raise file.damaged(f"its {_CORNERS} does not say where {name!r} belongs")
 
 
 def _span(file: File, name: str, entry: Any) -> tuple[int, int]:

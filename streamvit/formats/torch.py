@@ -6,6 +6,8 @@ other in one stream.
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from streamvit.errors import Error
 from streamvit.formats import Entry, FileFormat, Segment
@@ -15,6 +17,7 @@ from streamvit.io import documents
 from streamvit.io.compression import Blob, Encoded
 from streamvit.io.files import File, FileBytes, HeldBytes
 from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Array
 from streamvit.tensor.dtypes import DType
 
 # A pickle, perhaps with a frame, of torch's magic number.
@@ -26,18 +29,41 @@ _SCRIPTED_CLASS = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Contents:
+    """A file's pickle, for a reader that needs its plain values as well as its tensors."""
+
+    storages: Storages
+    root: Any
+    scripted: Mapping[str, Collection[str]]
+
+    @property
+    def file(self) -> File:
+        return self.storages.file
+
+    def entries(self) -> list[Entry]:
+        return pickled_entries(self.storages, self.root, self.scripted)
+
+    def tensor(self, node: Any, name: str) -> Array:
+        return pickled_tensors.describe_tensor(self.storages, node, name)
+
+
 def recognise(head: bytes) -> bool:
     first = zip.first_name(head)
     return bool((first and not first.endswith(b".npy")) or _LEGACY.match(head))
 
 
 def read(file: File) -> list[Entry]:
+    return open_contents(file).entries()
+
+
+def open_contents(file: File) -> Contents:
     data = FileBytes.whole(file)
     is_legacy = _LEGACY.match(documents.head(data, 32))
-    return _read_legacy(data) if is_legacy else read_archive(data)
+    return _open_legacy(data) if is_legacy else open_archive(data)
 
 
-def read_archive(data: FileBytes) -> list[Entry]:
+def open_archive(data: FileBytes) -> Contents:
     file = data.file
     members: Mapping[str, Blob] = zip.members(data)
     root = next((name for name in members if re.fullmatch(r"[^/]*/data\.pkl", name)), None)
@@ -52,7 +78,7 @@ def read_archive(data: FileBytes) -> list[Entry]:
         description.checksum.verify()
     big_endian = "byteorder" in members and documents.load(members["byteorder"]) == b"big"
     storages = Storages(file, _under("data/", members), big_endian)
-    return pickled_entries(storages, pickles.load(description).value, _scripted_classes(members))
+    return Contents(storages, pickles.load(description).value, _scripted_classes(members))
 
 
 def _under(prefix: str, members: Mapping[str, Blob]) -> dict[str, Blob]:
@@ -73,7 +99,7 @@ def _scripted_classes(members: Mapping[str, Blob]) -> dict[str, Collection[str]]
     return classes
 
 
-def _read_legacy(data: FileBytes) -> list[Entry]:
+def _open_legacy(data: FileBytes) -> Contents:
     file = data.file
     position = 0
     for _ in ("magic number", "protocol version", "system information"):
@@ -97,7 +123,7 @@ def _read_legacy(data: FileBytes) -> list[Entry]:
         count = int.from_bytes(documents.load(data.part(position, 8)), "little")
         storages[key] = data.part(position + 8, count * element_sizes[key])
         position += 8 + storages[key].size
-    return pickled_entries(Storages(file, storages), contents.value, {})
+    return Contents(Storages(file, storages), contents.value, {})
 
 
 def lay_out(tensors: Sequence[Tensor], wrapper: str | None = None) -> list[Segment]:

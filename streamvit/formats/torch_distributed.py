@@ -1,21 +1,23 @@
 """torch.distributed.checkpoint: a pickled `.metadata`, and a file of chunks from each rank.
 
-Each chunk is a whole torch archive of one tensor, at some offset of such a file.
+Each chunk is a whole torch archive of one tensor, at some offset of such a file. Or all of a
+file's chunks are one safetensors file at its end, and each is said to lie where that starts.
 """
 
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from math import prod
 from typing import Any
 
-from streamvit.errors import Error
-from streamvit.formats import Entry, FolderFormat, Keys, torch
+from streamvit.errors import DamagedError, Error, NotFoundError, listing
+from streamvit.formats import Entry, FolderFormat, Keys, safetensors, torch
 from streamvit.formats.common import headers, pickled_tensors, pickles
 from streamvit.formats.common.pickles import Instance
-from streamvit.io import limits
+from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes, HeldBytes
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import boxes
@@ -23,35 +25,95 @@ from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
 from streamvit.tensor.boxes import Shape
 
 _METADATA = ".metadata"
+_OF_A_RANK = re.compile(r"__([0-9]{1,6})(\.metadata|_[0-9]+\.distcp)")
 
 
 def recognise(folder: Location) -> bool:
     return (folder / _METADATA).is_file() or any(folder.glob("*.distcp"))
 
 
+def is_member(path: Location) -> bool:
+    return path.name == _METADATA or bool(_OF_A_RANK.fullmatch(path.name))
+
+
+class _Ranks:
+    """The files of chunks, each opened once."""
+
+    def __init__(self, folder: Location, metadata: File) -> None:
+        self.open = cache(lambda name: File.at(headers.path_inside(folder, name, metadata)))
+        self.safetensors = cache(self._read_safetensors)
+        self.count = limits.Tally(metadata, "chunks", limits.MOST_CHUNKS_IN_ALL)
+
+    def has_safetensors(self, path: str, offset: int) -> bool:
+        return safetensors.recognise(documents.head(self._from(path, offset), 16))
+
+    def _from(self, path: str, offset: int) -> FileBytes:
+        return FileBytes.whole(self.open(path)).after(offset)
+
+    def _read_safetensors(self, path: str, offset: int) -> dict[Keys, Entry]:
+        return {entry.keys: entry for entry in safetensors.read_part(self._from(path, offset))}
+
+
 def read(folder: Location) -> Iterator[Entry]:
-    file = File.at(folder / _METADATA)
+    files = [File.at(path) for path in _metadata_files(folder)]
+    descriptions: dict[str, list[Any]] = defaultdict(list)
+    places: dict[str, dict[Shape, Any]] = defaultdict(dict)
+    keys, saved_as = {}, {}
+    for file in files:
+        state = _load(file)
+        for name, description in state["state_dict_metadata"].items():
+            descriptions[name].append(description)
+            keys[name] = _keys(file, name, state.get("planner_data"))
+        for index, place in state["storage_data"].items():
+            match index:
+                case Instance(state={"fqn": str(name), "offset": Instance() as offset}):
+                    places[name].setdefault(_size(file, offset), place)
+        saved_as[file] = _saved_as(state)
+    file = files[0]
+    if odd := listing(each.path.name for each in files if saved_as[each] != saved_as[file]):
+        raise DamagedError(
+            f"In {folder}, {odd} and {file.path.name!r} were saved to different folders, so they "
+            "are from different steps or runs. Copy the files of one checkpoint together."
+        )
+
+    ranks = _Ranks(folder, file)
+    _check_apart(file, ranks, (place for chunks in places.values() for place in chunks.values()))
+    for name, listed in descriptions.items():
+        is_tensor = all(isinstance(x, Instance) and isinstance(x.state, dict) for x in listed)
+        describe = partial(_describe, files, ranks, name, listed, places[name])
+        yield Entry(keys[name], describe if is_tensor else None)
+
+
+def _metadata_files(folder: Location) -> list[Location]:
+    """With `use_collectives=False` each rank writes its own, which lists only its chunks."""
+    found = [each for path in folder.iterdir() if (each := _OF_A_RANK.fullmatch(path.name))]
+    if (folder / _METADATA).is_file() or not any(each[2] == _METADATA for each in found):
+        return [folder / _METADATA]
+    names = [f"__{rank}{_METADATA}" for rank in range(max(int(each[1]) for each in found) + 1)]
+    present = {each[0] for each in found}
+    if missing := listing(name for name in names if name not in present):
+        raise NotFoundError(
+            f"Ranks' files are missing from {folder}: {missing}. Gather the files of all ranks, "
+            "from every node, in that folder."
+        )
+    return [folder / name for name in names]
+
+
+def _load(file: File) -> dict[Any, Any]:
     match pickles.load(FileBytes.whole(file)).value:
         case Instance(
-            state={"state_dict_metadata": dict(tensors), "storage_data": dict(stored)} as state
+            state={"state_dict_metadata": dict(tensors), "storage_data": dict()} as state
         ) if all(isinstance(name, str) for name in tensors):
-            nesting = state.get("planner_data")
-        case _:
-            raise file.damaged("it is not the metadata of a distributed checkpoint")
+            return dict(state)
+    raise file.damaged("it is not the metadata of a distributed checkpoint")
 
-    places: dict[str, dict[Shape, Any]] = defaultdict(dict)
-    for index, place in stored.items():
-        match index:
-            case Instance(state={"fqn": str(name), "offset": Instance() as offset}):
-                places[name][_size(file, offset)] = place
-    _check_apart(file, (place for chunks in places.values() for place in chunks.values()))
 
-    open_rank = cache(lambda name: File.at(headers.path_inside(folder, name, file)))
-    count = limits.Tally(file, "chunks", limits.MOST_CHUNKS_IN_ALL)
-    for name, description in tensors.items():
-        is_tensor = isinstance(description, Instance) and isinstance(description.state, dict)
-        describe = partial(_describe, file, open_rank, count, name, description, places[name])
-        yield Entry(_keys(file, name, nesting), describe if is_tensor else None)
+def _saved_as(state: Mapping[Any, Any]) -> str | None:
+    """The name of the folder, which is all that tells one step's files from another's."""
+    match state.get("storage_meta"):
+        case Instance(state={"checkpoint_id": str(path) | Instance(arguments=[*_, str(path)])}):
+            return posixpath.basename(path.rstrip("/"))
+    return None
 
 
 def _span(place: Any) -> tuple[str, int, int] | None:
@@ -63,11 +125,13 @@ def _span(place: Any) -> tuple[str, int, int] | None:
     return None
 
 
-def _check_apart(file: File, places: Iterable[Any]) -> None:
+def _check_apart(file: File, ranks: _Ranks, places: Iterable[Any]) -> None:
     """Or one large archive could be parsed any number of times."""
     spans = sorted(filter(None, map(_span, places)))
     for (path, offset, size), (next_path, next_offset, _) in pairwise(spans):
-        if path == next_path and offset + size > next_offset:
+        if path != next_path or offset + size <= next_offset:
+            continue
+        if offset != next_offset or not ranks.has_safetensors(path, offset):
             raise file.damaged(f"its chunks overlap in {path!r}")
 
 
@@ -90,47 +154,61 @@ def _size(file: File, size: Any) -> Shape:
 
 
 def _describe(
-    file: File,
-    open_rank: Callable[[str], File],
-    count: limits.Tally,
+    files: Sequence[File],
+    ranks: _Ranks,
     name: str,
-    description: Instance,
+    descriptions: Sequence[Instance],
     places: Mapping[Shape, Any],
 ) -> Array:
-    match description.state:
-        case {
-            "properties": Instance(state=[reference, *_] | {"dtype": reference}),
-            "size": size,
-            "chunks": list(listed),
-        }:
-            dtype, shape = pickled_tensors.dtype_of(file, name, reference), _size(file, size)
-        case _:
-            raise file.damaged(f"{name!r} is not a valid tensor")
+    file = files[0]
+    kinds, listed = set(), []
+    for description in descriptions:
+        match description.state:
+            case {
+                "properties": Instance(state=[reference, *_] | {"dtype": reference}),
+                "size": size,
+                "chunks": list(own),
+            }:
+                kinds.add((pickled_tensors.dtype_of(file, name, reference), _size(file, size)))
+                ranks.count.add(len(own))
+                listed += own
+            case _:
+                raise file.damaged(f"{name!r} is not a valid tensor")
+    if len(kinds) > 1:
+        raise file.damaged(f"the other ranks give {name!r} another dtype or shape")
+    [(dtype, shape)] = kinds
     headers.check_shape(file, name, dtype, shape)
     if prod(shape) == 0:
         return Strided.in_c_order(HeldBytes(file, b""), dtype, shape)
 
-    count.add(len(listed))
     unread = dict(places)
+    states = (
+        x.state if isinstance(x, Instance) and isinstance(x.state, dict) else {} for x in listed
+    )
+    spots = [(_size(file, each.get("offsets")), _size(file, each.get("sizes"))) for each in states]
     chunks = []
-    for each in listed:
-        state = each.state if isinstance(each, Instance) and isinstance(each.state, dict) else {}
-        corner, sizes = _size(file, state.get("offsets")), _size(file, state.get("sizes"))
+    # Ranks that saved on their own have each saved the chunks that they share.
+    for corner, sizes in dict.fromkeys(spots) if len(files) > 1 else spots:
         if prod(sizes) == 0:  # A rank with no share of this tensor.
             continue
-        array = _read_chunk(file, open_rank, name, unread.pop(corner, None))
+        array = _read_chunk(file, ranks, name, corner, unread.pop(corner, None))
         has_every_axis = len(corner) == len(sizes) == len(shape)
         if (array.dtype, array.shape) != (dtype, sizes) or not has_every_axis:
             raise file.damaged(f"a chunk of {name!r} is not as its metadata says")
         box = tuple(range(start, start + size) for start, size in zip(corner, sizes, strict=True))
         chunks.append(Chunk(box, array))
     whole = assemble(boxes.whole(shape), chunks)
+    if whole is None and file.path.name != _METADATA:
+        raise NotFoundError(
+            f"The chunks of {name!r} in {file.path.parent} do not make up {list(shape)}. Check "
+            f"that '__{len(files)}{_METADATA}' and the files of later ranks are not missing."
+        )
     if whole is None:
         raise file.damaged(f"the chunks of {name!r} do not fit together into {list(shape)}")
     return whole
 
 
-def _read_chunk(file: File, open_rank: Callable[[str], File], name: str, place: Any) -> Array:
+def _read_chunk(file: File, ranks: _Ranks, name: str, corner: Shape, place: Any) -> Array:
     match place:
         case Instance(state={"transform_descriptors": [_, *_]}):
             raise Error(
@@ -139,9 +217,16 @@ def _read_chunk(file: File, open_rank: Callable[[str], File], name: str, place: 
             )
     if span := _span(place):
         path, offset, size = span
-        match torch.read_archive(FileBytes.whole(open_rank(path)).part(offset, size)):
-            case [Entry((), describe)] if describe:
-                return describe()
+        if ranks.has_safetensors(path, offset):
+            entry = ranks.safetensors(path, offset).get((name,))
+            if entry and entry.share and (piece := entry.share().pieces[0]).corner == corner:
+                return piece.array
+        else:
+            match torch.open_archive(
+                FileBytes.whole(ranks.open(path)).part(offset, size)
+            ).entries():
+                case [Entry((), describe)] if describe:
+                    return describe()
     raise file.damaged(f"a chunk of {name!r} is missing")
 
 

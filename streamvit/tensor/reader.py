@@ -75,6 +75,9 @@ def stored_bytes(array: Array) -> list[tuple[File, range]] | None:
         case Strided(FileBytes(file, extents), dtype, shape, _, offset) if array.is_contiguous:
             spans = extents.spans(offset * dtype.size, prod(shape) * dtype.size)
             return [(file, span) for span in spans]
+        case Strided(Flattened(inner), _, shape, _, offset) if len(inner.shape) == 1:
+            run = inner.crop((range(offset, offset + prod(shape)),))
+            return stored_bytes(run) if array.is_contiguous else None
         case Joined(parts, axis) if prod(array.shape[:axis]) == 1:
             found = [stored_bytes(part) for part in parts]
             return None if None in found else [each for part in found for each in part or ()]

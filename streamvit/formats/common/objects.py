@@ -9,14 +9,32 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from streamvit.formats import Entry, Keys
+from streamvit.errors import Error
+from streamvit.formats import Entry, Keys, Share
 from streamvit.formats.common import headers, pickles
 from streamvit.formats.common.pickles import Global, Instance, Payload
 from streamvit.io import limits
-from streamvit.io.files import File
-from streamvit.tensor.arrays import Array
+from streamvit.io.files import File, HeldBytes
+from streamvit.tensor.arrays import Array, Strided
 
 Describe = Callable[[str], Array]  # Given the tensor's name, for messages.
+
+
+@dataclass(frozen=True, slots=True)
+class Divided:
+    """The `Describe` of a tensor that other ranks have pieces of. It gives this rank's."""
+
+    file: File
+    share: Callable[[str], Share]
+
+    def __call__(self, name: str) -> Array:
+        share = self.share(name)
+        if len(share.pieces) > 1:
+            raise Error(
+                f"{self.file} has several pieces of {name!r}. Leave out --key to join them."
+            )
+        nothing = Strided.in_c_order(HeldBytes(self.file, b""), share.dtype, (0,))
+        return share.pieces[0].array if share.pieces else nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +70,9 @@ def find_entries(
 
 def _entries(file: File, found: _Found, keys: Keys, depth: int, in_module: bool) -> Iterator[Entry]:
     if not isinstance(found, _Branch):
-        yield Entry(keys, found and partial(found, ".".join(keys)))
+        name = ".".join(keys)
+        share = partial(found.share, name) if isinstance(found, Divided) else None
+        yield Entry(keys, found and partial(found, name), share)
         return
     limits.check_depth(file, depth)
     for key, child in found.children:

@@ -10,9 +10,9 @@ from math import prod
 from typing import Any
 
 from streamvit.errors import Error
-from streamvit.formats import Entry
-from streamvit.formats.common import headers, pickles
-from streamvit.formats.common.objects import Describe, find_entries
+from streamvit.formats import Entry, Share
+from streamvit.formats.common import divided_tensors, headers, pickles
+from streamvit.formats.common.objects import Describe, Divided, find_entries
 from streamvit.formats.common.pickles import Global, Instance, Payload, Persistent
 from streamvit.io import compression, limits
 from streamvit.io.compression import Blob
@@ -89,7 +89,9 @@ def pickled_entries(
 def _recognise(storages: Storages, node: Any) -> Describe | None:
     match node:
         case Instance(Global(maker)) if maker.startswith("torch.") and "._rebuild_" in maker:
-            return partial(_describe_tensor, storages, node)
+            if divided_tensors.is_divided(node):
+                return Divided(storages.file, partial(_describe_share, storages, node))
+            return partial(describe_tensor, storages, node)
         case Persistent(["storage", *_]):
             return partial(_refuse, storages.file, "a bare storage")
         case Instance(Global(maker)) if maker.startswith(("numpy.", "jax.")):
@@ -98,7 +100,13 @@ def _recognise(storages: Storages, node: Any) -> Describe | None:
     return None
 
 
-def _describe_tensor(storages: Storages, node: Any, name: str) -> Array:
+def _describe_share(storages: Storages, node: Instance, name: str) -> Share:
+    dtype = dtype_of(storages.file, name, node.arguments[2][1])
+    local = partial(describe_tensor, storages, name=name)
+    return divided_tensors.share_of(storages.file, name, node, dtype, local)
+
+
+def describe_tensor(storages: Storages, node: Any, name: str) -> Array:
     file = storages.file
     for _ in range(limits.MOST_DEPTH):
         if not (isinstance(node, Instance) and isinstance(node.maker, Global)):

@@ -66,6 +66,11 @@ def load(data: Seekable, start: int = 0) -> Pickle:
             ) from None
 
 
+def items_of(node: Any) -> dict[Any, Any] | None:
+    """Of a dict or an OrderedDict."""
+    return node.items if isinstance(node, Instance) else node if isinstance(node, dict) else None
+
+
 _BYTE, _WORD, _QUAD = struct.Struct("<B"), struct.Struct("<I"), struct.Struct("<Q")
 _CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False}
 _NUMBERS = {

@@ -1,0 +1,70 @@
+"""Join the files that the ranks of a training job saved, so that no piece passes for the whole.
+
+Each trainer has a module, which knows its files by their names and gives the entries of one model.
+"""
+
+import re
+from collections.abc import Sequence
+
+from streamvit.checkpoint import folders
+from streamvit.checkpoint.ranks import deepspeed, distributed_safetensors, fsdp, meta
+from streamvit.checkpoint.ranks.series import JUST_THIS_PIECE, Whole
+from streamvit.errors import Error
+from streamvit.formats import Entry
+from streamvit.io.remote.paths import Location
+from streamvit.ledger import Ledger
+from streamvit.tensor import Tensor
+
+
+def join(path: Location, ledger: Ledger, config: Location | None) -> Whole | None:
+    """For a trainer's folder, or a file that is named as a rank's. None for any other source."""
+    if not path.is_dir():
+        folder, names = path.parent, [path.name]
+    elif folders.has_model(path):
+        deepspeed.mention_masters(path, ledger)
+        return None
+    else:
+        folder = deepspeed.latest_step(path) or fsdp.actor_in(path, ledger) or path
+        names = sorted(each.name for each in folder.iterdir())
+    return (
+        deepspeed.join(folder, names, ledger)
+        or meta.join(folder, names, ledger)
+        or distributed_safetensors.join(folder, names, ledger, config)
+        or fsdp.join(folder, names, ledger)
+    )
+
+
+def join_by_content(path: Location, entries: Sequence[Entry], ledger: Ledger) -> Whole | None:
+    """For a file whose name did not show that it is one rank's."""
+    for share in (entry.share() for entry in entries if entry.share):
+        if share.shape is not None:
+            return fsdp.join_series(path, ledger)
+        if any(any(piece.corner) for piece in share.pieces):
+            raise Error(
+                f"{path} is one rank's piece of a distributed checkpoint. Put it beside the "
+                f"others, under its name of shard-N-model-N-of-N.safetensors. {JUST_THIS_PIECE}"
+            )
+    if any(entry.share for entry in entries) and not path.name.startswith("model"):
+        ledger.warn(
+            f"{path} was saved by torch.distributed.checkpoint under another name, which alone "
+            "would show if it is the first of several ranks' pieces. It is taken for the whole."
+        )
+    if found := re.fullmatch(fsdp.RANK_IN_NAME, path.name):
+        firsts = (f"{found[1]}{rank:0{len(found[2])}}{found[3]}" for rank in (0, 1))
+        if all((path.parent / name).is_file() for name in firsts):
+            ledger.warn(
+                f"{path} is one of several ranks' files, and does not say how they fit together. "
+                "It is taken for the whole model."
+            )
+    return None
+
+
+def check_not_hollow(path: Location, entries: Sequence[Entry], weights: Sequence[Tensor]) -> None:
+    """ZeRO 3 leaves an empty tensor in the place of each weight."""
+    tops = {entry.keys[0] for entry in entries if entry.keys}
+    if {"param_shapes", "ds_version"} & tops and any(each.shape == (0,) for each in weights):
+        raise Error(
+            f"{path} is one piece of a checkpoint of DeepSpeed's ZeRO, whose weights lie in the "
+            "files of all its ranks. Name the folder that DeepSpeed wrote, with its files under "
+            f"their own names. {JUST_THIS_PIECE}"
+        )

@@ -1,0 +1,92 @@
+"""Meta's consolidated.NN.pth. Each has every name, and only a name says how a tensor was cut."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from streamvit.checkpoint import side_files
+from streamvit.checkpoint.ranks.pieces import Gathered
+from streamvit.checkpoint.ranks.series import (
+    JUST_THIS_PIECE,
+    Series,
+    Whole,
+    check_alike,
+    open_torch,
+)
+from streamvit.errors import Error
+from streamvit.formats import Entry, Keys, torch
+from streamvit.io.remote.paths import Location
+from streamvit.ledger import Ledger
+from streamvit.tensor.arrays import Array, Joined
+
+_NAME = re.compile(r"consolidated\.[0-9]{2}\.pth")
+_BY_ROWS = re.compile(r"(layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13])|output)\.weight")
+_BY_COLUMNS = re.compile(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight")
+_COPIED = re.compile(r"(layers\.\d+\.(attention|ffn)_)?norm\.weight|(.*\.)?rope\.freqs")
+_QUERY = ("layers.0.attention.wq.weight",)
+
+
+def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None:
+    named = next(filter(_NAME.fullmatch, names), None)
+    if named is None:
+        return None
+    series, params = Series(folder, "consolidated.", ".pth", digits=2), folder / "params.json"
+    sizes = {
+        key: value
+        for key, value in (side_files.read(params) if params.is_file() else {}).items()
+        if type(value) is int and value > 0
+    }
+    ranks = _count_ranks(folder / named, sizes) or max(series.present(), default=0) + 1
+    paths = series.paths(ranks)
+    if ranks == 1:
+        return None
+    gathered, listed = Gathered(folder, ledger), {}
+    for path in paths:
+        entries = open_torch(path).entries()
+        gathered.add(path, entries)
+        listed[path] = frozenset(entry.keys for entry in entries)
+    check_alike("their tensors' names", listed)
+    ledger.note(f"Joined the pieces of {ranks} ranks.")
+    entries = [
+        Entry(entry.keys, entry.describe and partial(_describe, gathered, sizes, entry.keys))
+        for entry in gathered.entries()
+    ]
+    return Whole(torch.FORMAT, entries, paths, folder)
+
+
+def _count_ranks(path: Location, sizes: dict[str, int]) -> int | None:
+    """No file says, but each has its share of the heads."""
+    for entry in open_torch(path).entries():
+        if entry.keys == _QUERY and entry.describe and len(shape := entry.describe().shape) == 2:
+            rows, width = shape
+            whole = sizes.get("n_heads", 0) * sizes.get("head_dim", 0) or width
+            return whole // rows if rows and whole % rows == 0 else None
+    return None
+
+
+def _describe(gathered: Gathered, sizes: dict[str, int], keys: Keys) -> Array:
+    name = ".".join(keys)
+    if _COPIED.fullmatch(name):
+        return gathered.join(keys)
+    parts = [piece.array for share in gathered.shares(keys).values() for piece in share.pieces]
+    axis = _axis(gathered, name, parts[0]) if parts and len(parts[0].shape) == 2 else None
+    if axis is None:
+        raise Error(
+            f"{gathered.folder} holds a model that is divided among several ranks, and streamvit "
+            f"does not know along which axis {name!r} was cut: it joins Llama's own tensors. "
+            f"{JUST_THIS_PIECE}"
+        )
+    if name.endswith(("wk.weight", "wv.weight")):
+        # With more ranks than heads of keys and values, neighbours have copies of one head.
+        head = sizes.get("head_dim") or sizes.get("dim", 0) // sizes.get("n_heads", 1)
+        copies, rest = divmod(len(parts), sizes.get("n_kv_heads", len(parts)))
+        if copies > 1 and not rest and parts[0].shape[0] == head:
+            parts = parts[::copies]
+    return Joined(tuple(parts), axis)
+
+
+def _axis(gathered: Gathered, name: str, part: Array) -> int | None:
+    if name == "tok_embeddings.weight" and ("norm.weight",) in gathered.held:
+        # Llama 1 and 2 cut it by columns, and Llama 3 by rows.
+        return 0 if part.shape[1:] == gathered.join(("norm.weight",)).shape else 1
+    return 0 if _BY_ROWS.fullmatch(name) else 1 if _BY_COLUMNS.fullmatch(name) else None

@@ -1,0 +1,130 @@
+"""Put one tensor together from the shares that its ranks hold."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from math import prod
+
+from streamvit.checkpoint.ranks.series import check_alike
+from streamvit.errors import DamagedError, Error
+from streamvit.formats import Entry, Keys, Piece, Share
+from streamvit.io import limits
+from streamvit.io.files import File, FileBytes, HeldBytes
+from streamvit.io.remote.paths import Location
+from streamvit.ledger import Ledger
+from streamvit.tensor import boxes
+from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
+from streamvit.tensor.boxes import Box, Shape
+
+# A tensor that cannot be read stops the run only if it is wanted. None for what is no tensor.
+Held = Share | Error | None
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """What the ranks hold. Each file is added in turn, so that one pickle at most is in memory."""
+
+    folder: Location
+    ledger: Ledger
+    held: dict[Keys, dict[Location, Held]] = field(default_factory=lambda: defaultdict(dict))
+    _doubted: set[Location] = field(default_factory=set)
+
+    def add(self, path: Location, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.held[entry.keys][path] = _held(entry)
+        count = sum(map(len, self.held.values()))
+        limits.check_limit(self.folder, "chunks or more", count, limits.MOST_CHUNKS_IN_ALL)
+
+    def entries(self) -> Iterator[Entry]:
+        for keys, held in self.held.items():
+            yield Entry(keys, partial(self.join, keys) if any(held.values()) else None)
+
+    def shares(self, keys: Keys) -> dict[Location, Share]:
+        for share in self.held[keys].values():
+            if isinstance(share, Error):
+                raise share
+        shares = {path: each for path, each in self.held[keys].items() if isinstance(each, Share)}
+        kinds = {path: (each.dtype, each.shape) for path, each in shares.items()}
+        check_alike(f"the dtype or shape of {'.'.join(keys)!r}", kinds)
+        return shares
+
+    def join(self, keys: Keys) -> Array:
+        name, shares = ".".join(keys), self.shares(keys)
+        path, first = next(iter(shares.items()))
+        owned = [(path, piece) for path, share in shares.items() for piece in share.pieces]
+        placed = _boxes([piece for _, piece in owned])
+        shape = first.shape if first.shape is not None else _reach(placed or [])
+        if 0 in shape:
+            return Strided.in_c_order(HeldBytes(File.at(path), b""), first.dtype, shape)
+        chunks: dict[Box, tuple[Location, Array]] = {}
+        for box, (path, piece) in zip(placed or [], owned, strict=False):
+            if all(box) and piece.array.dtype is first.dtype and len(box) == len(shape):
+                self._check_copy(name, *chunks.setdefault(box, (path, piece.array)), path, piece)
+        whole = assemble(boxes.whole(shape), [Chunk(box, own[1]) for box, own in chunks.items()])
+        if whole is None:
+            raise DamagedError(
+                f"The pieces of {name!r} in {self.folder} do not fit together into {list(shape)}. "
+                "Check that the folder has each rank's own file, all from one run."
+            )
+        return whole
+
+    def _check_copy(
+        self, name: str, first: Location, taken: Array, path: Location, copy: Piece
+    ) -> None:
+        crcs = {_crc(taken), _crc(copy.array)}
+        if len(crcs - {None}) > 1 and path not in self._doubted:
+            self._doubted.add(path)
+            self.ledger.warn(
+                f"{path} has other values for {name!r} than {first.name}, whose are taken. Either "
+                "each rank kept its own, as of a batch norm, or it is from another step or run."
+            )
+
+
+def _held(entry: Entry) -> Held:
+    try:
+        if entry.share:
+            return entry.share()
+        if entry.describe is None:
+            return None
+        array = entry.describe()
+    except Error as error:
+        return type(error)(*error.args, kind=error.kind)  # Its traceback would keep the pickle.
+    return Share(array.dtype, array.shape, (Piece(array, (0,) * len(array.shape)),))
+
+
+def _crc(array: Array) -> int | None:
+    """Of its values, where the archive's directory tells that."""
+    match array:
+        case Strided(FileBytes(checksum=checksum), dtype, shape) if checksum:
+            is_all = array.is_contiguous and checksum.size == prod(shape) * dtype.size
+            return checksum.expected if is_all else None
+    return None
+
+
+def _boxes(pieces: Sequence[Piece]) -> list[Box] | None:
+    """None if they disagree on the axes. An empty piece has an empty box."""
+    filled = [piece for piece in pieces if 0 not in piece.array.shape]
+    forms = {(len(each.array.shape), len(each.corner), len(each.order)) for each in filled}
+    if len(forms) > 1 or any(sorted(form[1:]) != [0, form[0]] for form in forms):
+        return None
+    starts = [_starts(filled, axis) for axis in range(len(filled[0].order) if filled else 0)]
+
+    def box(piece: Piece) -> Box:
+        if 0 in piece.array.shape:
+            return boxes.whole(piece.array.shape)
+        corner = piece.corner or [at[key] for at, key in zip(starts, piece.order, strict=True)]
+        return tuple(range(at, at + n) for at, n in zip(corner, piece.array.shape, strict=True))
+
+    return list(map(box, pieces))
+
+
+def _starts(pieces: Sequence[Piece], axis: int) -> Mapping[Shape, int]:
+    """Along an axis, each piece starts where the one before it ends."""
+    sizes = dict(sorted((piece.order[axis], piece.array.shape[axis]) for piece in pieces))
+    return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+
+
+def _reach(placed: Sequence[Box]) -> Shape:
+    return tuple(max(indices.stop for indices in axis) for axis in zip(*placed, strict=False))
