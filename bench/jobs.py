@@ -40,6 +40,7 @@ JOBS = {
     "lora": Job(
         "LLaVA-7B with a rank-16 adapter", "llava", 14.1, "out", "--lora {adapter}", ("peft",)
     ),
+    "zero": Job("a Llama from 8 ranks of ZeRO 3", "zero", 5.0, "out", "", ("zero_to_fp32.py",)),
     "vit-timm": Job(
         "ViT-H/14, timm to AITemplate",
         "vit.pth",

@@ -91,11 +91,19 @@ def peft_merge(job: str, source: Path, folder: Path) -> None:
     merged.save_pretrained(folder)
 
 
+def zero_to_fp32(job: str, source: Path, folder: Path) -> None:
+    """The script that DeepSpeed copies into each checkpoint."""
+    from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
+
+    convert_zero_checkpoint_to_fp32_state_dict(str(source), str(folder), safe_serialization=True)
+
+
 PEERS = {
     "load-everything": load_everything,
     "mmap": mapped,
     "safetensors_to_ckpt": mindspore_converter,
     "peft": peft_merge,
+    "zero_to_fp32.py": zero_to_fp32,
 }
 
 if __name__ == "__main__":

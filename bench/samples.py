@@ -45,6 +45,8 @@ class Llava:
 LLAVA_7B = Llava(Stack(32, 4096, 11008, 32), Stack(24, 1024, 4096, 16))
 LLAVA_1GB = Llava(Stack(22, 1024, 2816, 16), Stack(12, 1024, 4096, 16))
 LLAVA_TENTH = Llava(Stack(32, 1152, 3456, 16), Stack(24, 512, 2048, 16))
+LLAMA_1B = Stack(22, 2048, 5632, 32)
+LLAMA_TENTH = Stack(22, 512, 1792, 8)
 VIT_H = Stack(32, 1280, 5120, 16)
 VIT_TENTH = Stack(32, 400, 1600, 16)
 
@@ -74,9 +76,15 @@ def llava_shapes(model: Llava) -> Shapes:
     for name, shape in with_bias.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
-    shapes["language_model.model.embed_tokens.weight"] = (model.vocabulary, width)
-    for index in range(model.language.depth):
-        block = f"language_model.model.layers.{index}"
+    language = llama_shapes(model.language, model.vocabulary)
+    return shapes | {f"language_model.{name}": shape for name, shape in language.items()}
+
+
+def llama_shapes(stack: Stack, vocabulary: int) -> Shapes:
+    width, mlp_width = stack.width, stack.mlp_width
+    shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, width)}
+    for index in range(stack.depth):
+        block = f"model.layers.{index}"
         for name in "qkvo":
             shapes[f"{block}.self_attn.{name}_proj.weight"] = (width, width)
         shapes[f"{block}.mlp.gate_proj.weight"] = (mlp_width, width)
@@ -84,9 +92,7 @@ def llava_shapes(model: Llava) -> Shapes:
         shapes[f"{block}.mlp.down_proj.weight"] = (width, mlp_width)
         shapes[f"{block}.input_layernorm.weight"] = (width,)
         shapes[f"{block}.post_attention_layernorm.weight"] = (width,)
-    shapes["language_model.model.norm.weight"] = (width,)
-    shapes["language_model.lm_head.weight"] = (model.vocabulary, width)
-    return shapes
+    return shapes | {"model.norm.weight": (width,), "lm_head.weight": (vocabulary, width)}
 
 
 def jax_vit_shapes(stack: Stack, image: int = 224, patch: int = 14, classes: int = 1000) -> Shapes:
@@ -265,6 +271,31 @@ def write_torch(path: Path, shapes: Shapes, is_transposed: bool = False) -> None
     torch.save(state, path)
 
 
+def write_zero(folder: Path, stack: Stack, vocabulary: int = 32000, ranks: int = 8) -> None:
+    """A Llama as ZeRO 3 saves it, less Adam's moments: only a copy would read those."""
+    import torch
+
+    shapes, random = llama_shapes(stack, vocabulary), np.random.default_rng(5)
+    step = folder / "global_step5000"
+    step.mkdir(parents=True, exist_ok=True)
+    (folder / "latest").write_text(step.name)
+    config = _config("llama", stack) | {"vocab_size": vocabulary}
+    (folder / "config.json").write_text(json.dumps(config))
+    model = {
+        "module": {name: torch.empty(0, dtype=torch.bfloat16) for name in shapes},
+        "param_shapes": [{name: torch.Size(shape) for name, shape in shapes.items()}],
+        "buffer_names": [],
+        "shared_params": {},
+    }
+    count = sum(-(-prod(shape) // ranks) for shape in shapes.values())
+    for rank in range(ranks):
+        vector = torch.from_numpy(np.concatenate(list(_values(count, "F32", random))))
+        state = {"zero_stage": 3, "partition_count": ranks, "fp32_flat_groups": [vector]}
+        name = f"zero_pp_rank_{rank}_mp_rank_00"
+        torch.save(model, step / f"{name}_model_states.pt")
+        torch.save({"optimizer_state_dict": state}, step / f"bf16_{name}_optim_states.pt")
+
+
 SAMPLES = {
     "llava-1gb": lambda path: write_llava(path, LLAVA_1GB, shard_size=400 * 10**6),
     "llava-hollow": lambda path: write_llava(path, LLAVA_7B, is_hollow=True),
@@ -274,6 +305,8 @@ SAMPLES = {
     "llava-bf16-tenth": lambda path: write_llava(path, LLAVA_TENTH, 5 * 10**8, "BF16"),
     "lora-full": lambda path: write_llava_and_adapter(path, LLAVA_7B),
     "lora-tenth": lambda path: write_llava_and_adapter(path, LLAVA_TENTH),
+    "zero-full": lambda path: write_zero(path, LLAMA_1B),
+    "zero-tenth": lambda path: write_zero(path, LLAMA_TENTH),
     "vit-timm-full": lambda path: write_torch(path, timm_vit_shapes(VIT_H)),
     "vit-timm-tenth": lambda path: write_torch(path, timm_vit_shapes(VIT_TENTH)),
     "vit-jax-full": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),
