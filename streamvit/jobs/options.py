@@ -18,7 +18,7 @@ from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets
 from streamvit.dialects.recipe import Recipe, read_recipe
 from streamvit.dialects.rewrite import Rewrite, backwards
 from streamvit.dialects.syntax import Document
-from streamvit.errors import UsageError, choose
+from streamvit.errors import UsageError, choose, listing
 from streamvit.formats import Format
 from streamvit.formats.registry import SUFFIXES, WRITABLE
 from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
@@ -121,7 +121,8 @@ def parse_factors(option: str, given: float | str | Iterable[float | str]) -> li
         factors = [float(str(each)) for each in _items(given, ",")]
         if all(map(math.isfinite, factors)):
             return factors
-    raise UsageError(f"{option} takes a number such as 0.5, not {given!r}.")
+    shown = listing(map(str, _items(given, ",")))
+    raise UsageError(f"{option} takes a number such as 0.5, not {shown}.")
 
 
 def parse_texts(option: str, given: Texts) -> tuple[str, ...]:

@@ -3,6 +3,9 @@
 import json
 import shlex
 import shutil
+import signal
+import subprocess
+import sys
 from copy import deepcopy
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -20,14 +24,17 @@ from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.tokenizers import with_special_tokens
 from streamvit.cli.commands import app
 from streamvit.errors import DamagedError
+from tests.support import faults
 from tests.support.batches import batch, files_in, statuses, write_jobs
-from tests.support.checkpoints import assert_same, interrupt, read, refusal, save, timm_vit
+from tests.support.checkpoints import assert_same, read, refusal, save, timm_vit
 from tests.support.llava import PICTURE, PROMPT, ROWS, Release, write_json
 from tests.support.processes import peak_mebibytes
+from tests.support.servers import serving
 
 pytestmark = pytest.mark.slow
 
 WHOLE = "llava-v1.5-7b"
+TRAINED = "llava-lora/non_lora_trainables.bin"
 FORMS = {
     "whole": (WHOLE, {"add": ["clip"]}),
     "projector": ("vicuna", {"add": ["llava-projector", "clip"]}),
@@ -49,8 +56,16 @@ def edit(path, **fields):
     write_json(path, json.loads(Path(path).read_text()) | fields)
 
 
+def clip_config(part):
+    return json.loads(Path("clip/config.json").read_text())[part]
+
+
 def command(line):
     return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+
+
+def flags(options):
+    return " ".join(f"--{name} {each}" for name, paths in options.items() for each in paths)
 
 
 def assert_computes(released, **parts):
@@ -74,7 +89,7 @@ def test_each_form_runs_in_transformers(released, form):
     report = streamvit.convert(source, "out/", target="hf", strict=True, **options)
     assert_computes(released, language=released.adapted if form == "lora" else None)
     assert "only the tower" in report.dropped["logit_scale in clip"]
-    assert streamvit.verify(source, "out/", target="hf", **options).same
+    assert command(f"verify {source} out/ --target hf {flags(options)}").exit_code == 0
 
     old, new = map(transformers.AutoTokenizer.from_pretrained, ["vicuna", "out"])
     assert new("a quick fox").input_ids == old("a quick fox").input_ids
@@ -84,6 +99,8 @@ def test_each_form_runs_in_transformers(released, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_for_mindspore(form):
     source, options = FORMS[form]
+    usual = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+    edit("clip/config.json", vision_config=clip_config("vision_config") | usual)
     streamvit.convert(source, "out/", target="hf", **options)
     grown = read("out", target="mindspore")
     expected = {
@@ -94,14 +111,10 @@ def test_each_form_for_mindspore(form):
 
 @pytest.mark.parametrize("how", [{"part": "vision"}, {"target": "open-clip"}])
 def test_a_tower_in_another_form(released, how):
-    edit("clip/config.json", text_config=released_text_config() | {"hidden_act": "gelu"})
+    edit("clip/config.json", text_config=clip_config("text_config") | {"hidden_act": "gelu"})
     streamvit.convert("clip", "other/", **how)
     streamvit.convert(WHOLE, "out/", target="hf", add="other")
     assert_computes(released)
-
-
-def released_text_config():
-    return json.loads(Path("clip/config.json").read_text())["text_config"]
 
 
 @pytest.mark.parametrize("was_trained", [False, True])
@@ -115,6 +128,13 @@ def test_a_stored_tower_counts_only_if_it_was_trained(released, was_trained):
     edit(f"{WHOLE}/config.json", unfreeze_mm_vision_tower=was_trained)
     streamvit.convert(WHOLE, "out/", target="hf", add="clip", strict=True)
     assert_computes(released, tower=stored if was_trained else None)
+
+
+def test_a_stored_tower_under_other_names(released):
+    tower = {f"eyes.{name}": each.numpy() for name, each in released.tower.state_dict().items()}
+    save(read(WHOLE) | tower, "other.safetensors")
+    renaming = {"eyes.": "model.vision_tower.vision_tower."}
+    assert read("other.safetensors", target="hf", rename=renaming, heads=2)
 
 
 def test_what_was_trained_takes_the_place_of_the_base(released):
@@ -175,14 +195,16 @@ def test_any_bytes_as_a_tokenizer(released):
 @pytest.mark.parametrize(
     ("source", "options", "advice"),
     [
-        (WHOLE, {}, f"run {WHOLE} OUTPUT --add hf://someone/clip-tiny --target hf"),
-        ("vicuna", {"lora": "llava-lora"}, "OUTPUT --lora llava-lora --add hf://someone/clip-tiny"),
+        (WHOLE, {}, f"run {WHOLE} OUTPUT --add hf://org/model --target hf"),
+        ("vicuna", {"lora": "llava-lora"}, "OUTPUT --lora llava-lora --add hf://org/model"),
         ("llava-projector", {}, "run hf://lmsys/vicuna-7b-v1.5 OUTPUT --add llava-projector --add"),
         (
             "llava-projector",
             {"add": ["clip", "vicuna"]},
             "vicuna OUTPUT --add llava-projector --add clip",
         ),
+        ("llava-lora", {}, "run hf://lmsys/vicuna-7b-v1.5 OUTPUT --lora llava-lora --add hf://org"),
+        ("vicuna", {"add": ["llava-lora", "clip"]}, "Give it with --lora"),
         ("vicuna", {"add": "clip"}, "has no gap for clip"),
         (WHOLE, {"add": ["clip", "clip"]}, "give each part once"),
         (WHOLE, {"add": "vicuna"}, "vicuna gives neither"),
@@ -191,6 +213,40 @@ def test_any_bytes_as_a_tokenizer(released):
 )
 def test_refusals(source, options, advice):
     assert advice in refusal(source, "out/", target="hf", **options)
+
+
+@pytest.mark.parametrize(
+    "line", [WHOLE, "vicuna --lora llava-lora", "llava-projector --add vicuna"]
+)
+def test_the_command_in_a_refusal_works(released, line, monkeypatch):
+    refused = command(f"run {line} out/ --target hf")
+    advised = refused.stderr.partition("run: streamvit ")[2].replace("OUTPUT", "out/")
+    with serving() as hub:
+        hub.commits["main"] = "clip"
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        assert (refused.exit_code, command(advised).exit_code) == (2, 0)
+    assert_computes(released, language=released.adapted if "lora" in line else None)
+
+
+def test_an_adapter_over_a_whole_model_with_nothing_else_trained(released):
+    torch.save({}, TRAINED)
+    streamvit.convert(WHOLE, "out/", target="hf", add="clip", lora="llava-lora", strict=True)
+    assert_computes(released, language=released.adapted)
+
+
+def test_nothing_that_was_trained_is_lost_in_silence():
+    options = {"target": "hf", "add": "clip", "lora": "llava-lora"}
+    plan = streamvit.convert("vicuna", "out/", dry_run=True, **options).plan
+    files = ["clip/pytorch_model.bin", TRAINED, "llava-lora/adapter_model.safetensors", "vicuna"]
+    assert len(plan.sources) == sum(len(read(each)) for each in files)
+
+    torch.save(torch.load(TRAINED) | {"base_model.model.model.gate": torch.ones(3)}, TRAINED)
+    assert "'model.gate'" in refusal("vicuna", "out/", **options)
+    Path(TRAINED).unlink()
+    assert "lacks non_lora_trainables.bin" in refusal("vicuna", "out/", lora="llava-lora")
 
 
 def test_a_name_from_the_config_stays_out_of_the_command():
@@ -211,37 +267,61 @@ def test_an_added_source_is_not_overwritten():
     assert "clip" in refusal(WHOLE, "clip/", target="hf", add="clip", overwrite=True)
 
 
-def test_a_dry_run_and_a_batch():
-    assert command(f"run {WHOLE} out/ --add clip --target hf --dry-run").exit_code == 0
+def double(path, name):
+    weights = torch.load(path)
+    torch.save(weights | {name: weights[name] * 2}, path)
+
+
+def test_verify_a_dry_run_and_a_batch():
+    rest = "vicuna out/ --lora llava-lora --add clip --target hf"
+    assert command(f"run {rest} --dry-run").exit_code == 0
     assert not Path("out").exists()
-    write_jobs([{"source": WHOLE, "output": "out/", "add": ["clip"], "target": "hf"}])
-    first, second = (set(statuses(batch()).values()) for _ in range(2))
-    edit("clip/preprocessor_config.json", image_std=[0.3] * 3)
-    assert first != second
-    assert set(statuses(batch("jobs.toml", "--overwrite")).values()) == first
-    assert "0.3" in Path("out/preprocessor_config.json").read_text()
+    write_jobs([{"source": "vicuna", "output": "out/", "target": "hf", **FORMS["lora"][1]}])
+    assert [statuses(batch())["out/"] for _ in range(2)] == ["converted", "skipped"]
+
+    for change, verdict in [
+        (lambda: double("clip/pytorch_model.bin", "vision_model.pre_layrnorm.bias"), 1),
+        (lambda: double(TRAINED, "base_model.model.model.mm_projector.2.bias"), 1),
+        (lambda: edit("clip/preprocessor_config.json", image_std=[0.3] * 3), None),
+        (lambda: edit("llava-lora/config.json", mm_vision_select_layer=-1), None),
+    ]:
+        before = files_in("out")
+        change()
+        assert verdict is None or command(f"verify {rest}").exit_code == verdict
+        assert statuses(batch()) == {"out/": "converted"}
+        assert files_in("out") != before
 
 
-def with_rows(rows, width=16):
-    """A whole model whose tables are large, and whose tokenizer fills them."""
-    weights = read(WHOLE)
+def with_rows(rows, width=16, folder=WHOLE):
+    """A model whose tables are large, and whose tokenizer fills them."""
+    weights = read(folder)
     for name, each in weights.items():
         is_wide = "bias" not in name or "mm_projector" in name
         shape = [{ROWS: rows, 16: width if is_wide else 16}.get(size, size) for size in each.shape]
         weights[name] = np.resize(each.astype("f2"), shape)
-    save(weights, f"{WHOLE}/model.safetensors")
-    edit(f"{WHOLE}/config.json", vocab_size=rows, hidden_size=width, head_dim=width // 2)
-    Path(WHOLE, "tokenizer.model").write_bytes(b"\n\x08\n\x06%06d" * rows % (*range(rows),))
+    save(weights, f"{folder}/model.safetensors")
+    for each in (folder, "llava-projector", "llava-lora"):
+        edit(f"{each}/config.json", vocab_size=rows, hidden_size=width, head_dim=width // 2)
+    Path(folder, "tokenizer.model").write_bytes(b"\n\x08\n\x06%06d" * rows % (*range(rows),))
 
 
 @pytest.mark.usefixtures("small_units")
-def test_it_resumes():
-    with_rows(32000)
-    options = {"target": "hf", "add": "clip"}
-    interrupt(WHOLE, "out/", **options)
-    assert streamvit.convert(WHOLE, "out/", **options).resumed_bytes
-    streamvit.convert(WHOLE, "again/", **options)
-    assert files_in("out") == files_in("again")
+@pytest.mark.parametrize("form", FORMS)
+def test_it_resumes_after_a_kill(form):
+    source, options = FORMS[form]
+    with_rows(32000, folder=source)
+    job = {"source": source, "target": "hf", "threads": 1, **options}
+
+    def run(step, output):
+        keywords = json.dumps(job | {"output": output})
+        arguments = [sys.executable, faults.__file__, "kill", str(step), keywords]
+        return subprocess.run(arguments, capture_output=True)
+
+    steps = json.loads(run(0, "unbroken/").stdout)
+    writes = [number for number, name in enumerate(steps) if name == "pwrite"]
+    assert run(writes[len(writes) // 2], "out/").returncode == -signal.SIGKILL
+    assert streamvit.convert(**job, output="out/").bytes_resumed
+    assert files_in("out") == files_in("unbroken")
 
 
 def test_the_tables_grow_in_bounded_memory():

@@ -65,7 +65,11 @@ class Release:
         vision |= {"num_attention_heads": 3, "hidden_act": "gelu", "layer_norm_eps": 0.01}
         words = {"hidden_size": 8, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 8, **sizes}
         both = transformers.CLIPConfig(vision_config=vision, text_config=words, projection_dim=4)
-        _randomised(transformers.CLIPModel(both)).save_pretrained(root / "clip")
+        both.save_pretrained(root / "clip")
+        # OpenAI's are in torch's format, with a buffer that transformers no longer saves.
+        ids = {"vision_model.embeddings.position_ids": torch.arange(5)[None]}
+        clip = _randomised(transformers.CLIPModel(both)).state_dict() | ids
+        torch.save(clip, root / "clip/pytorch_model.bin")
         pictures = {"feature_extractor_type": "CLIPFeatureExtractor", "size": SIDE}
         pictures |= {"crop_size": SIDE, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2] * 3}
         write_json(root / "clip/preprocessor_config.json", pictures)
@@ -74,7 +78,9 @@ class Release:
         self.projector = new_projector()
         trained = self.projector.state_dict(prefix="model.mm_projector.")
         shutil.copytree(root / "vicuna", root / "llava-v1.5-7b")
-        save_file(self.language.state_dict() | trained, root / "llava-v1.5-7b/model.safetensors")
+        rotary = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+        whole = self.language.state_dict() | rotary | trained
+        save_file(whole, root / "llava-v1.5-7b/model.safetensors")
         (root / "llava-projector").mkdir()
         torch.save(trained, root / "llava-projector/mm_projector.bin")
 
@@ -89,7 +95,9 @@ class Release:
             "model_type": "llava",
             "architectures": ["LlavaLlamaForCausalLM"],
             "image_aspect_ratio": "pad",
-            "mm_vision_tower": "someone/clip-tiny",
+            "mm_vision_tower": "org/model",
+            "max_length": 4096,
+            "pad_token_id": 0,
             "mm_hidden_size": TOWER_WIDTH,
             "mm_projector_type": "mlp2x_gelu",
             "mm_vision_select_layer": -2,

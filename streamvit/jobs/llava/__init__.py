@@ -3,17 +3,16 @@
 Their loader takes a language model, lays what was trained over it, and fetches the tower.
 """
 
-import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from streamvit.checkpoint import side_files
 from streamvit.checkpoint.source import Source
-from streamvit.dialects.configs import get, llava_original, without
-from streamvit.errors import UsageError, listing
+from streamvit.dialects.configs import llava_original, without
+from streamvit.errors import NotFoundError, UsageError, listing
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.llava import tower
-from streamvit.jobs.llava.added import joined, open_added
+from streamvit.jobs.llava import advice, tower
+from streamvit.jobs.llava.added import joined, open_added, open_trained
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 
@@ -21,7 +20,6 @@ _PROJECTOR = "model.mm_projector."
 _ATTENTION = "model.layers.0.self_attn."
 _BESIDE_ADAPTER = "non_lora_trainables.bin"
 _PEFT_PREFIX = "base_model.model."
-_ON_THE_HUB = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def assemble(source: Source, options: Options, ledger: Ledger) -> Source:
@@ -29,16 +27,24 @@ def assemble(source: Source, options: Options, ledger: Ledger) -> Source:
     added = [open_added(path, ledger) for path in options.add]
     projectors = [each for each in added if _is_projector(each)]
     towers = [each for each in added if not _is_projector(each)]
-    needs_all = options.target and not (options.part or options.only or options.drop)
-    if _is_projector(source) and (added or needs_all):
-        raise _base_error(source, added, options)
+    # These may take a part alone, or find a missing one under other names.
+    edits = (options.part, options.only, options.drop, options.rename, options.recipe)
+    needs_all = options.target and not any(edits)
+    if (_is_projector(source) or _is_adapter(source)) and (added or needs_all):
+        bases = [each for each in added if _is_language_model(each)]
+        flag = "--add" if _is_projector(source) else "--lora"
+        raise advice.base_error(source, flag, next(iter(bases), None), options)
+    if adapter := next(filter(_is_adapter, added), None):
+        raise UsageError(f"{adapter.name} is an adapter. Give it with --lora, in place of --add.")
     if len(projectors) > 1 or len(towers) > 1:
         raise UsageError(
             f"--add gives {listing(each.name for each in added)}, and a model has room for one "
             "projector and one tower. Name the language model first, and give each part once."
         )
-    for each in [*projectors, *(open_added(path, ledger) for path in _beside(options.lora))]:
+    for each in projectors:
         source = _overlaid(source, each, ledger)
+    for folder in _folders(options.lora):
+        source = _with_the_rest_of(folder, source, ledger)
 
     if towers and not _has(source, _PROJECTOR):
         raise UsageError(
@@ -49,7 +55,7 @@ def assemble(source: Source, options: Options, ledger: Ledger) -> Source:
     if towers:
         return tower.add(source, towers[0], options, ledger)
     if needs_all and _has(source, _PROJECTOR) and not _has(source, tower.PREFIX):
-        raise _tower_error(source, options)
+        raise advice.tower_error(source, options)
     return source
 
 
@@ -57,13 +63,35 @@ def _has(source: Source, prefix: str) -> bool:
     return any(each.name.removeprefix(_PEFT_PREFIX).startswith(prefix) for each in source.tensors)
 
 
+def _is_language_model(source: Source) -> bool:
+    return any(each.name.startswith(_ATTENTION) for each in source.tensors)
+
+
 def _is_projector(source: Source) -> bool:
     return _has(source, _PROJECTOR) and not _has(source, _ATTENTION)
 
 
-def _beside(adapters: Sequence[Location]) -> Iterator[Location]:
-    folders = (path if path.is_dir() else path.parent for path in adapters)
-    return (each / _BESIDE_ADAPTER for each in folders if (each / _BESIDE_ADAPTER).is_file())
+def _is_adapter(source: Source) -> bool:
+    has_lora = any(".lora_A." in each.name for each in source.tensors)
+    return has_lora and _BESIDE_ADAPTER in source.side_files.entries
+
+
+def _folders(adapters: Sequence[Location]) -> Iterator[Location]:
+    return (path.parent if path.is_file() else path for path in adapters)
+
+
+def _with_the_rest_of(adapter: Location, source: Source, ledger: Ledger) -> Source:
+    """With what was trained besides the adapter in this folder."""
+    trained, config = adapter / _BESIDE_ADAPTER, adapter / "config.json"
+    if trained.is_file():
+        return _overlaid(source, open_trained(trained, ledger), ledger)
+    may_lack = config.is_file() and not _has(source, _PROJECTOR)
+    if may_lack and llava_original.recognise(side_files.read(config)):
+        raise NotFoundError(
+            f"{adapter} is an adapter of LLaVA's authors, and lacks {_BESIDE_ADAPTER}, which has "
+            "the projector. Copy it there from the folder that the trainer wrote."
+        )
+    return source
 
 
 def _overlaid(base: Source, trained: Source, ledger: Ledger) -> Source:
@@ -75,7 +103,7 @@ def _overlaid(base: Source, trained: Source, ledger: Ledger) -> Source:
             f"{trained.name} needs the config.json of LLaVA's authors beside it, with its mm_ "
             "fields. Copy it there from the folder that the trainer wrote."
         )
-    if not _has(base, _ATTENTION):
+    if not _is_language_model(base):
         raise UsageError(
             f"{trained.name} goes over a language model in transformers' names, and {base.name} "
             f"has no {_ATTENTION}*. Name that model first, after converting it with --target hf "
@@ -95,36 +123,3 @@ def _overlaid(base: Source, trained: Source, ledger: Ledger) -> Source:
     ledger.note(f"Took the config from {config}, as LLaVA's authors do.")
     base = replace(base, tensors=list(tensors.values()), side_files=side)
     return joined(base, trained, [config], ledger)
-
-
-def _tower_error(source: Source, options: Options) -> UsageError:
-    place, said = _named(source, "mm_vision_tower", "CLIP")
-    command = _command(source.name, [*map(str, options.add), place], options)
-    return UsageError(
-        f"{source.name} lacks '{tower.PREFIX}*': LLaVA's authors fetch the tower from "
-        f"elsewhere.{said} Run: {command}"
-    )
-
-
-def _base_error(projector: Source, added: Sequence[Source], options: Options) -> UsageError:
-    bases = [each.name for each in added if _has(each, _ATTENTION)]
-    towers = [each.name for each in added if each.name not in bases]
-    base, said = (bases[0], "") if bases else _named(projector, "_name_or_path", "BASE")
-    towers = towers or [_named(projector, "mm_vision_tower", "CLIP")[0]]
-    return UsageError(
-        f"{projector.name} is a projector alone, and the language model that it was trained with "
-        f"comes first.{said} Run: {_command(base, [projector.name, *towers], options)}"
-    )
-
-
-def _named(source: Source, key: str, placeholder: str) -> tuple[str, str]:
-    """Where the config says that a part is, for a command, and a sentence that quotes it."""
-    name = get(source.side_files.config, key, str) or ""
-    place = f"hf://{name}" if _ON_THE_HUB.fullmatch(name) else placeholder
-    return place, name and f" The config names {name!r:.200}."
-
-
-def _command(source: str, added: Sequence[str], options: Options) -> str:
-    flags = [("--lora", str(each)) for each in options.lora] + [("--add", each) for each in added]
-    flags += [("--target", options.target.name)] if options.target else []
-    return shlex.join(["streamvit", "run", source, "OUTPUT", *(x for pair in flags for x in pair)])

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from streamvit.checkpoint import diagnosis
 from streamvit.checkpoint.source import Source, open_source
+from streamvit.errors import explaining
+from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 
@@ -18,6 +21,17 @@ def open_added(path: Location, ledger: Ledger) -> Source:
     ledger.warn(*own.warnings)
     ledger.note(*own.notes)
     return replace(source, tensors=tensors)
+
+
+def open_trained(path: Location, ledger: Ledger) -> Source:
+    """The trainer writes the file even if it trained nothing but the adapter."""
+    with explaining(f"read {path}"):
+        format = diagnosis.format_of(file := File.at(path))
+        is_empty = not any(entry.describe for entry in format.read(file))
+    if not is_empty:
+        return open_added(path, ledger)
+    local = [path] if isinstance(path, Path) else []
+    return Source(str(path), format.name, format.is_tree, [], "", local, [path])
 
 
 def joined(source: Source, added: Source, used: Sequence[Location], ledger: Ledger) -> Source:
