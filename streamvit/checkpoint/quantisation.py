@@ -99,8 +99,8 @@ def check_cast(layers: Sequence[Layer], dtype: DType, ledger: Ledger) -> None:
             if tensor.dtype.is_float8 or (tensor.dtype in CASTABLE and tensor.dtype is not dtype):
                 raise Error(
                     f"The source holds {layer.what}. --dtype does not dequantise them, and would "
-                    f"spoil {tensor.origin!r}, which must stay {tensor.dtype}. Leave --dtype out, "
-                    "take a part that is not quantised with --only, or dequantise the model first."
+                    f"spoil {tensor.origin!r}, which must stay {tensor.dtype}. Add --dequantize, "
+                    "leave --dtype out, or take a part that is not quantised with --only."
                 )
     if quantised:
         ledger.note(f"--dtype leaves the {quantised[0].what} as they are.")
@@ -135,9 +135,9 @@ def guard(tensors: Iterable[Tensor], layers: Sequence[Layer]) -> Iterator[Tensor
 
 def _target_error(layer: Layer) -> Error:
     remedy = (
-        "Merge the adapter into its base model first"
+        "Merge the adapter by naming its base as the source, and it with --lora"
         if layer.is_adapter
-        else "Dequantise the model first, take a part that is not quantised with --only"
+        else "Add --dequantize, take a part that is not quantised with --only"
     )
     return Error(
         f"The source holds {layer.what}, such as {layer.tensors[0].origin!r}, which --target would "

@@ -11,6 +11,7 @@ from streamvit.checkpoint.source import Source, open_source
 from streamvit.errors import UsageError
 from streamvit.io.remote.paths import Location
 from streamvit.jobs import llava, lora
+from streamvit.jobs.dequantise import dequantise
 from streamvit.jobs.llava.image_token import add_image_token
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
@@ -18,6 +19,8 @@ from streamvit.ledger import Ledger
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
     source = open_source(given, options.key, ledger, options.config)
+    if options.dequantize:
+        source = dequantise(source, options.output_dtype, ledger)
     source = llava.assemble(source, options, ledger)
     for path, strength in zip(options.lora, _strengths(options), strict=True):
         adapter = open_adapter(path, strength, ledger)

@@ -1,5 +1,7 @@
 """Element types, under the names that torch and NumPy share."""
 
+from collections import Counter
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, Self
 
@@ -65,3 +67,8 @@ class DType(StrEnum):
 
 CASTABLE = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 BY_NAME = {dtype.value: dtype for dtype in DType}
+
+
+def commonest_float(dtypes: Iterable[DType]) -> DType:
+    counts = Counter(dtype for dtype in dtypes if dtype in CASTABLE)
+    return max(counts, key=counts.__getitem__, default=DType.FLOAT32)

@@ -123,7 +123,7 @@ def cast(tensors: Iterable[Tensor], dtype: DType | None) -> Iterator[Tensor]:
         if dtype and tensor.dtype.is_float8:
             raise Error(
                 f"{tensor.name!r} is {tensor.dtype}: a quantised weight, which means little "
-                "without its scale. Leave --dtype out, or dequantise the model first."
+                "without its scale. Add --dequantize, or leave --dtype out."
             )
         if dtype and tensor.dtype in CASTABLE and tensor.dtype is not dtype:
             yield replace(tensor, array=Cast(tensor.array, dtype))

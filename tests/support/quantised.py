@@ -1,7 +1,12 @@
 """Layers with the names, dtypes and shapes in which each quantiser and adapter stores them."""
 
+import json
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
+import torch
+from safetensors.torch import save_file
 
 from tests.support.checkpoints import llava
 
@@ -77,3 +82,33 @@ def lora(style):
         for layer, (rows, columns) in _projections().items()
         for name, shape in zip(ADAPTERS[style], [(2, columns), (rows, 2)], strict=True)
     }
+
+
+def packed(codes, bits, axis, word="i4"):
+    """Densely along an axis, from the lowest bits up."""
+    flags = (np.moveaxis(codes, axis, -1)[..., None] >> np.arange(bits) & 1).astype("u1")
+    flags = flags.reshape(len(flags), -1)
+    flags = np.pad(flags, [(0, 0), (0, -flags.shape[1] % (8 * np.dtype(word).itemsize))])
+    words = np.packbits(flags, -1, "little").copy().view(word)
+    return np.moveaxis(words, -1, axis).copy()
+
+
+def quantised_folder(parts, folder="in", **settings):
+    """One layer, and a config with these settings."""
+    Path(folder).mkdir(exist_ok=True)
+    tensors = {f"layer.{name}": torch.as_tensor(each) for name, each in parts.items()}
+    save_file(tensors, Path(folder, "model.safetensors"))
+    config = {"model_type": "custom"} | ({"quantization_config": settings} if settings else {})
+    Path(folder, "config.json").write_text(json.dumps(config))
+
+
+def in_four_bits(plain, folder, **settings):
+    """As bitsandbytes quantises it and transformers saves it."""
+    import transformers
+
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        plain, quantization_config=config, device_map="cpu", dtype=torch.float32
+    )
+    model.save_pretrained(folder)
+    return model

@@ -1,6 +1,5 @@
 """Apply an adapter's change to one tensor of the base."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -10,7 +9,7 @@ from streamvit.errors import Error
 from streamvit.tensor import Tensor, in_memory
 from streamvit.tensor.arrays import Array, Joined, as_type, widened
 from streamvit.tensor.boxes import Shape
-from streamvit.tensor.dtypes import CASTABLE, DType
+from streamvit.tensor.dtypes import CASTABLE, DType, commonest_float
 from streamvit.tensor.low_rank import with_lengths, with_product
 
 
@@ -54,8 +53,7 @@ def in_dtype(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def usual_dtype(tensors: Iterable[Tensor]) -> DType:
-    counts = Counter(tensor.dtype for tensor in tensors if tensor.dtype in CASTABLE)
-    return max(counts, key=counts.__getitem__, default=DType.FLOAT32)
+    return commonest_float(tensor.dtype for tensor in tensors)
 
 
 def stores_transposed(
