@@ -78,7 +78,7 @@ def test_bitsandbytes(kind):
         state = getattr(stored, "quant_state", None)
         assert torch.equal(found[name], dequantize_4bit(stored.data, state) if state else stored)
     assert "quantization_config" not in config_in()
-    assert "model.layers.0.mlp.up_proj.weight.absmax" in report.merged
+    assert report.merged == len(load_file("in/model.safetensors")) - len(found)
 
 
 @pytest.mark.slow
