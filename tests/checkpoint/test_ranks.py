@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -199,7 +200,7 @@ def test_the_model_file_of_stage_1_is_whole_in_itself(copied, truth):
 def test_the_first_file_under_another_name_does_not_pass(name, trained):
     first = ranks_files(trained / name)[0]
     renamed = shutil.copy(first, f"renamed{first.suffix}")
-    assert "piece" in refusal(renamed, strict=True)
+    assert re.search("ranks' pieces|but training state", refusal(renamed, strict=True))
 
 
 def test_weights_that_were_left_out_get_a_warning(trained):

@@ -45,7 +45,8 @@ class Net(nn.Module):
 
 def llama():
     sizes = {"hidden_size": 60, "intermediate_size": 99, "vocab_size": 333, "num_hidden_layers": 2}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1))
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True))
     for parameter in model.parameters():
         nn.init.normal_(parameter)
     return model
@@ -124,7 +125,7 @@ def fully_sharded():
 
     state = fsdp.fully_shard(seeded(llama), mesh=line).state_dict()
     writer = dcp.HuggingFaceStorageWriter("safetensors-llama", save_distributed=True)
-    dcp.save(state, storage_writer=writer)
+    dcp.save({name: each.clone() for name, each in state.items()}, storage_writer=writer)
 
     whole = seeded(lambda: torch.randn(5, 7))
     placed = {
