@@ -93,6 +93,7 @@ def test_each_form_runs_in_transformers(released, form):
 
     old, new = map(transformers.AutoTokenizer.from_pretrained, ["vicuna", "out"])
     assert new("a quick fox").input_ids == old("a quick fox").input_ids
+    assert new.decode(new.encode(PROMPT)) == f"<s> {PROMPT}"
     assert (new.pad_token_id, new.eos_token_id, len(new)) == (ROWS + 1, 2, ROWS + 2)
 
 

@@ -41,6 +41,7 @@ def _write_tokenizer(folder):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(text * 9), model_writer=model, vocab_size=ROWS, model_type="bpe",
         byte_fallback=True, minloglevel=2, num_threads=1,
+        normalization_rule_name="identity", remove_extra_whitespaces=False,  # As Llama's.
     )  # fmt: skip
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False}
