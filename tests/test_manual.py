@@ -11,10 +11,14 @@ import transformers
 from typer.testing import CliRunner
 
 import streamvit
-from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes
+from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes, write_zero
 from streamvit.cli.commands import app
+from tests.support.adapters import adapted
 from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
+from tests.support.llava import Release
+from tests.support.quantised import in_four_bits
 from tests.support.recipes import mixture
+from tests.support.transformers import folder_of, new_language_model
 
 pytestmark = pytest.mark.slow
 
@@ -53,8 +57,32 @@ def module_like(source, **options):
     return root
 
 
+def _base_and_adapter():
+    model = new_language_model(
+        hidden_size=64, intermediate_size=128, num_attention_heads=2, num_key_value_heads=1
+    )
+    in_four_bits(folder_of(model, "base"), "quantised", bnb_4bit_quant_type="nf4")
+    adapted(model)
+
+
+# These take longer, so each is made only for the pages that name it.
+_TRAINED = {
+    "adapter/": _base_and_adapter,
+    "checkpoint-5000": lambda: write_zero(
+        Path("checkpoint-5000"), Stack(2, 8, 16, 2), vocabulary=40, ranks=2
+    ),
+    "llava-v1.5-7b": lambda: Release("."),
+}
+
+
 @pytest.fixture
-def checkpoints():
+def checkpoints(request):
+    wanted = str(
+        [
+            commands(each) if each in PAGES else each
+            for each in request.node.callspec.params.values()
+        ]
+    )
     stack = Stack(12, 24, 48, 12)
     vit = filled(timm_vit_shapes(stack, image=64, patch=16, classes=5))
     llava = Llava(Stack(8, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
@@ -74,6 +102,9 @@ def checkpoints():
     streamvit.convert("vit.pth", "vit-hf/", target="hf", heads=12)
     streamvit.convert("vit.pth", "model.ckpt")
     streamvit.convert("ViT-B-16.pt", "lavila-4-frames.pth", target="timesformer", frames=4)
+    for name, make in _TRAINED.items():
+        if name in wanted:
+            make()
     for page in PAGES:
         for block in blocks(page, "toml"):
             Path(block[2:].partition("\n")[0] if block.startswith("#") else "jobs.toml").write_text(
