@@ -20,7 +20,7 @@ test: .venv/.installed-test
 test-all: test test-extra
 
 # All that `test` leaves out. The large cases run one at a time, for the sake of memory.
-test-extra: .venv/.installed-test .seaweedfs/bin/weed .venv-mindnlp/.installed test-vision
+test-extra: .venv/.installed-test .seaweedfs/bin/weed .llama/bin/llama-quantize .venv-mindnlp/.installed test-vision
 	$(PYTEST) -m 'large or conda or mindnlp' $(ARGS)
 
 test-vision: .venv-vision/.installed
@@ -46,7 +46,7 @@ fuzz: .venv/.installed-fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 clean:
-	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs scratch
+	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs .llama scratch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -70,6 +70,10 @@ $(BIN)/pip:
 # The S3 server of the tests.
 .seaweedfs/bin/weed:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.seaweedfs --channel conda-forge seaweedfs
+
+# The consumer of GGUF files.
+.llama/bin/llama-quantize:
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.llama --channel conda-forge 'llama.cpp=9222=cpu*'
 
 .venv-vision/bin/pip:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-vision --channel conda-forge \

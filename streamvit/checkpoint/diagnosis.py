@@ -13,7 +13,7 @@ from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location
 
 # Those of the formats below, by which a folder's weights are found so that they can be named.
-FOREIGN_SUFFIXES = (".gguf", ".onnx", ".h5", ".tflite", ".mindir")
+FOREIGN_SUFFIXES = (".onnx", ".h5", ".tflite", ".mindir")
 # What browsers, the Hub's client and download managers add to a file's name until it is whole.
 UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".download", ".aria2")
 
@@ -56,7 +56,6 @@ _OTHERS = {
     rb"\(dp\d+\n|}q[\x00\x01]|ccollections\n|L\d{24}L\n": (
         "is a pickle of protocol 0 or 1. Save it again with protocol 2 or later."
     ),
-    rb"GGUF": f"is a GGUF file, {_NOT_READ}",
     rb"lmgg|fmgg|tjgg": f"is a GGML file, {_NOT_READ}",
     # A protobuf without a magic number: its ir_version, and then the tag of any later field.
     rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": f"is an ONNX file, {_NOT_READ}",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from streamvit.checkpoint import diagnosis, side_files
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
-from streamvit.formats import FileFormat, Files
+from streamvit.formats import FileFormat, Files, gguf
 from streamvit.formats.common import headers
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
 from streamvit.io import documents
@@ -71,6 +71,7 @@ def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
 
 def _preferred(folder: Location, names: list[str], ledger: Ledger) -> list[str]:
     """Of several checkpoints, the one that transformers would load."""
+    names = [name for name in names if not name.startswith("mmproj-")] or names
     loaded = [
         name for name in names if re.fullmatch(r"(pytorch_)?model\.\w+(\.index\.json)?", name)
     ]
@@ -126,7 +127,7 @@ def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
         first = min(int(number), 1)  # Some writers count from zero.
         numbers = range(first, first + int(total))
         series = (f"{stem}-{each:0{len(number)}}-of-{total}{suffix}" for each in numbers)
-        paths = _present(folder, series, f"of the checkpoint in {folder}")
+        paths = present(folder, series, f"of the checkpoint in {folder}")
     else:
         paths = [folder / names[0]]
     if {path.name for path in paths} != set(names):
@@ -138,7 +139,7 @@ def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
     return paths
 
 
-def _present(folder: Location, names: Iterable[str], whose: str) -> list[Location]:
+def present(folder: Location, names: Iterable[str], whose: str) -> list[Location]:
     paths: list[Location] = []
     missing: list[str] = []
     for name in names:
@@ -167,13 +168,14 @@ def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
     # Each once. What is no text cannot be hashed, and is refused.
     for shard in {repr(each): each for each in placed.values()}.values():
         headers.path_inside(index.parent, shard, file)
-    return _present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
+    return present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
 
 
 def other_weights(folder: Location, known: Collection[str]) -> list[str]:
     """The files of a folder, beyond those known, that a loader could take for its checkpoint."""
+    formats = {name: format_by_suffix(Path(name)) for name in _candidates(folder)}
     return [
-        name for name in _candidates(folder) if format_by_suffix(Path(name)) and name not in known
+        name for name in formats if formats[name] not in (None, gguf.FORMAT) and name not in known
     ]
 
 

@@ -4,7 +4,7 @@ Both store one layer as several tensors that mean nothing apart, and that no dia
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -41,8 +41,10 @@ class Layer:
     tensors: Sequence[Tensor]  # All but the bias, which is an ordinary one.
 
 
-def describe(tensors: Iterable[Tensor]) -> str | None:
+def describe(tensors: Collection[Tensor]) -> str | None:
     """Such as "quantised weights (GPTQ)" or "a LoRA adapter". None for ordinary weights."""
+    if types := sorted({tensor.blocks.name for tensor in tensors if tensor.blocks}):
+        return f"quantised weights (GGUF's {', '.join(types)})"
     return " and ".join(sorted({layer.what for layer in find_layers(tensors)})) or None
 
 

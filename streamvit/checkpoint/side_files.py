@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from streamvit.errors import NotFoundError, explaining
 from streamvit.formats import Data, Files
+from streamvit.formats.gguf import Metadata
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location, is_listed
@@ -67,6 +68,9 @@ class SideFiles:
     folder: Location | None = None  # The source's own, if it is a model folder.
     weights: str = ""  # The name of its first file of weights.
     supplied: Location | None = None  # By --config.
+    # A GGUF has these in place of files: all of its keys, and those that make its config.
+    metadata: Metadata = field(default_factory=dict)
+    embedded: Config = field(default_factory=dict)
     # The rest is what adapters, further sources and dequantising have changed.
     edits: Sequence[Callable[[Config], Config]] = ()  # To the config.
     taken: Mapping[str, Location] = field(default_factory=dict)  # From those other sources.
@@ -129,7 +133,7 @@ class SideFiles:
 
     @cached_property
     def config(self) -> Config:
-        config = read(self.config_path) if self.config_path else {}
+        config = read(self.config_path) if self.config_path else self.embedded
         return reduce(lambda config, edit: edit(config), self.edits if config else (), config)
 
 

@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from streamvit.checkpoint import diagnosis, folders, ranks
+from streamvit.checkpoint import diagnosis, folders, gguf, ranks
 from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
 from streamvit.errors import DamagedError, UsageError, explaining, listing
 from streamvit.formats import Entry, FolderFormat, Format, Keys, torch_distributed
 from streamvit.formats.common import headers
+from streamvit.formats.gguf import FORMAT as GGUF
 from streamvit.formats.registry import folder_format
 from streamvit.io import limits
 from streamvit.io.files import File, files_of
@@ -59,7 +60,10 @@ def open_source(
         if inner.is_dir() and (folder := folder_format(inner)):
             format, entries, files = _read_folder(folder, inner, ledger)
         elif is_as_it_is or not (whole := ranks.join(path, ledger, config)):
-            format, entries, files = _read_files(path, ledger)
+            named = folders.choose_files(path, ledger) if path.is_dir() else [path]
+            if not _is_index(named[0]) and diagnosis.format_of(File.at(named[0])) is GGUF:
+                return _open_gguf(named[0], key, config, ledger)
+            format, entries, files = _read_files(path, named, ledger)
             whole = None if is_as_it_is else ranks.join_by_content(files[-1], entries, ledger)
         if whole:
             format, entries, files = whole.format, list(whole.entries), list(whole.files)
@@ -90,8 +94,18 @@ def _read_folder(
     return format, list(headers.bounded(folder, format.read(folder))), [*folder.iterdir()]
 
 
-def _read_files(path: Location, ledger: Ledger) -> tuple[Format, list[Entry], list[Location]]:
-    named = folders.choose_files(path, ledger) if path.is_dir() else [path]
+def _open_gguf(path: Location, key: str | None, config: Location | None, ledger: Ledger) -> Source:
+    """It says all itself, so a config.json beside it is not read."""
+    entries, files, metadata = gguf.read_splits(path, alone=key == ".")
+    tensors, wrapper = choose_weights(str(path), entries, key, False, ledger)
+    side = SideFiles(supplied=config, metadata=metadata, embedded=gguf.settings(metadata, tensors))
+    local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
+    return Source(str(path), GGUF.name, False, tensors, wrapper, local, files, side)
+
+
+def _read_files(
+    path: Location, named: Sequence[Location], ledger: Ledger
+) -> tuple[Format, list[Entry], list[Location]]:
     paths, placed = folders.read_index(named[0]) if _is_index(named[0]) else (named, {})
     format = diagnosis.format_of(File.at(paths[0]))
     # One at a time, so that a limit on them all is met before they are all in memory.
@@ -171,7 +185,7 @@ def check_values(mapping: Mapping[str, Any]) -> None:
 def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
     limits.check_depth(_MAPPING, len(keys))
     if isinstance(node, Tensor):
-        yield Entry(keys, lambda: node.array)
+        yield Entry(keys, lambda: node.array, blocks=node.blocks)
     elif in_memory.is_array(node):
         yield Entry(keys, partial(in_memory.wrap, ".".join(keys), node))
     elif isinstance(node, Mapping | list | tuple):

@@ -68,7 +68,7 @@ def choose_weights(
         elif array := _array(entry):
             limits.check_name(source, name)
             name = name if entry.keys else "tensor"  # A file that is one bare tensor.
-            tensors.append(Tensor(name, array, (name,)))
+            tensors.append(Tensor(name, array, (name,), blocks=entry.blocks))
         else:
             not_weights.append(name)
     if not tensors:

@@ -24,9 +24,14 @@ Older = Callable[[Path], Sequence[Path]]
 @dataclass(frozen=True)
 class Destination:
     path: Path
-    older: Older | None  # None for one file. In a folder, what it does not list stays.
+    home: Path  # The folder that its files lie in: the output itself, or else its parent.
+    older: Older | None  # None for one file. In the home, what it does not list stays.
     overwrite: bool
     protected: Sequence[Path]
+
+    @property
+    def is_folder(self) -> bool:
+        return self.home == self.path
 
     @property
     def beside(self) -> Path:
@@ -35,7 +40,7 @@ class Destination:
 
     def work_path(self) -> Path:
         # A folder that exists may be a mount point, or be the only one that can be written.
-        is_inside = self.older is not None and self.path.is_dir()
+        is_inside = self.is_folder and self.path.is_dir()
         return self.path / ".streamvit-00000000" if is_inside else self.beside
 
 
@@ -83,8 +88,8 @@ def _clear(path: Path, output: Path) -> None:
 
 def present_files(destination: Destination) -> list[Path]:
     """Those that publishing would replace."""
-    output, older = destination.path, destination.older
-    entries = older(output) if older and output.is_dir() else [output]
+    home, older = destination.home, destination.older
+    entries = older(home) if older and home.is_dir() else [destination.path]
     return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
 
 
@@ -109,8 +114,9 @@ def _publish(destination: Destination, plan: Plan, work: WorkFolder) -> None:
             shutil.copymode(path, work.new / path.name)
     for folder in {(work.new / file.name).parent for file in plan} | {work.new}:
         sync_folder(folder)
-    if work.path == destination.beside:
-        (work.new if destination.older else work.new / output.name).replace(output)
+    is_one_file = {*_entries(plan), *(path.name for path in replaced)} == {output.name}
+    if work.path == destination.beside if destination.is_folder else is_one_file:
+        (work.new if destination.is_folder else work.new / output.name).replace(output)
         sync_folder(output.parent)
     else:
         work.swap([path.name for path in replaced], _entries(plan))
@@ -123,13 +129,15 @@ def _entries(plan: Plan) -> list[str]:
 def _replaced(destination: Destination, plan: Plan) -> Sequence[Path]:
     """What publishing would replace, if it may."""
     output, older, protected = destination.path, destination.older, destination.protected
-    if not os.path.lexists(output):
+    if not os.path.lexists(destination.home):
         return []
-    if older is None:
-        paths: Sequence[Path] = [output]
-        if output.exists() and not output.is_file():
+    if older is None or not destination.is_folder:
+        found = older(destination.home) if older else filter(os.path.lexists, [output])
+        # A dry run may meet the links of a swap that was killed.
+        paths: Sequence[Path] = [each for each in found if each.exists() or not older]
+        if odd := next((each for each in paths if each.exists() and not each.is_file()), None):
             raise Error(
-                f"{output} exists, and is not a regular file. Choose another output.", kind="exists"
+                f"{odd} exists, and is not a regular file. Choose another output.", kind="exists"
             )
     elif output.is_dir():
         if any(map(output.samefile, {path.parent for path in protected})):

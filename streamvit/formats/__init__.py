@@ -16,6 +16,7 @@ from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import DType
+from streamvit.tensor.ggml import BlockType
 
 Keys = tuple[str, ...]
 
@@ -49,6 +50,7 @@ class Entry:
     # None for what is not a weight: a setting, a text, an object.
     describe: Callable[[], Array] | None
     share: Callable[[], Share] | None = None  # Where `describe` may give only this rank's piece.
+    blocks: BlockType | None = None  # As a tensor has it.
 
 
 class TextArrayError(Error):

@@ -5,6 +5,7 @@ from streamvit.formats import (
     FolderFormat,
     Format,
     flax,
+    gguf,
     mindspore,
     npz,
     orbax,
@@ -24,6 +25,7 @@ FILE_FORMATS = [
     npz.FORMAT,
     flax.FORMAT,
     pickle.FORMAT,
+    gguf.FORMAT,
 ]
 FOLDER_FORMATS = [orbax.FORMAT, torch_distributed.FORMAT]
 WRITABLE: dict[str, Format] = {format.name: format for format in FILE_FORMATS} | {

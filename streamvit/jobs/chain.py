@@ -8,6 +8,9 @@ from streamvit.dialects.fit import Fit, drop_and_generate
 from streamvit.dialects.read import read
 from streamvit.dialects.rewrite import rewrite
 from streamvit.dialects.write import add_aside, resize_in_place, write
+from streamvit.jobs import gguf
+from streamvit.jobs.gguf.reading import in_its_architecture
+from streamvit.jobs.gguf.tensors import for_llama_cpp
 from streamvit.jobs.options import Options
 from streamvit.jobs.survey import survey, with_part
 from streamvit.ledger import Ledger
@@ -24,25 +27,30 @@ def chain(
     ledger: Ledger,
 ) -> Iterator[Tensor]:
     """The stages, in order. Each is a generator, so nothing happens until a tensor is asked for."""
+    # llama.cpp wants each tensor in a type of its own, which the last stage rounds it to.
+    is_gguf = options.is_for(gguf.TARGET)
+    dtype = DType.FLOAT32 if is_gguf else options.output_dtype
     tensors = _edit_values(tensors, options)
     if fit:
         before, after = fit.source.model, fit.model
         method = options.resize or fit.table.positions.resize
         if fit.keeps_names:
-            tensors = resize_in_place(tensors, fit.source, after, method, options.output_dtype)
+            tensors = resize_in_place(tensors, fit.source, after, method, dtype)
         else:
             aside: list[Tensor] = []
             tensors = read(tensors, fit.source, aside, ledger)
             tensors = drop_and_generate(tensors, fit, ledger)
-            tensors = positions.widen(tensors, before, after, options.output_dtype)
+            tensors = positions.widen(tensors, before, after, dtype)
             tensors = positions.resize(tensors, before, after, method)
             tensors = positions.move_prefix_rows(tensors, before, after)
-            tensors = write(tensors, after, fit.table, options.output_dtype)
+            tensors = write(tensors, after, fit.table, dtype)
             tensors = add_aside(tensors, aside, fit.source, options.unmapped == "keep", ledger)
             tensors = stages.distinct(tensors)
             tensors = quantisation.guard(tensors, layers)
     tensors = frames.check_applied(tensors, options.frames, fit.model if fit else None)
-    tensors = stages.cast(tensors, options.output_dtype)
+    tensors = stages.cast(tensors, dtype)
+    if fit and is_gguf:
+        tensors = for_llama_cpp(tensors, fit, options, ledger)
     return ledger.account(tensors)
 
 
@@ -56,6 +64,7 @@ def convert_tensors(
     source: Source, options: Options, ledger: Ledger
 ) -> tuple[Iterator[Tensor], Fit | None]:
     """Survey the headers, under the user's names for them, and then set up the stages."""
+    options = in_its_architecture(source, options)
     chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
     renamed = names.rename(chosen, options.rename)
     if options.rewrites:

@@ -11,10 +11,11 @@ from streamvit.engine.loop import OnProgress, fill, ignore
 from streamvit.engine.plan import plan_file, tensors_of
 from streamvit.engine.publish import check_destination, publishing
 from streamvit.engine.sinks.files import FileSink
-from streamvit.formats import FileFormat
+from streamvit.formats import FileFormat, gguf
 from streamvit.io import system
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe, files_beside
+from streamvit.jobs.gguf import files as gguf_files
 from streamvit.jobs.options import Given, Options, parse_source
 from streamvit.jobs.output import advise, choose_output, lay_out
 from streamvit.jobs.report import Conversion, Report, hold_against, report_of
@@ -37,12 +38,19 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
     location, output = parse_source(given), choose_output(output_path, options)
     device = Device(options.device) if options.device else None
     earlier = MemoryUse.now()
+    if output.format is gguf.FORMAT:
+        options = options.implying("gguf")
     source = open_sources(location, options, ledger)
+    if source.format == gguf.FORMAT.name and output.has_shards:
+        options = options.implying("hf")  # Nothing loads a folder with llama.cpp's names.
     converted, fit = convert_tensors(source, options, ledger)
     tensors = list(converted)  # A file's header lists them all, so the plan needs them all.
-    description = describe(source, fit, options, output.has_shards, ledger)
-    beside = files_beside(description, source, ledger)
-    files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
+    if fit and output.format is gguf.FORMAT:
+        files = gguf_files.lay_out(tensors, source, fit, output.path, options, ledger)
+    else:
+        description = describe(source, fit, options, output.has_shards, ledger)
+        beside = files_beside(description, source, ledger)
+        files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
     advise(output, files.older, plan, ledger)

@@ -14,6 +14,7 @@ from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import as_type
 from streamvit.tensor.dtypes import DType, commonest_float
+from streamvit.tensor.ggml import blocks
 
 _KEYS = ("quantization_config", "compression_config")
 # Older releases have their settings in a file of their own.
@@ -29,7 +30,8 @@ def dequantise(source: Source, dtype: DType | None, ledger: Ledger) -> Source:
     """Each weight is rounded once, to `dtype` or else to that of the tensors that are floats."""
     settings = _settings(source.side_files)
     stored = {tensor.name: tensor for tensor in source.tensors}
-    restored, used = dict[str, Tensor](), set[str]()
+    restored = {name: blocks.dequantised(each) for name, each in stored.items() if each.blocks}
+    used = set(restored)
     for scheme in _quantiser(source, settings).schemes:
         for stem in (each for each in map(scheme.stem_of, stored) if each is not None):
             parts = Parts(stem, stored)

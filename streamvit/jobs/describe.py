@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
-from streamvit.checkpoint import folders, side_files
+from streamvit.checkpoint import folders, side_files, vocabulary
 from streamvit.checkpoint.source import Source
 from streamvit.dialects import settings
 from streamvit.dialects.configs import (
@@ -241,6 +241,11 @@ def files_beside(description: Description, source: Source, ledger: Ledger) -> Fi
         else:
             ledger.side_files[name] = _reason(name, role, description, side)
     written = {name: folders.json_file(config) for name, config in configs.items()}
+    has_tokenizer = any(side_files.role_of(name) == "tokenizer" for name in side.entries)
+    if side.metadata and "tokenizer" in description.roles and not has_tokenizer:
+        written |= {
+            name: [each] for name, each in vocabulary.files_of(side.metadata, ledger).items()
+        }
     return written | dict(side_files.copies(copied))
 
 

@@ -26,6 +26,7 @@ from streamvit.models import positions
 from streamvit.models.model import Model
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
+from streamvit.tensor.ggml import blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +132,7 @@ def diff(
 ) -> Comparison:
     paths = [parse_location("checkpoint", each) for each in (a, b)]
     earlier, ledger = MemoryUse.now(), Ledger()
-    first, second = _open(paths, keys, ledger)
+    first, second = (_in_floats(each, ledger) for each in _open(paths, keys, ledger))
     ours, theirs = first.tensors, second.tensors
     if _names(first) != _names(second):
         ours, theirs = _as_models(first, second, tables_of(options.catalogue), ledger) or (
@@ -162,6 +163,12 @@ def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> lis
             own.note(f"Not compared: {listing(own.left_out)}.")
         ledger.note(*(f"{source.name}: {note}" for note in own.notes))
     return [source for source, _ in opened]
+
+
+def _in_floats(source: Source, ledger: Ledger) -> Source:
+    if any(tensor.blocks for tensor in source.tensors):
+        ledger.note(f"{source.name}: Its quantised tensors are compared by their values.")
+    return replace(source, tensors=[*map(blocks.dequantised, source.tensors)])
 
 
 def _names(source: Source) -> set[str]:

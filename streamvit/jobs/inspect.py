@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from streamvit.jobs.survey import documents_of
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model, within
 from streamvit.tensor.boxes import Shape
+from streamvit.tensor.ggml import blocks
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,12 @@ def inspect(path: str, options: Options) -> Inspection:
     except Error as error:
         ledger.note(str(error))
         documents, kind = Documents(), None
-    table, model = _identify(source, documents, options.catalogue, ledger)
+    floats = replace(source, tensors=[*map(blocks.dequantised, source.tensors)])
+    listed = [
+        Listed(each.name, stored.blocks.name if stored.blocks else each.dtype, each.shape)
+        for stored, each in zip(source.tensors, floats.tensors, strict=True)
+    ]
+    table, model = _identify(floats, documents, options.catalogue, ledger)
     # Another model's names may look like those of one that streamvit knows.
     is_foreign = kind and model_types.is_foreign(registry.in_transformers_form(documents.config)[0])
     return Inspection(
@@ -67,10 +73,10 @@ def inspect(path: str, options: Options) -> Inspection:
         model_type=kind,
         architecture=_architecture(model) if model else {},
         quantisation=quantisation.describe(source.tensors),
-        parameters=sum(prod(tensor.shape) for tensor in source.tensors),
+        parameters=sum(prod(tensor.shape) for tensor in listed),
         bytes=sum(tensor.nbytes for tensor in source.tensors),
-        dtypes=dict(Counter(str(tensor.dtype) for tensor in source.tensors).most_common()),
-        tensors=[Listed(tensor.name, tensor.dtype, tensor.shape) for tensor in source.tensors],
+        dtypes=dict(Counter(str(tensor.dtype) for tensor in listed).most_common()),
+        tensors=listed,
         left_out=ledger.left_out,
         notes=ledger.notes,
     )

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from streamvit.dialects.catalogue import Catalogue, Dialect, built_in, targets
 from streamvit.dialects.recipe import Recipe, read_recipe
@@ -23,6 +23,7 @@ from streamvit.formats import Format
 from streamvit.formats.registry import SUFFIXES, WRITABLE
 from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
 from streamvit.io.remote.paths import Location
+from streamvit.jobs.gguf.mixes import MIXES
 from streamvit.models import frames
 from streamvit.models.family import PARTS
 from streamvit.models.pipeline import Division
@@ -52,6 +53,7 @@ _DTYPES = {
 }
 _INFLATIONS = {name: name for name in frames.INFLATIONS} | {"interp": "nearest"}  # TimeSformer's.
 _MOST_THREADS = 256
+MLX_TYPES = {"q4": 4, "q8": 8}  # With their bits.
 
 
 def parse_source(given: Given) -> Location | Mapping[str, Any]:
@@ -301,6 +303,17 @@ class TensorOptions:
         default=(),
     )
     dequantize: bool = _option(_SWITCH, "", "Turn quantised weights into floats.", default=False)
+    quantize: str | None = _option(
+        _word(*MIXES, *MLX_TYPES),
+        "TYPE",
+        "For GGUF, q8_0, q4_k_m and their kin. For MLX, q4 or q8.",
+    )
+    ggml: Path | None = _option(
+        Value(lambda flag, given: parse_path(f"path of {flag}", given), is_path=True),
+        "PATH",
+        "llama.cpp's libggml-base, if llama-quantize is not on the PATH.",
+        needs="quantize",
+    )
     part: str | None = _option(_word(*PARTS), "NAME", "Take one part as a whole model.")
     recipe: Recipe | None = _option(_RECIPE, "FILE", "Your own rules, or a dialect of your own.")
     reverse: bool = _option(
@@ -356,6 +369,21 @@ class TensorOptions:
         rules = self.recipe.rewrites if self.recipe else ()
         return backwards(rules) if self.reverse else rules
 
+    def is_for(self, target: str) -> bool:
+        return self.target is not None and self.target.name == target
+
+    def implying(self, target: str) -> Self:
+        """With this target, unless one is given."""
+        return self if self.target else replace(self, target=self.catalogue[target])
+
+    def check_quantize(self) -> None:
+        needed = "mlx" if self.quantize in MLX_TYPES else "gguf"
+        if self.quantize and not self.is_for(needed):
+            raise UsageError(
+                f"--quantize {self.quantize} is for --target {needed}. GGUF has "
+                f"{', '.join(MIXES)}, and MLX has {', '.join(MLX_TYPES)}."
+            )
+
     @property
     def output_dtype(self) -> DType | None:
         return self.dtype or (self.target.dtype if self.target else None)
@@ -373,7 +401,9 @@ class OutputOptions(TensorOptions):
         "3,3|auto:2",
         "One shard for each stage, by its blocks.",
     )
-    max_shard_size: int | None = _option(_SIZE, "SIZE", "For a folder. 5GB by default.")
+    max_shard_size: int | None = _option(
+        _SIZE, "SIZE", "For a folder, 5GB by default. It also splits a GGUF."
+    )
 
 
 @dataclass(frozen=True)

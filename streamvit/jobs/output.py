@@ -11,7 +11,7 @@ from streamvit.dialects.fit import Fit
 from streamvit.engine.plan import Plan
 from streamvit.engine.publish import Older
 from streamvit.errors import Error, UsageError, explaining, listing
-from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format
+from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format, gguf
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, folder_format, format_by_suffix
 from streamvit.jobs.options import OutputOptions, parse_path
 from streamvit.ledger import Ledger
@@ -39,9 +39,17 @@ class Output:
     writer: FileFormat | FolderWriter
     has_shards: bool = False
 
+    @property
+    def is_folder(self) -> bool:
+        return self.has_shards or isinstance(self.writer, FolderWriter)
+
+    @property
+    def home(self) -> Path:
+        """The folder that its files lie in."""
+        return self.path if self.is_folder else self.path.parent
+
     def path_of(self, name: str) -> Path:
-        is_folder = self.has_shards or isinstance(self.writer, FolderWriter)
-        return self.path / name if is_folder else self.path
+        return self.home / name
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,8 @@ def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Outp
     path, chosen = parse_path("output", given), options.format
     if options.pipeline and options.max_shard_size:
         raise UsageError("--pipeline makes one shard for each stage. Leave --max-shard-size out.")
+    if (chosen or format_by_suffix(path)) is gguf.FORMAT or options.is_for("gguf"):
+        return _gguf(given, path, options)
     sharding = "--pipeline" if options.pipeline else options.max_shard_size and "--max-shard-size"
     if isinstance(chosen, FolderFormat):
         if sharding or chosen.writer is None:
@@ -82,6 +92,18 @@ def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Outp
             f"{path.with_suffix('')}/ with --format {chosen.name}."
         )
     return Output(path, chosen, chosen)
+
+
+def _gguf(given: str | os.PathLike[str], path: Path, options: OutputOptions) -> Output:
+    """llama.cpp loads its own names alone, and from its own format."""
+    is_file = not (os.fspath(given).endswith(os.sep) or os.path.isdir(path))
+    if not (is_file and (options.format or format_by_suffix(path)) is gguf.FORMAT):
+        raise UsageError(f"A GGUF is one file, and {path} is no such. Name the output NAME.gguf.")
+    if options.target and not options.is_for("gguf"):
+        raise UsageError(f"A GGUF has llama.cpp's names. Leave --target {options.target.name} out.")
+    if options.pipeline:
+        raise UsageError("A GGUF has no stages. Leave --pipeline out, or use --max-shard-size.")
+    return Output(path, gguf.FORMAT, gguf.FORMAT)
 
 
 def _check_folder(path: Path, format: Format) -> None:
@@ -166,7 +188,13 @@ def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> N
     """On the files themselves, and on what else lies in their folder."""
     if isinstance(output.format, FileFormat):
         ledger.note(*output.format.advise(max(file.size for file in plan)))
-    if not (older and os.path.isdir(output.path)):
+    if not (older and os.path.isdir(output.home)):
+        return
+    if not output.is_folder:
+        with explaining(f"write {output.path}"):
+            leaving = {path.name for path in older(output.home)} - {file.name for file in plan}
+        if stale := listing(sorted(leaving)):
+            ledger.note(f"The older {stale} would be loaded with the new model, and is removed.")
         return
     with explaining(f"write {output.path}"):
         planned = {Path(file.name).parts[0] for file in plan}

@@ -37,8 +37,8 @@ class Conversion:
 
     @property
     def destination(self) -> Destination:
-        overwrite = self.options.overwrite
-        return Destination(self.output.path, self.files.older, overwrite, self.source.parts)
+        output, overwrite = self.output, self.options.overwrite
+        return Destination(output.path, output.home, self.files.older, overwrite, self.source.parts)
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,18 @@ from streamvit.errors import UsageError
 from streamvit.io.remote.paths import Location
 from streamvit.jobs import llava, lora
 from streamvit.jobs.dequantise import dequantise
+from streamvit.jobs.gguf.reading import refuse_blocks
 from streamvit.jobs.llava.image_token import add_image_token
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
+    options.check_quantize()
     source = open_source(given, options.key, ledger, options.config)
     if options.dequantize:
         source = dequantise(source, options.output_dtype, ledger)
+    refuse_blocks(source)
     source = llava.assemble(source, options, ledger)
     for path, strength in zip(options.lora, _strengths(options), strict=True):
         adapter = open_adapter(path, strength, ledger)

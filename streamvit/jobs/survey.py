@@ -38,7 +38,8 @@ def documents_of(source: Source, ledger: Ledger) -> Documents:
             f"one, give --config {offered}."
         )
     is_supplied = path is not None and path in (side.supplied, offered)
-    return Documents(path.name if path else "config.json", side.config, processors, is_supplied)
+    name = path.name if path else "The GGUF's metadata" if side.embedded else "config.json"
+    return Documents(name, side.config, processors, is_supplied)
 
 
 def with_part(

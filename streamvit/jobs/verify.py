@@ -13,6 +13,7 @@ from streamvit.engine.loop import OnProgress
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import Error, ExternalError, explaining
+from streamvit.formats import gguf
 from streamvit.jobs.diff import Comparison, Side, compare_sides
 from streamvit.jobs.report import Conversion
 from streamvit.ledger import Ledger
@@ -25,7 +26,11 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     options, path = conversion.options, conversion.output.path
     labels = conversion.source.name, str(path)
     with explaining(f"read {path}"):
-        path.stat()
+        (
+            conversion.output.path_of(conversion.plan[-1].name)
+            if conversion.output.format is gguf.FORMAT
+            else path
+        ).stat()
     try:
         written = _open_output(conversion)
     except ExternalError:
@@ -52,6 +57,9 @@ def _open_output(conversion: Conversion) -> Source:
         # A loader might prefer another checkpoint of the folder, but that is not the one in doubt.
         index = output.path / conversion.plan[-1].name
         return open_source(index if index.exists() else output.path, ".", Ledger())
+    if output.format is gguf.FORMAT:
+        files = [open_source(output.path_of(each.name), ".", Ledger()) for each in conversion.plan]
+        return replace(files[-1], tensors=[tensor for each in files for tensor in each.tensors])
     return open_source(output.path, conversion.files.wrapper or ".", Ledger())
 
 
@@ -65,7 +73,7 @@ def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -
         )
         return
     planned = {Path(file.name).parts[0] for file in conversion.plan}
-    for path in conversion.files.older(output.path) if conversion.files.older else ():
+    for path in conversion.files.older(output.home) if conversion.files.older else ():
         if path.name not in planned:
             yield f"{path} is left from another checkpoint, and a loader may take it."
     for file in conversion.plan:

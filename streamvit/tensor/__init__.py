@@ -22,6 +22,7 @@ from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.device import Device
 from streamvit.tensor.dtypes import DType
+from streamvit.tensor.ggml import BlockType
 from streamvit.tensor.kernels import CastOverflowError
 from streamvit.tensor.reader import Reader
 
@@ -37,6 +38,7 @@ class Tensor:
     origins: tuple[str, ...]
     generated: str = ""  # Why it exists, if the source lacks it.
     changed: str = ""  # How its values differ from the source's, a cast aside.
+    blocks: BlockType | None = None  # The quantised type of GGUF, of which the array is the bytes.
 
     @property
     def origin(self) -> str:

@@ -250,6 +250,16 @@ def as_type(array: Array, dtype: DType) -> Array:
     return array if array.dtype is dtype else Cast(array, dtype)
 
 
+def recast(array: Array, dtype: DType) -> Array:
+    """In place of any casts that it ends with, so that it is rounded once."""
+    match array:
+        case Cast(inner):
+            return recast(inner, dtype)
+        case Joined(parts, axis):
+            return Joined(tuple(recast(part, dtype) for part in parts), axis)
+    return as_type(array, dtype)
+
+
 def widened(array: Array) -> Array:
     """In float32. The result of earlier arithmetic is taken from before it was rounded."""
     if isinstance(array, Cast) and array.array.dtype is DType.FLOAT32:

@@ -5,9 +5,9 @@ of the canonical model, so any config can describe any dialect's tensors. It als
 among those facts, so that a target with the same form can carry it whole.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from streamvit.errors import ConfigError, UsageError
 from streamvit.models.model import Facts, Model, split_fact
@@ -15,6 +15,7 @@ from streamvit.models.positions import ASK_FOR_GRID
 
 Config = Mapping[str, Any]
 Configs = Mapping[str, Config]  # By file name.
+Number = TypeVar("Number", int, float)
 
 LEGACY_EOS = 2  # With this id, transformers' CLIP pools at the largest id instead.
 
@@ -68,6 +69,16 @@ def get(config: Config, key: str, *types: type) -> Any:
     value = config.get(key)
     if value is None or type(value) in types:
         return value
+    raise ConfigError(f"The config's {key} cannot be {value!r:.60}. Correct it.")
+
+
+def positive(
+    config: Config, key: str, kind: Callable[[Any], Number], default: float | None = None
+) -> Number:
+    """A field that must be a number above zero, and within 32 bits."""
+    value: Any = default if config.get(key) is None else config[key]
+    if type(value) in (int, float) and 0 < value < 1 << 31 and kind(value) == value:
+        return kind(value)
     raise ConfigError(f"The config's {key} cannot be {value!r:.60}. Correct it.")
 
 

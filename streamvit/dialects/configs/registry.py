@@ -15,6 +15,7 @@ from streamvit.dialects.configs import (
     timm,
     transformers,
 )
+from streamvit.dialects.configs.gguf import reading as gguf
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
 from streamvit.models.model import Facts, Model
@@ -33,7 +34,7 @@ TIMM = Form(timm.read, timm.write, "model")
 OPEN_CLIP = Form(open_clip.read, open_clip.write, "open_clip_model")
 
 _BY_DIALECT = {"timm": TIMM, "open-clip": OPEN_CLIP}
-_TRANSLATED = (llava_original, meta)
+_TRANSLATED = (llava_original, meta, gguf)
 
 
 def form_of(config: Config) -> Form | None:

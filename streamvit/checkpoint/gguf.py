@@ -1,0 +1,75 @@
+"""A GGUF as a source: all of its splits, and the metadata that takes the place of side files."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from streamvit.checkpoint import folders
+from streamvit.errors import DamagedError, UsageError
+from streamvit.formats import Entry, gguf
+from streamvit.formats.common import headers
+from streamvit.io.files import File
+from streamvit.io.remote.paths import Location
+from streamvit.tensor import Tensor
+from streamvit.tensor.dtypes import DType
+
+_LONGEST_ROTARY = 4096
+
+
+def read_splits(
+    path: Location, *, alone: bool
+) -> tuple[list[Entry], list[Location], gguf.Metadata]:
+    """From any one of them, unless that is wanted `alone`."""
+    header = gguf.read_header(File.at(path))
+    count = header.metadata.get("split.count", 1)
+    if alone or count in (0, 1):
+        return list(header.entries), [path], header.metadata
+    numbered = folders.NUMBERED.fullmatch(path.name)
+    if not numbered or int(numbered[3]) != count:
+        raise UsageError(
+            f"{path} is one split of {count!r:.20}, and its name does not say so. Name them all as "
+            "llama.cpp does, as NAME-00001-of-00003.gguf."
+        )
+    names = (
+        f"{numbered[1]}-{n:05}-of-{numbered[3]}{numbered[4]}"
+        for n in range(1, int(numbered[3]) + 1)
+    )
+    paths = folders.present(path.parent, names, f"of the GGUF {path}")
+    metadata: gguf.Metadata = {}
+    total = header.metadata.get("split.tensors.count")
+
+    def found() -> Iterator[Entry]:
+        nonlocal metadata
+        for number, each in enumerate(paths):
+            split = header if each == path else gguf.read_header(File.at(each))
+            if [split.metadata.get(f"split.{key}") for key in ("no", "tensors.count")] != [
+                number,
+                total,
+            ]:
+                raise DamagedError(
+                    f"{each} is no split of {path}. Check that they belong together."
+                )
+            metadata = metadata or split.metadata
+            yield from split.entries
+
+    entries = list(headers.bounded(path, found()))
+    if len(entries) != total:
+        raise DamagedError(
+            f"The splits of {path} lack some tensors. Check that they belong together."
+        )
+    return entries, paths, metadata
+
+
+def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    """As plain data, with those that llama.cpp takes from the tensors. Arrays are left unread."""
+    plain = {
+        key: "an array" if isinstance(each, gguf.Items) else each
+        for key, each in metadata.items()
+        if not key.startswith(("model_type", "rope_"))
+    }
+    rotary = {
+        tensor.name: tensor.numpy().tolist()
+        for tensor in tensors
+        if tensor.name.startswith("rope_") and tensor.dtype is DType.FLOAT32
+        if len(tensor.shape) == 1 and tensor.shape[0] <= _LONGEST_ROTARY
+    }
+    return plain | rotary | {"tied": all(tensor.name != "output.weight" for tensor in tensors)}

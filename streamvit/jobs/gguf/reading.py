@@ -1,0 +1,37 @@
+"""What a GGUF as the source settles: how its names are read, and what a folder of it holds."""
+
+from dataclasses import replace
+
+from streamvit.checkpoint.source import Source
+from streamvit.dialects.configs.gguf import ARCHITECTURE
+from streamvit.errors import Error, UsageError
+from streamvit.jobs.gguf import TARGET
+from streamvit.jobs.options import Options
+
+_READ_AS = {"qwen2vl": "qwen2"}  # Without its tower.
+
+
+def refuse_blocks(source: Source) -> None:
+    """No other format can say what their bytes mean."""
+    if tensor := next((each for each in source.tensors if each.blocks), None):
+        raise UsageError(
+            f"{source.name} holds quantised weights, such as {tensor.name!r}. Add --dequantize."
+        )
+
+
+def in_its_architecture(source: Source, options: Options) -> Options:
+    """Several have the same names and order their rows differently, whatever --config says."""
+    architecture = source.side_files.metadata.get(ARCHITECTURE)
+    if architecture is None or options.recipe or not (options.target or options.part):
+        return options
+    dialect, wanted = options.catalogue[TARGET], _READ_AS.get(str(architecture), architecture)
+    if tables := [each for each in dialect.tables if each.facts.get("gguf_architecture") == wanted]:
+        return replace(options, source_dialect=replace(dialect, tables=tables))
+    known = dict.fromkeys(
+        filter(None, (each.facts.get("gguf_architecture") for each in dialect.tables))
+    )
+    raise Error(
+        f"{source.name} has the architecture {architecture!r:.60}, and streamvit reads these as "
+        f"models: {', '.join(known)}. To convert it with its names unchanged, leave --target "
+        "out and name one file, such as out.safetensors."
+    )
