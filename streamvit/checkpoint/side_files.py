@@ -178,11 +178,11 @@ def _entries(folder: Location) -> dict[str, Location]:
 
 def copies(entries: Mapping[str, Location]) -> Files:
     """They are streamed as any tensor is."""
-    files = {name: File.at(path) for name, path in _files(entries.items())}
+    files = {name: File.at(path) for name, path in files_in(entries.items())}
     return {name: [_as_data(name, file)] if file.size else [] for name, file in files.items()}
 
 
-def _files(entries: Iterable[tuple[str, Location]]) -> Iterator[tuple[str, Location]]:
+def files_in(entries: Iterable[tuple[str, Location]]) -> Iterator[tuple[str, Location]]:
     for name, path in entries:
         if not path.is_dir():
             yield name, path

@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 _VARINT = 0
 _DELIMITED = 2
+_FIXED_32 = 5
 
 # A number, or where a length-delimited payload lies in the file.
 Value = int | range
@@ -35,15 +36,20 @@ def delimited_field(field: int, payload: bytes, following: int = 0) -> bytes:
     return varint(field << 3 | _DELIMITED) + varint(len(payload) + following) + payload
 
 
-def fields(stream: BinaryIO, message: range) -> Iterator[tuple[int, Value]]:
+def fields(
+    stream: BinaryIO, message: range, *, with_floats: bool = False
+) -> Iterator[tuple[int, Value]]:
     """Each field's number and value. The caller may move the stream between fields."""
     position = message.start
     while position < message.stop:
         start = position
         key, position = _read_varint(stream, position, message.stop)
-        if key & 7 not in (_VARINT, _DELIMITED):
+        if key & 7 in (_VARINT, _DELIMITED):
+            value, position = _read_varint(stream, position, message.stop)
+        elif key & 7 == _FIXED_32 and with_floats:
+            value = 4  # It is given as a payload of that length.
+        else:
             raise WireError(start)
-        value, position = _read_varint(stream, position, message.stop)
         if key & 7 == _VARINT:
             yield key >> 3, value
         elif position + value > message.stop:

@@ -1,0 +1,215 @@
+"""Make the tokenizer's files of transformers from GGUF's metadata. They give llama.cpp's ids."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from io import BytesIO
+from json.encoder import encode_basestring as quoted
+from typing import Any
+
+import numpy as np
+
+from streamvit.checkpoint.vocabulary import splitters, templates
+from streamvit.checkpoint.vocabulary.splitters import Splitter, Step
+from streamvit.checkpoint.vocabulary.tokens import KEY, ROLES, SPACE, Index, Kind, Tokens, batches
+from streamvit.errors import DamagedError, Error, ExternalError
+from streamvit.formats.gguf import Items, Metadata
+from streamvit.io import limits
+from streamvit.ledger import Ledger
+
+_SOURCE = "The GGUF's tokenizer"
+_ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+_SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # Where the GGUF does not say.
+
+
+def files_of(metadata: Metadata, ledger: Ledger) -> Mapping[str, bytes]:
+    """Those of transformers, by name."""
+    keys = {key.removeprefix(KEY): each for key, each in metadata.items() if key.startswith(KEY)}
+    try:
+        return _files(keys, templates.in_metadata(metadata), ledger)
+    except ExternalError:
+        raise
+    except (Error, UnicodeError) as error:
+        reason = error if isinstance(error, Error) else f"{_SOURCE} is not in UTF-8."
+        ledger.warn(
+            f"{reason} The output has no tokenizer: give the model's folder with --config for one."
+        )
+        return {}
+
+
+def _files(keys: Metadata, chat: Mapping[str, str], ledger: Ledger) -> dict[str, bytes]:
+    splitter = _splitter(keys)
+    tokens = _tokens(keys, is_scored=splitter is None)
+    index = Index(tokens)
+    given = {} if splitter else _SENTENCEPIECE_ROLES
+    offers = {role: keys.get(f"{role}_token_id", given.get(role)) for role in ROLES}
+    roles = {role: n for role, n in offers.items() if type(n) is int and 0 <= n < len(tokens)}
+    defaults = {"bos": splitter.adds_bos if splitter else True, "eos": False}
+    adds = {
+        role: role in roles and keys.get(f"add_{role}_token", defaults[role]) is True
+        for role in defaults
+    }
+
+    model: dict[str, Any] = {"type": "BPE"}
+    if splitter:
+        steps, merges = _byte_level(splitter), _stored_merges(_array(keys, "merges"), index)
+        model["ignore_merges"] = splitter.ignores_merges
+    else:
+        steps = _sentencepiece(has_prefix=bool(keys.get("add_space_prefix", True)))
+        merges = _merges_by_score(tokens, index, ledger)
+        model |= {"byte_fallback": True, "fuse_unk": True}
+        model |= {"unk_token": tokens[roles["unknown"]].decode()} if "unknown" in roles else {}
+    steps["post_processor"] = _post_processor(
+        {role: (roles[role], tokens[roles[role]].decode()) for role in adds if adds[role]}
+    )
+
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config |= {ROLES[role]: tokens[number].decode() for role, number in roles.items()}
+    config |= {"model_input_names": ["input_ids", "attention_mask"]}
+    config |= {"clean_up_tokenization_spaces": False}
+    files = {"tokenizer.json": _tokenizer_json(steps, model, tokens, merges)}
+    if chat.keys() == {templates.DEFAULT}:
+        files[templates.FILE] = chat[templates.DEFAULT].encode()
+    elif chat:  # In the config, so that no name from the GGUF becomes a path.
+        config["chat_template"] = [{"name": name, "template": text} for name, text in chat.items()]
+    return files | {"tokenizer_config.json": f"{json.dumps(config, indent=2)}\n".encode()}
+
+
+def _splitter(keys: Metadata) -> Splitter | None:
+    """None for SentencePiece."""
+    model, name = keys.get("model", "none"), str(keys.get("pre", "default"))
+    if model in ("none", "no_vocab"):
+        raise Error("The GGUF holds no tokenizer.")
+    if model == "llama":
+        return None
+    if model != "gpt2":
+        raise Error(f"streamvit does not know the GGUF's kind of tokenizer, {model!r:.40}.")
+    if splitter := splitters.SPLITTERS.get(splitters.ALIASES.get(name, name)):
+        return splitter
+    raise Error(f"streamvit does not know the GGUF's pre-tokenizer, {name!r:.40}.")
+
+
+def _array(keys: Metadata, name: str, count: int | None = None) -> Items:
+    """Of texts, or else of so many numbers."""
+    items = keys.get(name)
+    if isinstance(items, Items) and (
+        items.are_texts if count is None else not items.are_texts and items.count == count
+    ):
+        return items
+    raise DamagedError(f"The GGUF's {KEY}{name} is missing or damaged.")
+
+
+def _tokens(keys: Metadata, *, is_scored: bool) -> Tokens:
+    tokens, texts = Tokens(_SOURCE), _array(keys, "tokens")
+    for text in texts.texts():
+        tokens.append(text)
+    kinds = _array(keys, "token_type", texts.count).numbers()
+    tokens.kinds[:] = kinds.astype(np.uint8).tobytes()
+    if is_scored:
+        np.frombuffer(tokens.scores, np.float32)[:] = _array(keys, "scores", texts.count).numbers()
+    count = len(tokens)
+    while count and tokens[count - 1] == b"[PAD%d]" % (count - 1):
+        count -= 1
+    tokens.cut_to(count)
+    return tokens
+
+
+def _byte_level(splitter: Splitter) -> dict[str, Any]:
+    offsets = {"trim_offsets": False}
+    steps = [
+        {**each, **offsets} if each["type"] == "ByteLevel" else each for each in splitter.steps
+    ]
+    return {
+        "normalizer": splitter.normaliser,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": splitters.BYTES | offsets,
+    }
+
+
+def _sentencepiece(*, has_prefix: bool) -> dict[str, Any]:
+    normalisers: list[Step] = [splitters.REPLACE]
+    decoders: list[Step] = [
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if has_prefix:
+        normalisers.insert(0, splitters.PREPEND)
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalisers},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _post_processor(added: Mapping[str, tuple[int, str]]) -> Step:
+    def framed(sequence: str, type_id: int) -> list[Step]:
+        before, after = (
+            [{"SpecialToken": {"id": added[role][1], "type_id": type_id}}] if role in added else []
+            for role in ("bos", "eos")
+        )
+        return [*before, {"Sequence": {"id": sequence, "type_id": type_id}}, *after]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": [*framed("A", 0), *framed("B", 1)],
+        "special_tokens": {
+            text: {"id": text, "ids": [number], "tokens": [text]} for number, text in added.values()
+        },
+    }
+
+
+def _stored_merges(merges: Items, index: Index) -> Iterator[tuple[bytes, bytes]]:
+    for batch in batches(merges.texts()):
+        lefts, _, rights = zip(*(merge.partition(b" ") for merge in batch), strict=True)
+        made = map(bytes.__add__, lefts, rights)
+        if min(index.find(each).min() for each in (lefts, rights, made)) < 0:
+            raise DamagedError(f"{_SOURCE} has a merge of tokens that it lacks.")
+        yield from zip(lefts, rights, strict=True)
+
+
+def _merges_by_score(tokens: Tokens, index: Index, ledger: Ledger) -> Iterator[tuple[bytes, bytes]]:
+    """Every way to make a token from two others, from the token of the highest score down."""
+    normal = np.flatnonzero(np.frombuffer(tokens.kinds, np.uint8) == Kind.NORMAL).astype(np.int32)
+    scores = np.frombuffer(tokens.scores, np.float32)[normal]
+    if len(scores) > 1 and scores.min() == scores.max():
+        ledger.warn(
+            f"{_SOURCE} gives all tokens one score, so the order of its merges is lost and "
+            "transformers may give other ids. Give the model's folder with --config."
+        )
+    texts = map(tokens.__getitem__, normal[np.argsort(-scores, kind="stable")])
+    cuts = ((text[:cut], text[cut:]) for text in texts for cut in range(1, len(text)))
+    for batch in batches(cuts):
+        lefts, rights = zip(*batch, strict=True)
+        fitting = np.flatnonzero(index.find(lefts) >= 0).tolist()
+        found = index.find([rights[place] for place in fitting]).tolist()
+        yield from (batch[place] for place, right in zip(fitting, found, strict=True) if right >= 0)
+
+
+def _tokenizer_json(
+    steps: Step, model: Step, tokens: Tokens, merges: Iterable[tuple[bytes, bytes]]
+) -> bytes:
+    stream = BytesIO()
+
+    def write(opening: str, members: Iterable[str], closing: str) -> None:
+        stream.write(opening.encode())
+        for place, batch in enumerate(batches(members)):
+            stream.write((("," if place else "") + ",".join(batch)).encode())
+            limits.check_limit(_SOURCE, "bytes or more", stream.tell(), limits.MOST_HEADER_BYTES)
+        stream.write(closing.encode())
+
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = (
+        {"id": n, "content": tokens[n].decode(), **flags, "special": kind != Kind.USER_DEFINED}
+        for n, kind in enumerate(tokens.kinds)
+        if kind in _ADDED
+    )
+    head = json.dumps({"version": "1.0", **steps}).removesuffix("}")
+    write(f'{head},\n"added_tokens": [', map(json.dumps, added), "],\n")
+    # The added ones are here too, since only so do they keep their ids.
+    entries = (f"{quoted(text.decode())}:{number}" for number, text in enumerate(tokens))
+    write(f'"model": {json.dumps(model).removesuffix("}")},\n"vocab": {{', entries, "},\n")
+    pairs = (f"[{quoted(left.decode())},{quoted(right.decode())}]" for left, right in merges)
+    write('"merges": [', pairs, "]}}\n")
+    return stream.getvalue()
