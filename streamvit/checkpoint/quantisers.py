@@ -284,6 +284,20 @@ class Quantiser:
     forms: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
+def _mlx(parts: Parts, settings: Settings) -> Array:
+    words, own = parts.take("weight", [DType.UINT32]), settings.get(parts.stem.removesuffix("."))
+    stated = own if isinstance(own, dict) else settings
+    bits, size = stated.get("bits", 0), stated.get("group_size", 0)
+    if not (words.shape and _is_block([bits, size]) and bits <= 8 and size in (32, 64, 128)):
+        raise parts.damaged(f"it cannot have {bits!r:.20} bits in groups of {size!r:.20}")
+    *rows, length = words.shape
+    count, block = length * 32 // bits, (*(1 for _ in rows), size)
+    scales = as_floats(parts.take("scales", CASTABLE, grid_of((*rows, count), block)))
+    biases = as_floats(parts.take("biases", CASTABLE, scales.shape))
+    values = _integers(unpacked(words, len(rows), bits, count), bits)
+    return by_blocks(_scaled(values, scales, block), "add", biases, block)
+
+
 _FP8 = Scheme("float8", r"(?:(?<=weight)_scale|_scale_inv)", _float8, ending="")
 _MXFP4 = Scheme("MXFP4", r"(?<=proj)_blocks", _mxfp4, ending="")
 _BITSANDBYTES = [
@@ -302,6 +316,7 @@ QUANTISERS = {
     "fp8": Quantiser([_FP8]),
     "fbgemm_fp8": Quantiser([_FP8]),
     "mxfp4": Quantiser([_MXFP4]),
+    "mlx": Quantiser([Scheme("MLX", r"(?<=\.)scales", _mlx)], {"mode": ["affine"]}),
     "gptq": Quantiser(
         [Scheme("GPTQ", "qweight", _gptq)],
         {

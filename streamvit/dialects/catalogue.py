@@ -1,15 +1,18 @@
 """The dialects in `tables/`, each a file or a folder of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.resources import files
+from typing import Any
 
 from streamvit.dialects.parse import Library, Variants
+from streamvit.dialects.signs import SIGNS
 from streamvit.dialects.syntax import Document
 from streamvit.dialects.table import Table
 from streamvit.io.documents import read_packaged
 from streamvit.models.family import Family, built_in_families
+from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import BY_NAME, DType
 
 
@@ -43,6 +46,22 @@ class Dialect:
 Catalogue = Mapping[str, Dialect]
 
 
+@dataclass(frozen=True)
+class _Tables(Sequence[Table]):
+    """Each is built when it is first asked for."""
+
+    models: Sequence[Variants]
+
+    def __len__(self) -> int:
+        return len(self.models)
+
+    def __iter__(self) -> Iterator[Table]:
+        return (each({}) for each in self.models)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Tables(self.models[index]) if isinstance(index, slice) else self.models[index]({})
+
+
 @cache
 def built_in_library() -> Library:
     return Library(read_packaged(files(__package__) / "tables"), built_in_families())
@@ -61,7 +80,7 @@ def build_dialect(name: str, library: Library, prefix: str | None = None) -> Dia
     return Dialect(
         name,
         document.get("summary", ""),
-        [Variants(name, model, library, prefix)({}) for model in document.get("models", {})],
+        _Tables([Variants(name, model, library, prefix) for model in document.get("models", {})]),
         settings,
         BY_NAME.get(document.get("dtype", "")),
         document.get("wrapper"),
@@ -70,8 +89,11 @@ def build_dialect(name: str, library: Library, prefix: str | None = None) -> Dia
     )
 
 
-def tables_of(catalogue: Catalogue) -> list[Table]:
-    return [table for dialect in catalogue.values() for table in dialect.tables]
+def tables_of(catalogue: Catalogue, tensors: Collection[Tensor] = ()) -> list[Table]:
+    """Those that the tensors may be of. A dialect with a sign comes alone, or not at all."""
+    shown = [name for name, is_sign in SIGNS.items() if any(map(is_sign, tensors))]
+    names = shown or [name for name in catalogue if name not in SIGNS]
+    return [table for name in names for table in catalogue[name].tables]
 
 
 def targets(catalogue: Catalogue) -> list[str]:

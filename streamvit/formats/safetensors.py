@@ -111,11 +111,11 @@ def _span(file: File, name: str, entry: Any) -> tuple[int, int]:
     raise file.damaged(f"the entry for {name!r} lacks a valid dtype, shape or data_offsets")
 
 
-def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
+def lay_out(tensors: Sequence[Tensor], library: str = "pt") -> list[Segment]:
     # Widest dtype first keeps every tensor aligned. MindSpore needs the keys in the data's order,
     # and transformers 4 the metadata.
     ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
-    entries = [f'"{_METADATA}":{{"format":"pt"}}']
+    entries = [f'"{_METADATA}":{{"format":"{library}"}}']
     position = 0
     for tensor in ordered:
         if tensor.name == _METADATA:

@@ -8,7 +8,7 @@ from streamvit.dialects.fit import Fit, drop_and_generate
 from streamvit.dialects.read import read
 from streamvit.dialects.rewrite import rewrite
 from streamvit.dialects.write import add_aside, resize_in_place, write
-from streamvit.jobs import gguf
+from streamvit.jobs import gguf, mlx
 from streamvit.jobs.gguf.reading import in_its_architecture
 from streamvit.jobs.gguf.tensors import for_llama_cpp
 from streamvit.jobs.options import Options
@@ -51,6 +51,8 @@ def chain(
     tensors = stages.cast(tensors, dtype)
     if fit and is_gguf:
         tensors = for_llama_cpp(tensors, fit, options, ledger)
+    if fit and options.is_for(mlx.TARGET):
+        tensors = mlx.for_mlx(tensors, fit, options, ledger)
     return ledger.account(tensors)
 
 

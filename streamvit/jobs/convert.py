@@ -13,6 +13,7 @@ from streamvit.engine.publish import check_destination, publishing
 from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat, gguf
 from streamvit.io import system
+from streamvit.jobs import mlx
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe, files_beside
 from streamvit.jobs.gguf import files as gguf_files
@@ -40,6 +41,8 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
     earlier = MemoryUse.now()
     if output.format is gguf.FORMAT:
         options = options.implying("gguf")
+    if options.is_for(mlx.TARGET):
+        output = mlx.marked(output, ledger)
     source = open_sources(location, options, ledger)
     if source.format == gguf.FORMAT.name and output.has_shards:
         options = options.implying("hf")  # Nothing loads a folder with llama.cpp's names.

@@ -1,7 +1,7 @@
 """Give a quantised source floats for weights, and the config of such a model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,22 +12,33 @@ from streamvit.checkpoint.source import Source
 from streamvit.errors import Error, listing
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import as_type
+from streamvit.tensor.arrays import Array, as_type
 from streamvit.tensor.dtypes import DType, commonest_float
 from streamvit.tensor.ggml import blocks
 
-_KEYS = ("quantization_config", "compression_config")
+_KEYS = ("quantization_config", "compression_config", "quantization")  # The last is MLX's.
 # Older releases have their settings in a file of their own.
 _FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _OF_ACTIVATIONS = re.compile(
     r"(.*\.)?((input|output|activation|kv|[qkv])_(global_)?(scale(_ub)?|zero_point))"
 )
 _STRAY = re.compile(r".*(\.scales|_scale_inv|weight_scale\w*|weight_g_idx|pre_quant_scale)")
+# These keep a layer as [in, out], and a quantiser puts one of [out, in] in its place.
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 _REMEDY = "Dequantise it with the tool that made it, or leave --dequantize out."
 
 
-def dequantise(source: Source, dtype: DType | None, ledger: Ledger) -> Source:
+def dequantise(sources: Sequence[Source], dtype: DType | None, ledger: Ledger) -> list[Source]:
     """Each weight is rounded once, to `dtype` or else to that of the tensors that are floats."""
+    results = [_dequantised(each, dtype, ledger) for each in sources]
+    if not any(results):
+        ledger.warn(f"--dequantize does nothing, since {sources[0].name} has no quantised weights.")
+    return [result or source for result, source in zip(results, sources, strict=True)]
+
+
+def _dequantised(source: Source, dtype: DType | None, ledger: Ledger) -> Source | None:
+    """None if it is not quantised."""
     settings = _settings(source.side_files)
     stored = {tensor.name: tensor for tensor in source.tensors}
     restored = {name: blocks.dequantised(each) for name, each in stored.items() if each.blocks}
@@ -35,10 +46,11 @@ def dequantise(source: Source, dtype: DType | None, ledger: Ledger) -> Source:
     for scheme in _quantiser(source, settings).schemes:
         for stem in (each for each in map(scheme.stem_of, stored) if each is not None):
             parts = Parts(stem, stored)
-            array = scheme.restore(parts, settings)
+            name = stem + scheme.ending
+            array = _as_in_floats(name, scheme.restore(parts, settings), source.side_files.config)
             codes, *others = parts.used
             weight = codes.altered(array, f"dequantised from {scheme.name}")
-            restored[codes.name] = replace(weight, name=stem + scheme.ending)
+            restored[codes.name] = replace(weight, name=name)
             ledger.merge(others, codes)
             used.update(each.name for each in parts.used)
 
@@ -49,7 +61,7 @@ def dequantise(source: Source, dtype: DType | None, ledger: Ledger) -> Source:
             ledger.note("The output computes in floats, so the scales of activations are dropped.")
     _check_nothing_is_left(source, plain, restored)
     if not (restored or settings):
-        ledger.warn(f"--dequantize does nothing, since {source.name} has no quantised weights.")
+        return None
 
     dtype = dtype or commonest_float(tensor.dtype for tensor in plain.values())
     floats = {
@@ -61,6 +73,11 @@ def dequantise(source: Source, dtype: DType | None, ledger: Ledger) -> Source:
     return replace(
         source, tensors=[after[each] for each in stored if each in after], side_files=side
     )
+
+
+def _as_in_floats(name: str, array: Array, config: Config) -> Array:
+    is_conv1d = config.get("model_type") in _WITH_CONV1D and _CONV1D.fullmatch(name)
+    return array.permute((1, 0)) if is_conv1d and len(array.shape) == 2 else array
 
 
 def _settings(side: SideFiles) -> Settings:
@@ -76,7 +93,8 @@ def _settings(side: SideFiles) -> Settings:
 
 
 def _quantiser(source: Source, settings: Settings) -> Quantiser:
-    method = str(settings.get("quant_method") or "").lower()
+    unnamed = "mlx" if {"bits", "group_size"} <= settings.keys() else ""
+    method = str(settings.get("quant_method") or unnamed).lower()
     if method not in QUANTISERS:
         known = ", ".join(filter(None, QUANTISERS))
         raise Error(

@@ -24,6 +24,7 @@ from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
 from streamvit.errors import ConfigError, UsageError, listing
 from streamvit.formats import Files
+from streamvit.jobs import mlx
 from streamvit.jobs.options import Options
 from streamvit.jobs.survey import documents_of, fit_as_it_is, label_warnings
 from streamvit.ledger import Ledger
@@ -93,6 +94,10 @@ def describe(
     written = source.side_files.written.items()
     held = {name: each for name, each in written if side_files.role_of(name) in description.roles}
     description = replace(description, configs={**held, **description.configs})
+    if options.is_for(mlx.TARGET):
+        description = replace(
+            description, configs=mlx.configured(description.configs, options, ledger)
+        )
     return _following_options(description, documents, fit, options)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from streamvit.checkpoint.source import Source, open_source
-from streamvit.dialects.catalogue import tables_of
+from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.detect import Hints, detect
 from streamvit.dialects.read import Detected, read
 from streamvit.dialects.recognise import recognise
@@ -135,10 +135,7 @@ def diff(
     first, second = (_in_floats(each, ledger) for each in _open(paths, keys, ledger))
     ours, theirs = first.tensors, second.tensors
     if _names(first) != _names(second):
-        ours, theirs = _as_models(first, second, tables_of(options.catalogue), ledger) or (
-            ours,
-            theirs,
-        )
+        ours, theirs = _as_models(first, second, options.catalogue, ledger) or (ours, theirs)
     sides = Side(first.name, ours), Side(second.name, theirs)
     comparison = compare_sides(*sides, tolerance, options, earlier, on_progress)
     return replace(comparison, notes=ledger.notes)
@@ -176,16 +173,20 @@ def _names(source: Source) -> set[str]:
 
 
 def _as_models(
-    first: Source, second: Source, tables: Sequence[Table], ledger: Ledger
+    first: Source, second: Source, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
     """Both in canonical form. None where their own names serve better."""
     try:
         ours, theirs = (
-            detect(each.tensors, tables, Hints(documents_of(each, Ledger())))
+            detect(
+                each.tensors,
+                tables_of(catalogue, each.tensors),
+                Hints(documents_of(each, Ledger())),
+            )
             for each in (first, second)
         )
     except Error as error:
-        is_known = (_is_known(each, tables) for each in (first, second))
+        is_known = (_is_known(each, tables_of(catalogue, each.tensors)) for each in (first, second))
         if _names(first).isdisjoint(_names(second)) or all(is_known):
             ledger.note(f"Compared by name, as they cannot be compared as models. {error}")
         return None

@@ -86,7 +86,7 @@ def _identify(
     source: Source, documents: Documents, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Table | None, Model | None]:
     """What would stop a conversion is only a note here."""
-    tables = tables_of(catalogue)
+    tables = tables_of(catalogue, source.tensors)
     try:
         found = detect(source.tensors, tables, Hints(documents, keep_padding=True))
     except Error as error:

@@ -49,7 +49,7 @@ def with_part(
     hints = _hints(documents_of(source, ledger), options)
     with naming_the_model(hints.documents, hints.needed_by, always=True):
         names = parts.telling(tensors, str(options.part))
-        tables, prefix = candidates_for(names, _tables(options), hints)
+        tables, prefix = candidates_for(names, _tables(tensors, options), hints)
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
     # The part alone may fit other dialects too, which say less of it.
     own = replace(options.catalogue[tables[0].dialect], tables=tables)
@@ -98,7 +98,7 @@ def survey(
 
 def _detect(tensors: Sequence[Tensor], documents: Documents, options: Options) -> Detected:
     """With --unmapped, a target that lacks the family may take the plainer one that it extends."""
-    tables, hints, target = _tables(options), _hints(documents, options), options.target
+    tables, hints, target = _tables(tensors, options), _hints(documents, options), options.target
     found = detect(tensors, tables, hints)
     if (
         target
@@ -113,9 +113,9 @@ def _detect(tensors: Sequence[Tensor], documents: Documents, options: Options) -
     return found
 
 
-def _tables(options: Options) -> Sequence[Table]:
+def _tables(tensors: Sequence[Tensor], options: Options) -> Sequence[Table]:
     given = options.source_dialect
-    return given.tables if given else tables_of(options.catalogue)
+    return given.tables if given else tables_of(options.catalogue, tensors)
 
 
 def _hints(documents: Documents, options: Options) -> Hints:
@@ -193,7 +193,7 @@ def fit_as_it_is(tensors: Sequence[Tensor], documents: Documents, options: Optio
     """For tensors that keep their names, if they make a whole model. A wrong config is raised."""
     hints = replace(_hints(documents, options), keep_padding=True)
     try:
-        found = detect(tensors, tables_of(options.catalogue), hints)
+        found = detect(tensors, tables_of(options.catalogue, tensors), hints)
     except ConfigError:
         raise
     except Error:

@@ -5,7 +5,7 @@ An adapter has the names that a model has in memory, and the base those on disk.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -23,6 +23,7 @@ from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import CASTABLE
 
 _NUMBER = re.compile(r"\d+")
+_MOST_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Names:
         names = [tensor.name for tensor in source.tensors]
         plain = cls({unwrap(name, ""): name for name in names})
         with suppress(Error):
-            (table, *_), prefix = recognise(names, tables_of(catalogue), source.side_files.config)
+            (table, *_), prefix = recognise(
+                names, tables_of(catalogue, source.tensors), source.side_files.config
+            )
             found = {_canonical(table, unwrap(name, prefix)): name for name in names}
             found.pop((), None)
             return replace(plain, table=table, by_canonical=found)
@@ -64,11 +67,7 @@ def _canonical(table: Table, name: str) -> tuple[str, ...]:
 
 def place(adapter: Adapter, names: Names) -> dict[str, Change]:
     """By the base's name, or by its own where the base has none."""
-    wanted = [change.name for change in adapter.changes]
-    shift = max(
-        _shifts(wanted, names),
-        key=lambda each: sum(bool(names.find(each(name))) for name in wanted),
-    )
+    shift = _shift(adapter, names)
     placed: dict[str, Change] = {}
     for change in adapter.changes:
         name = names.find(shift(change.name)) or names.find(change.name) or change.name
@@ -80,14 +79,40 @@ def place(adapter: Adapter, names: Names) -> dict[str, Change]:
     return placed
 
 
-def _shifts(wanted: Sequence[str], names: Names) -> list[Callable[[str], str]]:
-    """A model with a head has the one without under a prefix, such as "transformer."."""
+def _shift(adapter: Adapter, names: Names) -> Callable[[str], str]:
+    """A whole model has a part under a prefix, such as "transformer." or "text_model."."""
+    wanted = [change.name for change in adapter.changes]
 
-    def commonest(among: Sequence[str]) -> str:
-        return Counter(name.partition(".")[0] + "." for name in among).most_common(1)[0][0]
+    def found(shift: Callable[[str], str]) -> int:
+        return sum(bool(names.find(shift(name))) for name in wanted)
 
-    theirs, ours = commonest(wanted), commonest([*names.own])
-    return [str, lambda name: name.removeprefix(theirs), ours.__add__]
+    theirs = _prefixes(wanted)[0]
+    shifts: list[Callable[[str], str]] = [str, lambda name: name.removeprefix(theirs)]
+    unprefixed = max(shifts, key=found)
+    counts = {prefix: found(prefix.__add__) for prefix in _prefixes(names.own)}
+    most = max(counts.values())
+    if found(unprefixed) >= most:
+        return unprefixed
+    fitting = [prefix for prefix in counts if counts[prefix] == most]
+    return _part_of(adapter, fitting).__add__
+
+
+def _prefixes(names: Iterable[str]) -> list[str]:
+    counts = Counter(name.partition(".")[0] + "." for name in names)
+    return [prefix for prefix, _ in counts.most_common(_MOST_PARTS)]
+
+
+def _part_of(adapter: Adapter, prefixes: list[str]) -> str:
+    """Two towers have the same names inside. peft notes the class, such as CLIPTextModel."""
+    noted = adapter.config.get("auto_mapping")
+    trained = str(noted.get("base_model_class")) if isinstance(noted, dict) else ""
+    named = [each for each in prefixes if each.partition("_")[0] in trained.lower()]
+    if len(named or prefixes) > 1:
+        raise Error(
+            f"The names in {adapter} fit under each of {listing(prefixes)} in the base. Take out "
+            "the part that it was trained on with --part and --target hf, and merge into that."
+        )
+    return (named or prefixes)[0]
 
 
 def check_fit(

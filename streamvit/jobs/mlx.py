@@ -1,0 +1,118 @@
+"""What MLX needs beyond its table: the last stage, and a config that fits its tensors."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from streamvit.dialects.configs import Config, Configs, mlx
+from streamvit.dialects.fit import Fit
+from streamvit.errors import Error
+from streamvit.formats import safetensors
+from streamvit.jobs.options import MLX_TYPES, Options
+from streamvit.jobs.output import Output
+from streamvit.ledger import Ledger
+from streamvit.tensor import Tensor, affine, finite
+from streamvit.tensor.arrays import as_type
+from streamvit.tensor.dtypes import CASTABLE, DType
+
+TARGET = "mlx"
+
+_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+_LEFT_IN_FLOATS = ("vision_", "multi_modal_projector.")
+_ROUTER, _ROUTER_BITS = ".mlp.gate", 8  # Qwen3-MoE's. Mixtral's is as any other layer.
+
+
+def marked(output: Output, ledger: Ledger) -> Output:
+    """As MLX's own files are, so that no loader takes their tensors for torch's."""
+    if not (output.has_shards and output.format is safetensors.FORMAT):
+        ledger.warn(
+            "MLX loads only a folder of safetensors with its config. For that, end the output's "
+            "name with a slash, and leave --format out."
+        )
+    if output.format is not safetensors.FORMAT:
+        return output
+    lay_out = partial(safetensors.lay_out, library=TARGET)
+    return replace(output, writer=replace(safetensors.FORMAT, lay_out=lay_out))
+
+
+def for_mlx(
+    tensors: Iterable[Tensor], fit: Fit, options: Options, ledger: Ledger
+) -> Iterator[Tensor]:
+    """The tensors that MLX's class has, with the layers quantised that its converters choose."""
+    if fit.model.absent:
+        raise Error("MLX needs the whole model. For its text alone, use --part language.")
+    for tensor in _with_the_head_it_needs(tensors, fit, ledger):
+        if tensor.dtype is DType.FLOAT64:
+            raise Error(f"{tensor.origin!r} is float64, which MLX lacks. Add --dtype float32.")
+        if not options.quantize:
+            yield tensor
+        elif not _is_a_layer(tensor) or tensor.name in ledger.kept_unmapped:
+            yield finite.checked(tensor)
+        elif tensor.shape[-1] % affine.GROUP:
+            ledger.note(f"Matrices whose rows are no multiple of {affine.GROUP} stay in floats.")
+            yield finite.checked(tensor)
+        else:
+            is_router = tensor.name.endswith(f"{_ROUTER}.weight")
+            bits = _ROUTER_BITS if is_router else MLX_TYPES[options.quantize]
+            yield from affine.quantised(tensor, bits)
+
+
+def _is_a_layer(tensor: Tensor) -> bool:
+    is_matrix = len(tensor.shape) > 1 and tensor.dtype in CASTABLE
+    return is_matrix and not tensor.name.startswith(_LEFT_IN_FLOATS)
+
+
+def _with_the_head_it_needs(
+    tensors: Iterable[Tensor], fit: Fit, ledger: Ledger
+) -> Iterator[Tensor]:
+    """It loads strictly, and most of its classes have no head where that is tied."""
+    tables = {}
+    for tensor in tensors:
+        ending = next(filter(tensor.name.endswith, (_EMBEDDING, _HEAD)), None)
+        if ending and ending not in tables:
+            tables[ending] = tensor
+        else:
+            yield tensor
+    embedding, head, facts = tables[_EMBEDDING], tables[_HEAD], fit.table.facts
+    is_copy = head.origins == embedding.origins
+    is_said = fit.model.facts.get(f"{fit.model.family.stack}tied")
+    is_tied = is_copy or (is_said and _look_alike(head, embedding))
+    if "needs_tie" in facts and not is_tied:
+        raise Error(
+            f"MLX takes this model's embedding for its head, and {head.origin!r} is another. "
+            "Choose another target."
+        )
+    if "needs_head" in facts or not is_tied:
+        yield from (embedding, head)
+        return
+    if not is_copy:
+        ledger.drop(head, "the config ties it to the embedding")
+    yield replace(embedding, generated="")
+
+
+def _look_alike(head: Tensor, embedding: Tensor) -> bool:
+    """A trainer may untie the two and leave the config as it was. Any row shows that."""
+    one, other = (
+        replace(each, array=as_type(each.array, DType.FLOAT32))[each.shape[0] // 2].numpy()
+        for each in (head, embedding)
+    )
+    return one.tobytes() == other.tobytes()
+
+
+def configured(configs: Configs, options: Options, ledger: Ledger) -> Configs:
+    """For the tensors that the ledger has as written."""
+    if "config.json" not in configs:
+        return configs
+    names = [tensor.name for tensor in ledger.written]
+    is_tied = not any(name.endswith(_HEAD) for name in names)
+    config = mlx.adapted(configs["config.json"], is_tied=is_tied)
+    if options.quantize:
+        settings = _quantisation(names, MLX_TYPES[options.quantize])
+        config |= {"quantization": settings, "quantization_config": settings}
+    return {**configs, "config.json": config}
+
+
+def _quantisation(names: Sequence[str], bits: int) -> Config:
+    routers = (name.removesuffix(".scales") for name in names if f"{_ROUTER}.scales" in name)
+    own = {name: {"group_size": affine.GROUP, "bits": _ROUTER_BITS} for name in routers}
+    return {"group_size": affine.GROUP, "bits": bits, "mode": "affine", **own}
