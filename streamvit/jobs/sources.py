@@ -13,6 +13,7 @@ from streamvit.io.remote.paths import Location
 from streamvit.jobs import llava, lora
 from streamvit.jobs.dequantise import dequantise
 from streamvit.jobs.gguf.reading import refuse_blocks
+from streamvit.jobs.llava.added import open_added
 from streamvit.jobs.llava.image_token import add_image_token
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
@@ -20,14 +21,16 @@ from streamvit.ledger import Ledger
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
     options.check_quantize()
-    source = open_source(given, options.key, ledger, options.config)
+    sources = [open_source(given, options.key, ledger, options.config)]
+    sources += [open_added(path, ledger) for path in options.add]
     if options.dequantize:
-        source = dequantise(source, options.output_dtype, ledger)
-    refuse_blocks(source)
-    source = llava.assemble(source, options, ledger)
-    for path, strength in zip(options.lora, _strengths(options), strict=True):
-        adapter = open_adapter(path, strength, ledger)
-        source = lora.merge(source, adapter, options.catalogue, options.output_dtype, ledger)
+        sources = dequantise(sources, options.output_dtype, ledger)
+    for each in sources:
+        refuse_blocks(each)
+    source = llava.assemble(sources[0], sources[1:], options, ledger)
+    pairs = zip(options.lora, _strengths(options), strict=True)
+    adapters = (open_adapter(path, strength, ledger) for path, strength in pairs)
+    source = lora.merge(source, adapters, options.catalogue, options.output_dtype, ledger)
     return add_image_token(source, options, ledger)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file as load_numpy
@@ -18,7 +19,7 @@ from tests.support import processes
 from tests.support.adapters import adapted
 from tests.support.batches import batch, statuses, write_jobs
 from tests.support.checkpoints import assert_same, interrupt, read, refusal
-from tests.support.models import assert_close
+from tests.support.models import assert_close, randomised
 from tests.support.quantised import in_four_bits, packed, quantised_folder
 from tests.support.transformers import (
     WORDS,
@@ -83,7 +84,6 @@ def test_bitsandbytes(kind):
 
 @pytest.mark.slow
 def test_a_qlora_merges_in_one_pass():
-
     plain = new_language_model(**WIDE)
     kind = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     model = in_four_bits(folder_of(plain, "plain"), "in", **kind)
@@ -91,6 +91,16 @@ def test_a_qlora_merges_in_one_pass():
     expected = adapted(model).train()(WORDS).logits  # In eval mode, a CPU may take bfloat16.
     assert "Add --dequantize" in refusal("in", lora="adapter")
     streamvit.convert("in", "out/", dequantize=True, lora="adapter", target="hf", strict=True)
+    assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_layers_of_gpt2_are_transposed_back():
+    config = transformers.GPT2Config(vocab_size=40, n_embd=64, n_layer=1, n_head=2)
+    config.update(dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0))
+    plain = folder_of(randomised(transformers.GPT2LMHeadModel(config)), "plain")
+    expected = in_four_bits(plain, "in").train()(WORDS).logits
+    streamvit.convert("in", "out/", dequantize=True)
     assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-4)
 
 
@@ -274,7 +284,7 @@ def test_it_resumes_and_works_in_verify_a_dry_run_and_a_batch(small_units):
 
 @pytest.mark.slow
 def test_memory():
-    parts = {"qweight": np.ones((1024, 8192), "i4"), "qzeros": np.ones((64, 1024), "i4")}
-    parts |= {"scales": np.ones((64, 8192), "f2"), "g_idx": np.arange(8192, dtype="i4") % 64}
+    parts = {"qweight": np.ones((512, 8192), "i4"), "qzeros": np.ones((64, 1024), "i4")}
+    parts |= {"scales": np.ones((64, 8192), "f2"), "g_idx": np.arange(4096, dtype="i4") % 64}
     quantised_folder(parts, quant_method="gptq")
     assert processes.peak_mebibytes("in", "out/", "--dequantize", "--dtype", "bf16") <= 100

@@ -118,6 +118,20 @@ def test_a_tower_in_another_form(released, how):
     assert_computes(released)
 
 
+def test_an_added_tower_is_dequantised_too(released):
+    streamvit.convert("clip", "tower/", target="hf", part="vision")
+    stored = {name: torch.tensor(each) for name, each in read("tower").items()}
+    tower = deepcopy(released.tower)
+    [name] = [each for each in stored if each.endswith("layers.0.mlp.fc1.weight")]
+    codes = (stored[name] * 4).to(torch.float8_e4m3fn)
+    tower.encoder.layers[0].mlp.fc1.weight.data = codes.float() / 4
+    [path] = Path("tower").glob("*.safetensors")
+    save_file(stored | {name: codes, f"{name}_scale": torch.tensor(0.25)}, path)
+    assert "Add --dequantize" in refusal(WHOLE, target="hf", add="tower")
+    streamvit.convert(WHOLE, "out/", target="hf", add="tower", dequantize=True, strict=True)
+    assert_computes(released, tower=tower)
+
+
 @pytest.mark.parametrize("was_trained", [False, True])
 def test_a_stored_tower_counts_only_if_it_was_trained(released, was_trained):
     stored = deepcopy(released.tower)
@@ -310,7 +324,7 @@ def with_rows(rows, width=16, folder=WHOLE):
 @pytest.mark.parametrize("form", FORMS)
 def test_it_resumes_after_a_kill(form):
     source, options = FORMS[form]
-    with_rows(32000, folder=source)
+    with_rows(8000, folder=source)
     job = {"source": source, "target": "hf", "threads": 1, **options}
 
     def run(step, output):

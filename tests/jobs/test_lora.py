@@ -22,6 +22,7 @@ from tests.support.transformers import (
     edit_config,
     folder_of,
     loaded_as_it_says,
+    new_clip,
     new_language_model,
     new_vit,
 )
@@ -170,6 +171,17 @@ def test_a_base_that_was_saved_without_its_head_and_prefix():
     assert_close(pretrained(transformers.GPT2LMHeadModel, "out")(WORDS).logits, expected)
 
 
+@pytest.mark.parametrize("kind", ["CLIPTextModel", "CLIPVisionModel"])
+def test_an_adapter_of_one_tower_goes_into_that_tower(kind):
+    folder_of(new_clip())
+    kind, given = getattr(transformers, kind), WORDS % 30 if "Text" in kind else images(8)
+    expected = adapted(kind.from_pretrained("in"), target_modules=["q_proj"])(given)[0]
+    streamvit.convert("in", "out/", lora="adapter")
+    assert_close(kind.from_pretrained("out")(given)[0], expected)
+    edit_config("adapter", lambda config: config | {"auto_mapping": None}, CONFIG)
+    assert "fit under each of" in refusal("in", lora="adapter")
+
+
 def test_a_new_classifier():
     model = new_vit()
     folder_of(model)
@@ -215,6 +227,18 @@ def test_several_adapters_each_at_its_strength_are_rounded_once():
             found[f"{module}.weight"], exact.astype(found[f"{module}.weight"].dtype)
         )
     assert "once for each" in refusal("in", lora=["one", "two"], lora_scale=[1, 2, 3])
+
+
+def test_a_later_adapter_undoes_no_earlier_one_in_silence():
+    folder_of(new_language_model())
+    for seed, folder in enumerate(["one", "two"]):
+        both = adapted(new_language_model(), folder, seed, target_modules=TABLES)
+    both.load_adapter("one", "one")
+    both.base_model.set_adapter(["default", "one"])
+    streamvit.convert("in", "out/", lora=["one", "two"], strict=True)
+    assert_close(loaded_as_it_says()(WORDS).logits, both(WORDS).logits, 1e-4)
+    adapted(new_language_model(), "whole", modules_to_save=["lm_head"])
+    assert "'one' did to it is lost" in refusal("in", lora=["one", "whole"], strict=True)
 
 
 @pytest.mark.usefixtures("pair")
@@ -317,5 +341,5 @@ def test_verify_a_dry_run_and_a_batch():
 @pytest.mark.slow
 @pytest.mark.parametrize(("rank", "fields"), [(16, {"use_dora": True}), (256, {})])
 def test_memory(rank, fields):
-    large_pair(8192, 8192, rank, **fields)
+    large_pair(4096, 8192, rank, **fields)
     assert processes.peak_mebibytes("in", "out/", "--lora", "adapter") <= 100

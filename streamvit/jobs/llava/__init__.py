@@ -12,7 +12,7 @@ from streamvit.dialects.configs import llava_original, without
 from streamvit.errors import NotFoundError, UsageError, listing
 from streamvit.io.remote.paths import Location
 from streamvit.jobs.llava import advice, tower
-from streamvit.jobs.llava.added import joined, open_added, open_trained
+from streamvit.jobs.llava.added import joined, open_trained
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 
@@ -22,9 +22,8 @@ _BESIDE_ADAPTER = "non_lora_trainables.bin"
 _PEFT_PREFIX = "base_model.model."
 
 
-def assemble(source: Source, options: Options, ledger: Ledger) -> Source:
+def assemble(source: Source, added: Sequence[Source], options: Options, ledger: Ledger) -> Source:
     """With the sources of --add, and with what lies beside each adapter of --lora."""
-    added = [open_added(path, ledger) for path in options.add]
     projectors = [each for each in added if _is_projector(each)]
     towers = [each for each in added if not _is_projector(each)]
     # These may take a part alone, or find a missing one under other names.

@@ -1,5 +1,6 @@
-"""Merge a LoRA adapter into a source, which keeps its names."""
+"""Merge LoRA adapters into a source, which keeps its names."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,9 +22,28 @@ _TAKEN_ROLES = ("tokenizer", "generation", "images", "whole")
 
 
 def merge(
-    source: Source, adapter: Adapter, catalogue: Catalogue, dtype: DType | None, ledger: Ledger
+    source: Source,
+    adapters: Iterable[Adapter],
+    catalogue: Catalogue,
+    dtype: DType | None,
+    ledger: Ledger,
 ) -> Source:
     """Each changed tensor is rounded once, to `dtype` or else to its own."""
+    adapted: dict[str, Adapter] = {}
+    for adapter in adapters:
+        source = _with_adapter(source, adapter, adapted, catalogue, dtype, ledger)
+    return source
+
+
+def _with_adapter(
+    source: Source,
+    adapter: Adapter,
+    adapted: dict[str, Adapter],
+    catalogue: Catalogue,
+    dtype: DType | None,
+    ledger: Ledger,
+) -> Source:
+    """It enters in `adapted` each tensor that it changes."""
     names = places.Names.of(source, catalogue)
     source, changes = tables.untie(source, places.place(adapter, names), adapter, names, ledger)
     before = {tensor.name: tensor for tensor in source.tensors}
@@ -33,7 +53,11 @@ def merge(
     after = dict(before)
     for name, change in changes.items():
         base = before.get(name) or _new(name, change, source)
-        after[name] = layers.changed(base, change, adapter, are_transposed, dtype)
+        own = (
+            _on_top_of(adapted[name], base, change, adapter, ledger) if name in adapted else change
+        )
+        after[name] = layers.changed(base, own, adapter, are_transposed, dtype)
+        adapted[name] = adapter
         ledger.merge((part for part in change.parts.values() if part.origins != base.origins), base)
 
     side = source.side_files
@@ -53,6 +77,18 @@ def merge(
         parts=[*source.parts, *local],
         side_files=_with_files_of(adapter, source, side, ledger),
     )
+
+
+def _on_top_of(
+    earlier: Adapter, base: Tensor, change: Change, adapter: Adapter, ledger: Ledger
+) -> Change:
+    """Beside the factors for a table, peft saves the table, which would undo the earlier merge."""
+    parts = dict(change.parts)
+    if parts.keys() & {"A", "table A"} and "base" in parts and parts["base"].shape == base.shape:
+        del parts["base"]
+    if parts.keys() & {"base", "saved"}:
+        ledger.warn(f"{base.name!r} is whole in {adapter}, so what {earlier} did to it is lost.")
+    return replace(change, parts=parts)
 
 
 def _new(name: str, change: Change, source: Source) -> Tensor:
