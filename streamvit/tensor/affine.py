@@ -40,7 +40,7 @@ def quantised(tensor: Tensor, bits: int) -> list[Tensor]:
 class _OfGroups(Kernel):
     """The three tensors lie apart in a file, so each finds the groups' ranges for itself."""
 
-    piece: ClassVar[int] = 1 << 12
+    piece: ClassVar[int] = 1 << 13
 
     values: Array
     bits: int
@@ -66,7 +66,8 @@ class _OfGroups(Kernel):
         steps = np.maximum((highest - lowest) / np.float32(2**self.bits - 1), _LEAST_STEP)
         is_rising = np.abs(lowest) > np.abs(highest)
         edges, scales = np.where(is_rising, lowest, highest), np.where(is_rising, steps, -steps)
-        if np.abs(edges).max() > _LARGEST:
+        if not np.abs(edges).max() <= _LARGEST:
+            check_finite(edges, self.name)
             raise Error(f"{self.name!r} holds values too large to quantise. Leave --quantize out.")
         counts = np.rint(edges / scales)
         return np.where(counts, edges / counts, scales), np.where(counts, edges, np.float32(0))
@@ -81,12 +82,9 @@ class _OfGroups(Kernel):
         starts, flat = np.arange(0, groups.size, GROUP), groups.reshape(-1)
         lowest = np.maximum.reduceat(flat, starts)
         highest = np.maximum.reduceat(flat.view(f"i{dtype.size}"), starts).view(flat.dtype)
-        for each in (lowest, highest):
-            check_finite(each, self.name, dtype)
         # With one sign alone, both are the furthest from zero.
         alike = np.flatnonzero(lowest == highest)
-        nearest = groups[alike].min(axis=1)
-        lowest[alike] = nearest
+        lowest[alike] = groups[alike].min(axis=1)
         one, other = (values_of(each, dtype).astype(np.float32) for each in (lowest, highest))
         return np.minimum(one, other), np.maximum(one, other)
 

@@ -24,7 +24,10 @@ def test_every_spelling_finds_its_rule(table, index):
             letter: index // (1 + ord(letter) % 2) for letter in patterns.letters(rule.pattern)
         }
         for spelling in patterns.spellings(rule.pattern):
-            assert table.by_name.find(patterns.spell(spelling, numbers)) == (rule, numbers)
+            found, place = table.by_name.find(patterns.spell(spelling, numbers))
+            is_overridden = table.dialect == "mlx" and found.layout and found.slots == rule.slots
+            assert found == rule or is_overridden
+            assert place == numbers
 
 
 @pytest.mark.parametrize("name", built_in())

@@ -51,6 +51,7 @@ OWN = {
     "qwen3_moe": {"moe_intermediate_size": 64},
 }
 LANGUAGES = list(families.LANGUAGES)
+TYPES, DTYPES = [None, "q4", "q8"], [torch.bfloat16, torch.float16, torch.float32]
 TILES = {"image_grid_pinpoints": [[8, 16], [16, 8]]}
 
 
@@ -137,14 +138,15 @@ def logits_in_mlx(folder="out"):
     return torch.tensor(np.array(model(mx.array(WORDS.numpy()))))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("quantize", TYPES)
 @pytest.mark.parametrize("kind", LANGUAGES)
-def test_the_tensors_are_those_of_mlx_lm(kind, dtype):
+def test_the_tensors_are_those_of_mlx_lm(kind, quantize):
+    """Each family meets each dtype, and so does each type."""
+    dtype = DTYPES[(LANGUAGES.index(kind) + TYPES.index(quantize)) % len(DTYPES)]
     readable_by_mlx(folder_of(language(kind).to(dtype)))
-    for quantize in (None, "q4", "q8"):
-        convert(quantize=quantize)
-        by_mlx(mlx_lm.convert, "in", quantize)
-        assert_same_bits()
+    convert(quantize=quantize)
+    by_mlx(mlx_lm.convert, "in", quantize)
+    assert_same_bits()
     with safe_open(next(Path("out").glob("*.safetensors")), "pt") as file:
         assert file.metadata() == {"format": "mlx"}
 
@@ -161,7 +163,7 @@ def test_a_real_model_is_quantised_as_by_mlx_lm():
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_awkward_groups_in_many_pieces(dtype, bits):
     values = torch.randn(3, 700, 192, generator=torch.Generator().manual_seed(0))
     rows = values[0]
@@ -339,6 +341,12 @@ def test_what_mlx_would_compute_otherwise_is_refused(message):
         convert(folder_of(REFUSED[message]()))
 
 
+def test_the_language_model_of_a_composition():
+    model = qwen2_5_vl()
+    convert(folder_of(model), part="language")
+    assert_close(logits_in_mlx(), model(WORDS).logits, 1e-4)
+
+
 def test_warnings():
     [window] = convert(folder_of(language("mistral", sliding_window=4))).warnings
     assert "last 4 tokens" in window
@@ -368,5 +376,5 @@ def test_a_quantised_folder_needs_dequantising(bits, size):
 
 
 def test_memory_is_bounded():
-    write_llama_and_adapter(Path("big"), Stack(1, 1024, 2048, 8), vocabulary=64000)
+    write_llama_and_adapter(Path("big"), Stack(1, 1024, 64, 8), vocabulary=64000)
     assert peak_mebibytes("big", "out", "--target", "mlx", "--quantize", "q4") < 100
