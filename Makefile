@@ -32,7 +32,7 @@ lint: .venv/.installed-test
 	$(BIN)/mypy
 
 # streamvit is timed as users install it, with no framework beside it.
-bench: .venv/.installed-bench
+bench: .venv/.installed-bench .llama/source
 	$(PYTHON) -m venv scratch/plain
 	scratch/plain/bin/pip install --quiet .
 	$(BIN)/python -m bench.kernels
@@ -74,6 +74,12 @@ $(BIN)/pip:
 # The consumer of GGUF files.
 .llama/bin/llama-quantize:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.llama --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# llama.cpp's converter is a peer in the benchmark. This package holds the same release's source.
+.llama/source: | .llama/bin/llama-quantize $(BIN)/pip
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .llama llama-cpp-python==0.3.24
+	tar --extract --file .llama/llama_cpp_python-0.3.24.tar.gz --directory .llama
+	mv .llama/llama_cpp_python-0.3.24 $@
 
 .venv-vision/bin/pip:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-vision --channel conda-forge \

@@ -18,6 +18,8 @@ def adapter_of(source: Path) -> Path:
     return source.with_name("adapter")
 
 
+# `make bench` installs llama.cpp there, and unpacks the source of its converter.
+LLAMA_CPP, LLAMA_CPP_SOURCE = Path(".llama"), Path(".llama/source/vendor/llama.cpp")
 _USUAL = ("load-everything", "mmap")
 
 JOBS = {
@@ -41,6 +43,20 @@ JOBS = {
         "LLaVA-7B with a rank-16 adapter", "llava", 14.1, "out", "--lora {adapter}", ("peft",)
     ),
     "zero": Job("a Llama from 8 ranks of ZeRO 3", "zero", 5.0, "out", "", ("zero_to_fp32.py",)),
+    "q8_0": Job(
+        "a bfloat16 Llama-7B to Q8_0", "llama", 13.5, "out.gguf", "--quantize q8_0", ("llama.cpp",)
+    ),
+    "q4_k_m": Job(
+        "Llama-7B and a rank-16 adapter to Q4_K_M",
+        "llama",
+        17.3,
+        "out.gguf",
+        f"--lora {{adapter}} --quantize q4_k_m --ggml {LLAMA_CPP}",
+        ("llama.cpp",),
+    ),
+    "mlx": Job(
+        "Llama-7B to MLX's q4", "llama", 13.5, "out", "--target mlx --quantize q4", ("mlx-lm",)
+    ),
     "vit-timm": Job(
         "ViT-H/14, timm to AITemplate",
         "vit.pth",

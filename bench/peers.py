@@ -5,10 +5,12 @@
 They do a job's work on the data (fusing, casts, transposes), and are spared its renaming.
 """
 
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
-from bench.jobs import adapter_of
+from bench.jobs import LLAMA_CPP, LLAMA_CPP_SOURCE, adapter_of
 
 
 def transform(job: str, state: dict) -> dict:
@@ -86,7 +88,8 @@ def peft_merge(job: str, source: Path, folder: Path) -> None:
     import peft
     import transformers
 
-    base = transformers.LlavaForConditionalGeneration.from_pretrained(source, dtype="auto")
+    name = "LlavaForConditionalGeneration" if job == "lora" else "LlamaForCausalLM"
+    base = getattr(transformers, name).from_pretrained(source, dtype="auto")
     merged = peft.PeftModel.from_pretrained(base, adapter_of(source)).merge_and_unload()
     merged.save_pretrained(folder)
 
@@ -98,12 +101,37 @@ def zero_to_fp32(job: str, source: Path, folder: Path) -> None:
     convert_zero_checkpoint_to_fp32_state_dict(str(source), str(folder), safe_serialization=True)
 
 
+def llama_cpp(job: str, source: Path, folder: Path) -> None:
+    """Its converter writes Q8_0 itself. For more, it takes peft before and llama-quantize after."""
+    script = [sys.executable, LLAMA_CPP_SOURCE / "convert_hf_to_gguf.py"]
+    whole, kind = folder / "whole.gguf", "q8_0" if job == "q8_0" else "bf16"
+    if job != "q8_0":
+        merged = folder / "merged"
+        subprocess.run([*sys.orig_argv[:3], "peft", job, source, merged], check=True)
+        for path in source.glob("tokenizer*"):
+            shutil.copy(path, merged)
+        source = merged
+    subprocess.run([*script, source, "--outfile", whole, "--outtype", kind], check=True)
+    if job != "q8_0":
+        shutil.rmtree(source)
+        quantise = LLAMA_CPP / "bin/llama-quantize"
+        subprocess.run([quantise, whole, folder / "out.gguf", job], check=True)
+
+
+def mlx_lm(job: str, source: Path, folder: Path) -> None:
+    import mlx_lm
+
+    mlx_lm.convert(str(source), str(folder / "out"), quantize=True, q_bits=4)
+
+
 PEERS = {
     "load-everything": load_everything,
     "mmap": mapped,
     "safetensors_to_ckpt": mindspore_converter,
     "peft": peft_merge,
     "zero_to_fp32.py": zero_to_fp32,
+    "llama.cpp": llama_cpp,
+    "mlx-lm": mlx_lm,
 }
 
 if __name__ == "__main__":

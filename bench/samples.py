@@ -19,6 +19,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from bench.jobs import adapter_of
+from bench.tokenizer import GEMMA_TOKENS, write_tokenizer
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -45,6 +46,8 @@ class Llava:
 LLAVA_7B = Llava(Stack(32, 4096, 11008, 32), Stack(24, 1024, 4096, 16))
 LLAVA_1GB = Llava(Stack(22, 1024, 2816, 16), Stack(12, 1024, 4096, 16))
 LLAVA_TENTH = Llava(Stack(32, 1152, 3456, 16), Stack(24, 512, 2048, 16))
+LLAMA_7B = Stack(32, 4096, 11008, 32)
+LLAMA_700M = Stack(32, 1280, 3328, 10)
 LLAMA_1B = Stack(22, 2048, 5632, 32)
 LLAMA_TENTH = Stack(22, 512, 1792, 8)
 VIT_H = Stack(32, 1280, 5120, 16)
@@ -169,9 +172,21 @@ def write_llava(
     dtype: str = "F16",
     is_hollow: bool = False,
 ) -> None:
+    config = {
+        "model_type": "llava",
+        "text_config": _config("llama", model.language) | {"vocab_size": model.vocabulary},
+        "vision_config": _config("clip_vision_model", model.vision)
+        | {"image_size": model.image, "patch_size": model.patch},
+    }
+    _write_folder(folder, llava_shapes(model), config, shard_size, dtype, is_hollow)
+
+
+def _write_folder(
+    folder: Path, shapes: Shapes, config: dict, shard_size: int, dtype: str, is_hollow: bool = False
+) -> None:
     """Shards of 16-bit safetensors, their index and a config. Hollow ones take no space."""
     shards: list[Shapes] = [{}]
-    for name, shape in llava_shapes(model).items():
+    for name, shape in shapes.items():
         if shards[-1] and 2 * sum(map(prod, [*shards[-1].values(), shape])) > shard_size:
             shards.append({})
         shards[-1][name] = shape
@@ -185,12 +200,6 @@ def write_llava(
             folder / file_name, dict(sorted(shard.items())), dtype, None if is_hollow else random
         )
         placed |= dict.fromkeys(shard, file_name)
-    config = {
-        "model_type": "llava",
-        "text_config": _config("llama", model.language) | {"vocab_size": model.vocabulary},
-        "vision_config": _config("clip_vision_model", model.vision)
-        | {"image_size": model.image, "patch_size": model.patch},
-    }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     index = {"metadata": {}, "weight_map": placed}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
@@ -220,6 +229,20 @@ def write_adapter(folder: Path, shapes: Shapes, rank: int = 16) -> None:
 def write_llava_and_adapter(folder: Path, model: Llava) -> None:
     write_llava(folder, model, dtype="BF16")
     write_adapter(adapter_of(folder), llava_shapes(model))
+
+
+def write_llama_and_adapter(folder: Path, stack: Stack, vocabulary: int = 32000) -> None:
+    shapes = llama_shapes(stack, vocabulary)
+    config = _config("llama", stack) | {"vocab_size": vocabulary}
+    _write_folder(
+        folder, shapes, config | {"architectures": ["LlamaForCausalLM"]}, 5 * 10**9, "BF16"
+    )
+    write_adapter(adapter_of(folder), shapes)
+
+
+def write_tuned_llama(folder: Path, stack: Stack, vocabulary: int = 32000) -> None:
+    write_llama_and_adapter(folder, stack, vocabulary)
+    write_tokenizer(folder, vocabulary)
 
 
 def _config(model_type: str, stack: Stack) -> dict[str, object]:
@@ -307,6 +330,12 @@ SAMPLES = {
     "lora-tenth": lambda path: write_llava_and_adapter(path, LLAVA_TENTH),
     "zero-full": lambda path: write_zero(path, LLAMA_1B),
     "zero-tenth": lambda path: write_zero(path, LLAMA_TENTH),
+    "q8_0-full": lambda path: write_tuned_llama(path, LLAMA_7B),
+    "q8_0-tenth": lambda path: write_tuned_llama(path, LLAMA_700M),
+    "q4_k_m-full": lambda path: write_tuned_llama(path, LLAMA_7B, GEMMA_TOKENS),
+    "q4_k_m-tenth": lambda path: write_tuned_llama(path, LLAMA_700M),
+    "mlx-full": lambda path: write_tuned_llama(path, LLAMA_7B),
+    "mlx-tenth": lambda path: write_tuned_llama(path, LLAMA_700M),
     "vit-timm-full": lambda path: write_torch(path, timm_vit_shapes(VIT_H)),
     "vit-timm-tenth": lambda path: write_torch(path, timm_vit_shapes(VIT_TENTH)),
     "vit-jax-full": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),

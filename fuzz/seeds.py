@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import flax.serialization
+import gguf
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -26,6 +27,7 @@ from fuzz import bundles
 from fuzz.targets import tiny_vit
 from tests.support.checkpoints import filled, save_shards
 from tests.support.formats import saved, with_zarr
+from tests.support.gguf import add_tokenizer, language, written_by_the_library
 
 _WEIGHTS = filled({"w": (2, 3), "b": (2,), "s": ()})
 _SMALL = filled({"w": (2, 3)})
@@ -133,6 +135,17 @@ def _mindspore() -> Iterator[bytes]:
     yield _taken("in.ckpt")
 
 
+def _gguf() -> Iterator[bytes]:
+    blocks = np.ones((2, 34), "u1"), gguf.GGMLQuantizationType.Q8_0
+    yield _taken(written_by_the_library("in.gguf", {"w": (_SMALL["w"], None), "q": blocks}))
+    sizes = {"hidden_size": 8, "intermediate_size": 2, "num_hidden_layers": 2}
+    for name in ("llama, llama3", "qwen3_moe", "gemma3_text"):
+        language(name, **sizes).save_pretrained("in")
+        add_tokenizer("in")
+        streamvit.convert("in", "out.gguf", dtype="float16")
+        yield _taken("out.gguf")
+
+
 _SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "pickle": _pickles,
     "zip": _archives,
@@ -142,6 +155,7 @@ _SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "flax": _flax,
     "safetensors": _safetensors,
     "mindspore": _mindspore,
+    "gguf": _gguf,
 }
 
 

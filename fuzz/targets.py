@@ -43,6 +43,12 @@ def files(data: bytes, folder: Path) -> None:
         streamvit.convert(source, folder / "output", target="hf", threads=1)
 
 
+def gguf(data: bytes, folder: Path) -> None:
+    (folder / "input").write_bytes(data)
+    if _read(streamvit.stream(folder / "input", dequantize=True)):
+        streamvit.convert(folder / "input", folder / "output", dequantize=True, threads=1)
+
+
 def recipe(data: bytes, folder: Path) -> None:
     """Write a model with the recipe, and read it back."""
     path = folder / "mine.toml"
@@ -118,4 +124,5 @@ TARGETS: dict[str, Callable[[bytes, Path], None]] = {
     "flax": file,
     "safetensors": files,
     "mindspore": file,
+    "gguf": gguf,
 }

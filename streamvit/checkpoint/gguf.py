@@ -72,4 +72,7 @@ def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, An
         if tensor.name.startswith("rope_") and tensor.dtype is DType.FLOAT32
         if len(tensor.shape) == 1 and tensor.shape[0] <= _LONGEST_ROTARY
     }
-    return plain | rotary | {"tied": all(tensor.name != "output.weight" for tensor in tensors)}
+    names = {tensor.name for tensor in tensors}
+    biases = [f"blk.0.attn_{each}.bias" in names for each in ("q", "output")]
+    shown = {"tied": "output.weight" not in names, "only_qkv_biases": biases == [True, False]}
+    return plain | rotary | shown

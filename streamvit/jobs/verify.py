@@ -12,7 +12,7 @@ from streamvit.checkpoint.source import Source, open_source
 from streamvit.engine.loop import OnProgress
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.sinks.comparison import Tolerance
-from streamvit.errors import Error, ExternalError, explaining
+from streamvit.errors import Error, ExternalError, NotFoundError, explaining
 from streamvit.formats import gguf
 from streamvit.jobs.diff import Comparison, Side, compare_sides
 from streamvit.jobs.report import Conversion
@@ -23,14 +23,12 @@ _STEP = 1 * MIB
 
 
 def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
-    options, path = conversion.options, conversion.output.path
+    options, output = conversion.options, conversion.output
+    path = output.path
     labels = conversion.source.name, str(path)
     with explaining(f"read {path}"):
-        (
-            conversion.output.path_of(conversion.plan[-1].name)
-            if conversion.output.format is gguf.FORMAT
-            else path
-        ).stat()
+        # The splits of a GGUF have numbers in their names.
+        os.stat(path if output.is_folder else output.path_of(conversion.plan[-1].name))
     try:
         written = _open_output(conversion)
     except ExternalError:
@@ -58,7 +56,10 @@ def _open_output(conversion: Conversion) -> Source:
         index = output.path / conversion.plan[-1].name
         return open_source(index if index.exists() else output.path, ".", Ledger())
     if output.format is gguf.FORMAT:
-        files = [open_source(output.path_of(each.name), ".", Ledger()) for each in conversion.plan]
+        paths = [output.path_of(each.name) for each in conversion.plan]
+        if missing := next((path for path in paths if not path.exists()), None):
+            raise NotFoundError(f"{missing} is missing.")
+        files = [open_source(path, ".", Ledger()) for path in paths]
         return replace(files[-1], tensors=[tensor for each in files for tensor in each.tensors])
     return open_source(output.path, conversion.files.wrapper or ".", Ledger())
 

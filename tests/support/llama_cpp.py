@@ -14,7 +14,7 @@ HOME = Path(__file__).parents[2] / ".llama"
 def run(program, *arguments):
     """Its standard output."""
     command = [HOME / "bin" / program, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=300)
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return result.stdout.decode(errors="replace")
 

@@ -14,7 +14,7 @@ from streamvit.errors import listing
 from streamvit.io import limits
 from streamvit.models.model import within
 
-TIED = "tied"  # No key says so: the file lacks a head.
+TIED, _ONLY_QKV_BIASES = "tied", "only_qkv_biases"  # No key says these: the tensors show them.
 
 _TYPES = {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe", "qwen2vl": "qwen2"}
 _TOKENS = {"bos": "bos_token_id", "eos": "eos_token_id", "padding": "pad_token_id"}
@@ -38,6 +38,8 @@ def translated(metadata: Config) -> Config:
         return {"model_type": f"{architecture} of GGUF"}
     if architecture == "llama" and keys.get("expert_count"):
         config["model_type"] = "mixtral"
+    elif architecture == "llama" and metadata[_ONLY_QKV_BIASES]:
+        config["model_type"] = "qwen2"  # transformers' Llama has all four, or none.
     config |= {field: keys[key] for key, field in FIELDS.items() if keys.get(key)}
     config |= known(
         {field: metadata.get(f"tokenizer.ggml.{role}_token_id") for role, field in _TOKENS.items()}
