@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import streamvit
-from streamvit.dialects.catalogue import built_in, targets
 from tests.support.checkpoints import (
     assert_same,
     clip,
@@ -15,9 +14,10 @@ from tests.support.checkpoints import (
     under,
     without,
 )
+from tests.support.targets import TARGETS_OF_TOWERS
 
 
-@pytest.mark.parametrize("dialect", targets(built_in()))
+@pytest.mark.parametrize("dialect", TARGETS_OF_TOWERS)
 def test_each_dialect_is_recognised_from_its_names(dialect):
     model = clip() if dialect in ("open-clip", "openai-clip", "timesformer") else timm_vit()
     heads = None if dialect == "openai-clip" else 3  # Its heads are always 64 wide.

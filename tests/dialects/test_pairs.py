@@ -45,7 +45,7 @@ HELD_BY = {
     "mae": VITS.split(),
     "clip": [*TOWERS.split(), "mindspore"],
     "tower": TOWERS.split(),
-    "llava": ["hf", "mindspore"],
+    "llava": ["hf", "mindspore", "mlx"],
 }
 # These keep only the tower of a CLIP, so it then goes where a tower does.
 TAKE_THE_TOWER = {"mmpretrain", "mmseg", "timm"}

@@ -14,7 +14,6 @@ import streamvit
 from bench import samples
 from streamvit.cli.commands import app
 from streamvit.cli.printing import fold
-from streamvit.dialects.catalogue import built_in, targets
 from streamvit.engine.loop import ignore
 from streamvit.jobs import verify as verification
 from streamvit.jobs.convert import prepare
@@ -33,6 +32,7 @@ from tests.support.checkpoints import (
     timm_vit,
     without,
 )
+from tests.support.targets import TARGETS_OF_TOWERS
 
 OUTPUTS = ["out.safetensors", "out.pth", "out.ckpt", "out.npz", "out.msgpack", "out.pkl", "out/"]
 MANUAL = (Path(__file__).parents[2] / "docs/checking.md").read_text()
@@ -103,7 +103,7 @@ def test_inspect_folds_blocks_and_reads_no_data(monkeypatch):
     assert sum(read) < Path("in.npz").stat().st_size / 10
 
 
-@pytest.mark.parametrize("target", targets(built_in()))
+@pytest.mark.parametrize("target", TARGETS_OF_TOWERS)
 def test_inspect_reads_no_weights_of_any_dialect(target, monkeypatch):
     weights, heads = (clip(), None) if "clip" in target else (timm_vit(), 1)
     streamvit.convert(save(weights), "out.safetensors", target=target, heads=heads)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import streamvit
-from streamvit.dialects.catalogue import built_in, targets
 from streamvit.models.pipeline import balance
 from tests.support.checkpoints import assert_same, clip, llava, read, refusal, save, timm_vit, under
+from tests.support.targets import TARGETS_OF_TOWERS
 
 
 def stages():
@@ -37,7 +37,7 @@ def test_one_shard_for_each_stage(target):
     assert_same(read("out"), timm_vit(12))
 
 
-@pytest.mark.parametrize("target", targets(built_in()))
+@pytest.mark.parametrize("target", TARGETS_OF_TOWERS)
 def test_every_dialect(target):
     weights = clip(4) if "clip" in target else timm_vit(4)
     heads = None if target == "openai-clip" else 3  # Its heads are always 64 wide.
