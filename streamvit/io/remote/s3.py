@@ -29,9 +29,9 @@ class Bucket:
 
     async def version(self, key: str, *, is_guess: bool) -> Version | None:
         # To those who may not list a bucket, S3 calls an absent key forbidden.
-        with self._explaining(key, absent=(403, 404) if is_guess else (404,)):
+        with self.explaining(key, absent=(403, 404) if is_guess else (404,)):
             if key:
-                found = await self._call("head_object", Key=key)
+                found = await self.call("head_object", Key=key)
                 return Version(found["ContentLength"], found.get("ETag", ""))
         return None
 
@@ -39,9 +39,9 @@ class Bucket:
         prefix = f"{key}/" if key else ""
         names: dict[str, bool] = {}
         asked = {"Prefix": prefix, "Delimiter": "/"}
-        with self._explaining(key):
+        with self.explaining(key):
             while True:
-                page = await self._call("list_objects_v2", **asked)
+                page = await self.call("list_objects_v2", **asked)
                 for each in page.get("CommonPrefixes", ()):
                     names[each["Prefix"].removeprefix(prefix).removesuffix("/")] = True
                 for each in page.get("Contents", ()):
@@ -53,13 +53,13 @@ class Bucket:
 
     @asynccontextmanager
     async def get(self, key: str, part: range) -> AsyncIterator[Answer]:
-        with self._explaining(key):
-            got = await self._call("get_object", Key=key, Range=f"bytes={part.start}-{part[-1]}")
+        with self.explaining(key):
+            got = await self.call("get_object", Key=key, Range=f"bytes={part.start}-{part[-1]}")
             with closing(got["Body"]) as body:
                 start, size = parse_range(got.get("ContentRange"))
                 yield Answer(start, size, got.get("ETag", ""), body.iter_chunks(_CHUNK))
 
-    async def _call(self, method: str, **arguments: str) -> Any:
+    async def call(self, method: str, **arguments: Any) -> Any:
         """s3fs's own calls would hide the status and the ETag, and retry on top of ours."""
         system = _system(os.getpid(), self._is_anonymous)
         call = getattr(await system.set_session(), method)
@@ -69,10 +69,12 @@ class Bucket:
             if self._is_anonymous:
                 raise
         self._is_anonymous = True  # The bucket may be public.
-        return await self._call(method, **arguments)
+        return await self.call(method, **arguments)
 
     @contextmanager
-    def _explaining(self, key: str, absent: tuple[int, ...] = ()) -> Iterator[None]:
+    def explaining(
+        self, key: str, absent: tuple[int, ...] = (), verb: str = "read"
+    ) -> Iterator[None]:
         label = self.label(key)
         try:
             yield
@@ -95,7 +97,7 @@ class Bucket:
             raise BusyError(f"the connection broke ({type(error).__name__})") from None
         except (exceptions.BotoCoreError, ValueError) as error:
             raise Error(
-                f"Cannot read {label}: the S3 client is not set up ({type(error).__name__}). "
+                f"Cannot {verb} {label}: the S3 client is not set up ({type(error).__name__}). "
                 f"Check AWS_ENDPOINT_URL, and your access: {_CREDENTIALS}.",
                 kind="network",
             ) from None

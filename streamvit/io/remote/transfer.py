@@ -44,7 +44,7 @@ def wait_for(work: Coroutine[Any, Any, Result], stopping: threading.Event | None
 
 
 async def retrying(
-    label: str, attempt: Callable[[], Awaitable[Result]], *, has_answered: bool
+    label: str, attempt: Callable[[], Awaitable[Result]], *, has_answered: bool, verb: str = "read"
 ) -> Result:
     failures = 0
     while True:
@@ -55,7 +55,7 @@ async def retrying(
             is_hopeless = busy.is_unreachable and not has_answered
             if failures >= (_ATTEMPTS_TO_REACH if is_hopeless else _ATTEMPTS):
                 raise TransientError(
-                    f"Cannot read {label}: {busy}, in {failures} attempts. "
+                    f"Cannot {verb} {label}: {busy}, in {failures} attempts. "
                     "Check the address and the network, and try again.",
                     kind="network",
                 ) from None
