@@ -136,12 +136,24 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
+def sync_file(descriptor: int) -> None:
+    """Return once the file is on the disk. On macOS, `fsync` leaves it in the drive's cache."""
+    if command := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, command)
+            return
+        except OSError as error:
+            if error.errno in _REAL_FAILURES:
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: Path) -> None:
     # Not every file system can, and the files themselves are already safe.
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_file(descriptor)
         finally:
             os.close(descriptor)
 
