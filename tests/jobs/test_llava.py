@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -27,9 +26,9 @@ from streamvit.errors import DamagedError
 from tests.support import faults
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import assert_same, read, refusal, save, timm_vit
+from tests.support.hub import serving_hub
 from tests.support.llava import PICTURE, PROMPT, ROWS, Release, write_json
 from tests.support.processes import peak_mebibytes
-from tests.support.servers import serving
 
 pytestmark = pytest.mark.slow
 
@@ -236,12 +235,7 @@ def test_refusals(source, options, advice):
 def test_the_command_in_a_refusal_works(released, line, monkeypatch):
     refused = command(f"run {line} out/ --target hf")
     advised = refused.stderr.partition("run: streamvit ")[2].replace("OUTPUT", "out/")
-    with serving() as hub:
-        hub.commits["main"] = "clip"
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with serving_hub(monkeypatch, main="clip"):
         assert (refused.exit_code, command(advised).exit_code) == (2, 0)
     assert_computes(released, language=released.adapted if "lora" in line else None)
 

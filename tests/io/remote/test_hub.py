@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 
 import streamvit
 from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, llava, read, save, save_shards
 from tests.support.formats import FILE_SAVERS, SAVERS, saved
+from tests.support.hub import serving_hub
 
 pytestmark = pytest.mark.slow
 
@@ -16,15 +16,10 @@ TOKEN = "hf_secretsecret"
 
 
 @pytest.fixture
-def hub(web, monkeypatch):
-    template = web.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", web.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setenv("HF_ENDPOINT", web.url)
-    monkeypatch.setenv("HF_HOME", str(Path("home").absolute()))
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    web.commits["main"] = "first"
-    return web
+def hub(monkeypatch):
+    with serving_hub(monkeypatch, main="first") as server:
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
 
 
 @pytest.mark.parametrize("saver", [name for name in SAVERS if name not in FILE_SAVERS])
