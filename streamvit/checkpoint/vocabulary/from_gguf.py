@@ -63,7 +63,9 @@ def _files(keys: Metadata, chat: Mapping[str, str], ledger: Ledger) -> dict[str,
     )
 
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    config |= {ROLES[role]: tokens[number].decode() for role, number in roles.items()}
+    # An ordinary token would become special by being named, and so change the ids of a text.
+    named = {role: number for role, number in roles.items() if tokens.kinds[number] in _ADDED}
+    config |= {ROLES[role]: tokens[number].decode() for role, number in named.items()}
     config |= {"model_input_names": ["input_ids", "attention_mask"]}
     config |= {"clean_up_tokenization_spaces": False}
     files = {"tokenizer.json": _tokenizer_json(steps, model, tokens, merges)}

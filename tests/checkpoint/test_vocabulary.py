@@ -1,0 +1,467 @@
+"""A tokenizer in a GGUF gives the ids of transformers, and so does the one made from a GGUF."""
+
+import json
+import re
+import shutil
+import unicodedata
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+from huggingface_hub import snapshot_download
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+
+import streamvit
+from bench.tokenizer import GEMMA_TOKENS, write_tokenizer
+from streamvit.checkpoint.side_files import SideFiles
+from streamvit.checkpoint.vocabulary import files_of, for_gguf
+from streamvit.formats import gguf
+from streamvit.io.files import File
+from streamvit.ledger import Ledger
+from tests.support import llama_cpp
+from tests.support.checkpoints import refusal
+from tests.support.processes import peak_mebibytes
+from tests.support.transformers import config_in, folder_of, new_language_model
+
+ROWS = 704
+AWKWARD = (
+    "Hello, world!  It's 12345.678 o'clock; WE'LL see   camelCaseWords and HTTPServer/a/b\n\n"
+    "\tdef f(x):\r\n    return x**2  \n \nnaïve café ß 日本語 привет 🦙🚀 ½ \u00a0«quoted» \\n "
+    "aB aB aB aB <tool>the end</s><s>and <|im_end|> more   "
+)
+CORPUS = [AWKWARD.replace("🦙", "").split("<tool>")[0]] * 9 + json.__doc__.split("\n\n")
+TEMPLATE = "{% for each in messages %}«{{ each.content }}»\n{% endfor %}"
+# As the published tokenizers have them.
+LLAMA_3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+PATTERNS = {
+    "gpt-2": None,
+    "smollm": None,
+    "llama-bpe": LLAMA_3,
+    "smaug-bpe": LLAMA_3,
+    "qwen2": LLAMA_3.replace("{1,3}", ""),
+    "tekken": TEKKEN,
+    "gpt-4o": re.sub(r"(\\p\{M\}\][+*])\|", r"\1(?i:'s|'t|'re|'ve|'m|'ll|'d)?|", TEKKEN).replace(
+        r"|\p{N}|", r"|\p{N}{1,3}|"
+    ),
+}
+KINDS = [*PATTERNS, "llama by json", "gemma by json"]
+
+
+def save_byte_level(name):
+    ignores_merges = name in ("llama-bpe", "tekken")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=ignores_merges))
+    # Merges across all boundaries are learnt, so that a wrong splitter gives other ids.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=650, initial_alphabet=alphabet, max_token_length=5, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    pattern = PATTERNS[name]
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    steps += [pre_tokenizers.Digits(individual_digits=True)] * (name == "smollm")
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.Sequence(steps),
+        decoders.ByteLevel(),
+    )
+    tokenizer.add_special_tokens(["<s>", "</s>", "<|im_end|>"])
+    if name == "qwen2":
+        tokenizer.normalizer = normalizers.NFC()
+    if ignores_merges:
+        single = "<s> $A </s>" if name == "tekken" else "<s> $A"
+        special = [(each, tokenizer.token_to_id(each)) for each in ("<s>", "</s>")]
+        template = processors.TemplateProcessing(single, special_tokens=special)
+        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    return transformers.TokenizersBackend(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
+    )
+
+
+@cache
+def trained_pieces(**options):
+    model = BytesIO()
+    defaults = {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False}
+    defaults |= {"normalization_rule_name": "identity", "allow_whitespace_only_pieces": True}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        **{"vocab_size": 600, "hard_vocab_limit": False, "minloglevel": 2} | defaults | options,
+    )
+    return model.getvalue()
+
+
+GEMMA = {"add_dummy_prefix": False, "user_defined_symbols": "<tool>,▁▁,▁▁▁"}
+
+
+def sentencepiece_as_json(is_gemma):
+    pieces = sentencepiece.SentencePieceProcessor(
+        model_proto=trained_pieces(**GEMMA if is_gemma else {})
+    )
+    ids = {pieces.id_to_piece(number): number for number in range(len(pieces))}
+    scores = {piece: pieces.get_score(number) for piece, number in ids.items()}
+    merges = transformers.tokenization_utils_base.generate_merges(ids, scores)
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
+    if is_gemma:
+        tokenizer = transformers.GemmaTokenizer(ids, merges, **roles)
+        tokenizer.add_tokens([AddedToken(each, normalized=False) for each in ("▁▁", "▁▁▁")])
+    else:
+        tokenizer = transformers.LlamaTokenizer(ids, merges, legacy=True, **roles)
+    tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
+    return tokenizer
+
+
+def with_tokenizer(kind="llama-bpe"):
+    tokenizer = save_byte_level(kind) if kind in PATTERNS else sentencepiece_as_json("gem" in kind)
+    tokenizer.add_tokens([AddedToken("<tool>", normalized=False)])
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(with_model())
+    return tokenizer
+
+
+def with_model(rows=ROWS, **settings):
+    return folder_of(new_language_model(vocab_size=rows, **settings))
+
+
+def with_pieces(**options):
+    Path(with_model(), "tokenizer.model").write_bytes(trained_pieces(**options))
+    return sentencepiece.SentencePieceProcessor(model_proto=trained_pieces(**options))
+
+
+def text_for(kind):
+    """Without the one case in which llama.cpp's space before a text is not transformers'."""
+    return AWKWARD.replace("> more", ">more") if kind == "llama by json" else AWKWARD
+
+
+def llama_cpp_ids(text, model="out.gguf"):
+    Path("text").write_bytes(text.encode())
+    options = ["--ids", "--no-escape", "--log-disable"]
+    return json.loads(llama_cpp.run("llama-tokenize", "-m", model, "-f", "text", *options))
+
+
+def keys_of(rows=ROWS, ledger=None):
+    metadata = for_gguf(SideFiles(Path("in"), "model.safetensors"), rows, ledger or Ledger())
+    return {key.removeprefix("tokenizer.").removeprefix("ggml."): v for key, v in metadata.items()}
+
+
+def said(rows=ROWS):
+    keys_of(rows, ledger := Ledger())
+    return " ".join(ledger.notes), " ".join(ledger.warnings)
+
+
+def edit_tokenizer(edit, name="tokenizer.json"):
+    document = config_in("in", name)
+    edit(document)
+    Path("in", name).write_text(json.dumps(document))
+
+
+def there_and_back():
+    streamvit.convert("in", "out.gguf")
+    streamvit.convert("out.gguf", "back/")
+    return transformers.AutoTokenizer.from_pretrained("back")
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize("kind", KINDS)
+def test_llama_cpp_gives_the_ids_of_transformers(kind):
+    tokenizer = with_tokenizer(kind)
+    streamvit.convert("in", "out.gguf", strict=True)
+    assert llama_cpp_ids(text_for(kind)) == tokenizer.encode(text_for(kind))
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize("options", [{}, GEMMA])
+def test_llama_cpp_gives_the_ids_of_sentencepiece(options):
+    pieces = with_pieces(**options)
+    back, text = there_and_back(), AWKWARD.split("</s>")[0]
+    assert llama_cpp_ids(text) == pieces.encode(text, add_bos=True)
+    assert llama_cpp_ids(AWKWARD) == back.encode(AWKWARD)
+
+
+@pytest.mark.conda
+@pytest.mark.network
+def test_smollm2():
+    patterns = ["*.json", "model.safetensors"]
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    Path("in").symlink_to(folder)
+    back, original = there_and_back(), transformers.AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": AWKWARD}]
+    text = original.apply_chat_template(chat, tokenize=False)
+    assert back.apply_chat_template(chat, tokenize=False) == text
+    as_filed = tokenizers.Tokenizer.from_file("in/tokenizer.json")
+    assert llama_cpp_ids(text) == as_filed.encode(text).ids == back.encode(text)
+    # GPT2Tokenizer drops the file's step that cuts off digits, which shows at a space before "½".
+    text = text.replace(" ½", "")
+    assert llama_cpp_ids(text) == original.encode(text)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tokenizer_comes_back_from_a_gguf(kind):
+    original, text = with_tokenizer(kind), text_for(kind)
+    back = there_and_back()
+    assert keys_of()["pre"] == (kind if kind in PATTERNS else "default")
+    assert back.get_vocab() == original.get_vocab()
+    ids = original.encode(text)
+    assert back.encode(text) == ids
+    for skips in (False, True):
+        decoded = original.decode(ids, skip_special_tokens=skips)
+        assert back.decode(ids, skip_special_tokens=skips) == decoded
+    assert (back.bos_token, back.eos_token, back.chat_template) == ("<s>", "</s>", TEMPLATE)
+
+
+def test_the_text_tells_all_splitters_apart():
+    found = [save_byte_level(name).tokenize(AWKWARD) for name in PATTERNS if name != "smaug-bpe"]
+    assert len(set(map(tuple, found))) == len(found)
+
+
+def test_types_and_padding():
+    ids = with_tokenizer("gemma by json").get_vocab()
+    keys = keys_of()
+    texts, kinds = list(keys["tokens"].texts()), keys["token_type"].numbers()
+    expected = {"<unk>": 2, "<s>": 3, "<|im_end|>": 3, "<tool>": 4, "<0x0A>": 6, "▁▁": 1, "e": 1}
+    assert {token: kinds[ids[token]] for token in expected} == expected
+    assert texts[len(ids) :] == [b"[PAD%d]" % number for number in range(len(ids), ROWS)]
+    assert set(kinds[len(ids) :]) == {5}
+    assert keys["scores"].count == ROWS
+    assert keys["add_space_prefix"] is False
+
+
+def test_the_older_files_beside_a_sentencepiece_model():
+    count = len(with_pieces())
+    files = {
+        "added_tokens.json": {"<stop>": count + 1, "<plain>": count},
+        "special_tokens_map.json": {"eos_token": {"content": "<stop>"}},
+        "tokenizer_config.json": {"add_bos_token": False, "add_eos_token": True},
+    }
+    for name, content in files.items():
+        Path("in", name).write_text(json.dumps(content))
+    keys = keys_of()
+    assert list(keys["tokens"].texts())[count : count + 2] == [b"<plain>", b"<stop>"]
+    assert keys["token_type"].numbers()[count : count + 2].tolist() == [4, 3]
+    assert (keys["bos_token_id"], keys["eos_token_id"]) == (1, count + 1)
+    assert (keys["add_bos_token"], keys["add_eos_token"]) == (False, True)
+
+
+def test_a_token_that_only_the_config_adds_has_the_id_that_transformers_gives_it():
+    with_tokenizer()
+    late = {"added_tokens_decoder": {"700": {"content": "<late>", "special": True}}}
+    edit_tokenizer(lambda config: config.update(late, pad_token="<late>"), "tokenizer_config.json")
+    expected = transformers.AutoTokenizer.from_pretrained("in").pad_token_id
+    assert keys_of()["padding_token_id"] == expected != 700
+    assert "'<late>' ids that do not follow" in said()[1]
+
+
+def test_further_stop_tokens():
+    tokenizer = with_tokenizer()
+    stops = tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>", "<tool>"])
+    edit_tokenizer(lambda config: config.update(eos_token_id=stops), "generation_config.json")
+    keys = keys_of()
+    assert (keys["eos_token_id"], keys["eot_token_id"]) == (stops[0], stops[2])
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_named_chat_templates(as_files):
+    tokenizer = with_tokenizer()
+    Path("in/chat_template.jinja").unlink()
+    tokenizer.chat_template = templates = {"default": TEMPLATE, "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained("in", save_jinja_files=as_files)
+    assert there_and_back().chat_template == templates
+    assert list(keys_of()["chat_templates"].texts()) == [b"tool_use"]
+
+
+def test_more_tokens_than_rows():
+    tokenizer = with_tokenizer()
+    rows = len(tokenizer)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)  # As in Gemma 3 1B.
+    tokenizer.save_pretrained("in")
+    assert keys_of(rows)["tokens"].count == rows
+    assert "leaves out the special '<image_soft_token>'" in said(rows)[0]
+
+    with pytest.raises(streamvit.Error, match="embedding was resized"):
+        keys_of(rows - 1)
+    Path("in/chat_template.jinja").write_text("<image_soft_token>")
+    with_model(rows)
+    assert f"{rows + 1} tokens, and the model's embedding only {rows}" in refusal("in", "out.gguf")
+
+
+def test_where_llama_cpp_departs():
+    tokenizer = with_tokenizer("qwen2")
+    apart = unicodedata.normalize("NFD", "café")
+    assert there_and_back().encode(apart) == tokenizer.encode("café")
+    notes, warnings = said()
+    assert "NFC" in notes
+    assert not warnings
+    edit_tokenizer(lambda document: document["added_tokens"][0].update(rstrip=True))
+    assert "rstrip and single_word of '<s>'" in said()[0]
+    edit_tokenizer(lambda document: document["model"].update(ignore_merges=True))
+    assert "ignore_merges" in said()[1]
+
+
+def test_the_space_after_an_added_token_is_noted():
+    with_tokenizer("llama by json")
+    assert "after each added token" in said()[0]
+
+
+def test_a_post_processor_beats_the_config_as_in_transformers():
+    with_tokenizer("gpt-2")
+    edit_tokenizer(lambda config: config.update(add_bos_token=True), "tokenizer_config.json")
+    assert transformers.AutoTokenizer.from_pretrained("in").encode("") == []
+    assert keys_of()["add_bos_token"] is False
+    assert "contradicts the add_bos_token" in said()[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "value", "message"),
+    [
+        ("qwen2", "pre_tokenizer.pretokenizers.0.pattern.Regex", r"\w+", "the pre_tokenizer"),
+        ("gpt-2", "pre_tokenizer.pretokenizers.0.add_prefix_space", True, "the pre_tokenizer"),
+        ("gpt-2", "pre_tokenizer", None, "the pre_tokenizer null"),
+        ("gpt-2", "normalizer", {"type": "Lowercase"}, "the normalizer"),
+        ("gpt-2", "post_processor", {"type": "BertProcessing"}, "the post_processor"),
+        ("gpt-2", "model.type", "WordPiece", "the type 'WordPiece'"),
+        ("gpt-2", "model.vocab", [["a", 0.0]], "a Unigram model"),
+        ("gpt-2", "model.end_of_word_suffix", "</w>", "end_of_word_suffix"),
+        ("gpt-2", "model.vocab.new", 5, "two of its tokens have the id 5"),
+        ("gpt-2", "model.vocab.new", "5", "no whole number"),
+        ("gpt-2", "model.vocab.new", 10**12, "reads 1,000,000 at most"),
+        ("gpt-2", "model.vocab." + "a" * 1025, 650, "1,025 bytes in a token"),
+        ("gpt-2", "model.merges.0", ["qq", "zz"], "'qq zz' makes no token"),
+        ("gpt-2", "model.merges", None, "wrong type"),
+        ("gpt-2", "version", "a" * 1_200_000, "characters or more in a value"),
+        ("gpt-2", "version", json.loads("[" * 101 + "]" * 101), "levels of nesting"),
+        ("llama by json", "pre_tokenizer.split", True, "the pre_tokenizer"),
+        ("llama by json", "normalizer", {"type": "NFKC"}, "the normalizer"),
+    ],
+    ids=lambda each: str(each)[:24],
+)
+def test_what_is_unknown_or_damaged_is_refused(kind, path, value, message):
+    def edit(node):
+        *parents, last = (int(each) if each.isdigit() else each for each in path.split("."))
+        for key in parents:
+            node = node[key]
+        node[last] = value
+
+    with_tokenizer(kind)
+    edit_tokenizer(edit)
+    assert message in refusal("in", "out.gguf")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_type": "unigram"}, "another algorithm"),
+        ({"byte_fallback": False}, "single bytes"),
+        ({"normalization_rule_name": "nmt_nfkc"}, "replaces characters"),
+        ({"remove_extra_whitespaces": True}, "removes spaces"),
+    ],
+)
+def test_other_sentencepiece_models_are_refused(options, message):
+    with_pieces(**options)
+    assert message in refusal("in", "out.gguf")
+
+
+def test_no_tokenizer_is_a_warning_and_another_form_is_refused():
+    with_model()
+    assert keys_of() == {"model": "none"}
+    assert "has no tokenizer" in said()[1]
+    Path("in/vocab.json").write_text("{}")
+    assert "save_pretrained" in refusal("in", "out.gguf")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("kind", ["llama-bpe", "gemma by json"])
+def test_other_spellings_of_the_same_json(kind, encoding):
+    with_tokenizer(kind)
+    expected, document = keys_of(), config_in("in", "tokenizer.json")
+    document["model"]["merges"] = [" ".join(pair) for pair in document["model"]["merges"]]
+    Path("in/tokenizer.json").write_text(json.dumps(document, sort_keys=True), encoding)
+    assert keys_of() == expected
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+def test_a_damaged_file_gives_no_other_exception(name):
+    with_tokenizer("gemma by json") if name == "tokenizer.json" else with_pieces()
+    whole = Path("in", name).read_bytes()
+    places = st.integers(0, 3000) | st.integers(0, len(whole)) | st.integers(-300, -1)
+    fillers = st.binary(max_size=3) | st.sampled_from([b"[", b"{", b'"', b"null", b"-", b"\\ud800"])
+
+    @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+    @given(places, st.sampled_from([0, 1, 4, len(whole)]), fillers)
+    def check(place, count, filler):
+        Path("in", name).write_bytes(whole[:place] + filler + whole[place:][count:])
+        try:
+            assert keys_of()["tokens"].count == ROWS
+        except streamvit.Error as error:
+            assert name in str(error)  # noqa: PT017
+
+    check()
+
+
+def stored(path):
+    metadata = gguf.read_header(File.at(Path(path))).metadata
+    return {key: each for key, each in metadata.items() if key.startswith("tokenizer.")}
+
+
+def test_from_gguf_to_gguf_the_tokenizer_is_unchanged():
+    with_tokenizer("llama by json")
+    streamvit.convert("in", "out.gguf")
+    shutil.rmtree("in")
+    streamvit.convert("out.gguf", "half.gguf", dtype="float16")
+    before, after = (
+        {key: each.load() if isinstance(each, gguf.Items) else each for key, each in keys.items()}
+        for keys in map(stored, ["out.gguf", "half.gguf"])
+    )
+    assert "tokenizer.ggml.scores" in before
+    assert after == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value", "message"),
+    [
+        ("gpt-2", "model", "none", "holds no tokenizer"),
+        ("gpt-2", "model", "t5", "kind of tokenizer, 't5'"),
+        ("gpt-2", "pre", "falcon", "pre-tokenizer, 'falcon'"),
+        ("gpt-2", "tokens", 7, "tokens is missing or damaged"),
+        ("gpt-2", "merges", gguf.Items.of_texts([b"qq zz"]), "merge of tokens that it lacks"),
+        ("gpt-2", "tokens", gguf.Items.of_texts([b"a"] * ROWS), "'a' twice"),
+        ("gpt-2", "tokens", gguf.Items.of_texts(b"\xff%d" % n for n in range(ROWS)), "UTF-8"),
+        ("llama by json", "scores", gguf.Items.of_numbers(np.ones(3)), "scores is missing"),
+        ("llama by json", "scores", gguf.Items.of_numbers(np.ones(ROWS)), "one score"),
+    ],
+    ids=lambda each: str(each)[:16],
+)
+def test_what_cannot_be_rebuilt_is_a_warning(kind, key, value, message):
+    with_tokenizer(kind)
+    metadata = for_gguf(SideFiles(Path("in")), ROWS, Ledger())
+    files = files_of({**metadata, f"tokenizer.ggml.{key}": value}, ledger := Ledger())
+    [warning] = ledger.warnings
+    assert message in warning
+    assert bool(files) == (message == "one score")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_byte_level", [False, True])
+def test_a_tokenizer_of_gemmas_size_fits_in_memory(is_byte_level):
+    with_model(GEMMA_TOKENS)
+    write_tokenizer(Path("in"), is_byte_level=is_byte_level)
+    assert Path("in/tokenizer.json").stat().st_size > 33_000_000
+    assert peak_mebibytes("in", "out.gguf", "--quantize", "q8_0") < 100
+    assert stored("out.gguf")["tokenizer.ggml.tokens"].count == GEMMA_TOKENS
+    if not is_byte_level:
+        assert peak_mebibytes("out.gguf", "back/", "--dequantize") < 100
+        assert Path("back/tokenizer.json").stat().st_size > 10_000_000
