@@ -102,7 +102,7 @@ def load_into(
     source: Given,
     *,
     strict: bool = True,
-    device: Any = "cpu",
+    device: Any = None,
     **keywords: Any,
 ) -> LoadReport:
     """Stream a checkpoint into a torch module, whose names are those of `target`.

@@ -56,6 +56,7 @@ def choose_budget(
     threads: int | None,
     earlier: MemoryUse,
     *sides: Sequence[Tensor],
+    pinned: bool = False,
 ) -> Budget:
     """`earlier` is from before the source was opened. This run does not answer for that peak.
 
@@ -94,9 +95,12 @@ def choose_budget(
     threads = max(1, min(threads, memory // per_thread))
     slab = min(_LARGEST_SLAB, (memory // threads - fixed) * 2 // 5)
     slab -= slab % (64 * KIB)
+    if pinned:  # torch would round a GPU's buffers up to a power of two.
+        slab = 1 << slab.bit_length() - 1
     # Pages that are never touched cost nothing, and a cast's source may be four times as wide.
     largest = max((tensor.nbytes for side in sides for tensor in side), default=0)
-    working = threads * (min(_slab_memory(slab), 7 * largest) + fixed)
+    touched = 7 * largest + 2 * slab * pinned  # Pinned pages are resident at once.
+    working = threads * (min(_slab_memory(slab), touched) + fixed)
     return Budget(threads, slab, max(taken + working, now.peak), unwritten)
 
 

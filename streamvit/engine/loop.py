@@ -48,7 +48,7 @@ class _SlabOverflowError(Exception):
 
 def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -> None:
     done, total = sink.resumed, sum(tensor.nbytes for tensor in sink.sides[0])
-    workers = Workers(budget, sink.allocate)
+    workers = Workers(budget, sink.allocate, sink.stopping)
     readers = [
         Reader({each.name: each.array for each in side}, sink.scratch_folder, workers.stopping)
         for side in sink.sides
@@ -115,6 +115,8 @@ class _Checksums:
                         due[checksum] = place + 1, reader
                     else:
                         due.setdefault(checksum, (0 if sink.checksums_first else place, reader))
+        if not sink.verifies_checksums:
+            due.clear()
         self._waiting = deque(islice(due.items(), sink.checksums_passed, None))
         if sink.checksums_first:
             self._advance(0, wait=True)

@@ -69,7 +69,10 @@ def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Repor
     options, plan = conversion.options, conversion.plan
     like = hold_against(conversion, options.like) if options.like else None
     tensors = list(tensors_of(plan))
-    budget = choose_budget(options.max_memory, options.threads, conversion.earlier, tensors)
+    pinned = bool(conversion.device and conversion.device.is_cuda)
+    budget = choose_budget(
+        options.max_memory, options.threads, conversion.earlier, tensors, pinned=pinned
+    )
     if options.dry_run:
         check_destination(conversion.destination, plan)
         resumed, peak = 0, budget.peak

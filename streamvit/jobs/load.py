@@ -10,6 +10,7 @@ from streamvit.dialects.table import Table
 from streamvit.engine.loop import fill
 from streamvit.engine.sinks.module import BUDGET, ModuleSink
 from streamvit.errors import UsageError, listing
+from streamvit.io.files import checksums_of
 from streamvit.io.remote.paths import Location
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import advise
@@ -18,7 +19,7 @@ from streamvit.jobs.sources import open_sources
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher
-from streamvit.tensor import Tensor, stages
+from streamvit.tensor import Tensor, shards, stages
 from streamvit.tensor.device import Device
 from streamvit.tensor.dtypes import BY_NAME, CASTABLE
 
@@ -55,9 +56,14 @@ def load(
     for tensor in fitted:
         parameter = parameters[tensor.name]
         if parameter.is_meta and id(parameter) not in made:
-            made[id(parameter)] = home.empty(tensor.shape, tensor.dtype)
-        places[tensor.name] = made.get(id(parameter), parameter)
-    fill(ModuleSink(fitted, places), BUDGET)
+            is_of_mesh = device is None and shards.is_distributed(parameter)
+            chosen = Device(parameter.device_mesh.device_type) if is_of_mesh else home
+            made[id(parameter)] = chosen.empty_like(parameter)
+        places[tensor.name] = shards.local_part(made.get(id(parameter), parameter))
+    is_whole = all(each.shape == tuple(parameters[each.name].shape) for each in fitted)
+    if not is_whole and any(any(checksums_of(each.array.storages())) for each in fitted):
+        ledger.note("The source's CRCs were not checked, as this rank read only its own shards.")
+    fill(ModuleSink(fitted, places, verifies_checksums=is_whole), BUDGET)
     _adopt(model, made)
 
     named = (*model.named_parameters(), *model.named_buffers())
@@ -79,8 +85,8 @@ def _parameters_of(model: Any) -> dict[str, Any]:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         raise UsageError(f"load_into takes a torch module, not a {type(model).__name__}.")
+    state = model.state_dict(keep_vars=True)  # First, as it has FSDP put its shards back.
     own = {id(each) for each in (*model.parameters(), *model.buffers())}
-    state = model.state_dict(keep_vars=True)
     state = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
     for name, parameter in state.items():
         if id(parameter) not in own or torch.nn.parameter.is_lazy(parameter):
@@ -128,7 +134,9 @@ def _match_names(
 
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
-    steps = zip(parameter.shape, parameter.stride(), strict=True)
+    """The part of the tensor that this process holds, in the parameter's dtype."""
+    box, local = shards.local_box(tensor.name, parameter), shards.local_part(parameter)
+    steps = zip(local.shape, local.stride(), strict=True)
     if any(size > 1 and not stride for size, stride in steps):
         raise UsageError(
             f"Nothing was loaded: the model's {tensor.name!r} has no memory for each element, as "
@@ -146,6 +154,7 @@ def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
             f"Nothing was loaded: {tensor.name!r} is {tensor.dtype} from the source, and "
             f"{parameter.dtype} in the model. Only floats are cast, so make the two agree."
         )
+    tensor = replace(tensor, array=tensor.array.crop(box))
     return tensor if dtype is tensor.dtype else next(stages.cast([tensor], dtype))
 
 

@@ -4,6 +4,7 @@ The host only reads, in the source's own order, into one half of a pinned buffer
 other half is on its way to the device, or being worked on there.
 """
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from streamvit.errors import TransientError, UsageError, require
+from streamvit.errors import Error, ExternalError, TransientError, UsageError, require
 from streamvit.io.workspace import Buffer, Workspace, allocate
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Array, Cast, Joined, Strided
@@ -28,30 +29,51 @@ _PIECE = 1 << 20
 _STREAMS = 4
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
+# torch raises RuntimeError for nearly all of a GPU's faults. ROCm is "cuda" to it, and says "HIP".
+_OF_A_GPU = re.compile("CUDA|HIP|NVIDIA")
+_PASSING = re.compile("out of memory|busy or unavailable")
+_OF_THE_BUILD = re.compile("no kernel image|invalid device function|NoBinaryForGpu|driver")
+
 
 class Device:
     def __init__(self, name: Any) -> None:
         self.torch = torch = require("torch", "torch", f"The device {name}")
         self.device = _available(torch, "cpu" if name is None else name)
-        self._is_cuda = self.device.type == "cuda"
+        self.is_cuda = self.device.type == "cuda"
         # Other accelerators lack some types or kernels, and so get finished values.
-        self._working = self.device if self._is_cuda else torch.device("cpu")
-        self._runtime = torch.cuda if self._is_cuda else torch.cpu
+        self._working = self.device if self.is_cuda else torch.device("cpu")
+        self._runtime = torch.cuda if self.is_cuda else torch.cpu
         self._streams: SimpleQueue[Any] = SimpleQueue()
         for _ in range(_STREAMS):
             self._streams.put(None)
+        if self.is_cuda:
+            # CUDA starts at its first real call. That must come before a run measures its memory,
+            # and before it writes anything for a GPU that cannot work.
+            with self._in_use():
+                torch.ones(1, device=self.device).half().item()
 
     def allocate(self, size: int) -> Buffer:
-        """Host memory that the device can copy without the processor."""
-        if not self._is_cuda:
+        """Host memory that the device can copy without the processor.
+
+        For a GPU, torch rounds it up to a power of two, and all of that is resident at once.
+        """
+        if not self.is_cuda:
             return allocate(size)
         with self._in_use():
             pinned = self.torch.empty(size, dtype=self.torch.uint8, device="cpu", pin_memory=True)
         return np.asarray(pinned)
 
     def empty(self, shape: boxes.Shape, dtype: DType) -> Any:
+        if not hasattr(self.torch, dtype):
+            raise Error(
+                f"torch {self.torch.__version__} has no {dtype}. Upgrade it, or use numpy()."
+            )
         with self._in_use():
             return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
+
+    def empty_like(self, tensor: Any) -> Any:
+        with self._in_use():
+            return self.torch.empty_like(tensor, device=self.device)
 
     def read(self, array: Array, out: Buffer, workspace: Workspace) -> None:
         """As `array.read`, into a contiguous buffer. Each thread gets a stream of its own."""
@@ -63,14 +85,15 @@ class Device:
             with self._in_use():
                 stream = stream or self._new_stream()
                 with self._runtime.stream(stream):
-                    result = self.empty(array.shape, array.dtype)
+                    bits = self._wrap(out)
+                    result = self.empty_like(bits)
                     self.fill(array, result, workspace)
-                    self._wrap(out).view(result.dtype).copy_(result)
+                    bits.copy_(result)
         finally:
             self._streams.put(stream)
 
     def fill(self, array: Array, out: Any, workspace: Workspace) -> None:
-        """Fill a torch tensor of the array's shape and dtype, which is on this device."""
+        """Fill a torch tensor of the array's shape and width, which is on this device."""
         size = len(workspace.memory) * 3 // 8 // 64 * 64
         halves, rest = workspace.carve((2, size), np.dtype(np.uint8))
         capacity = min(_PIECE, size // max(_widths(array)))
@@ -102,7 +125,7 @@ class Device:
         return self.torch.from_numpy(bits.view(_CARRIERS[bits.itemsize]))
 
     def _new_stream(self) -> Any:
-        return self._runtime.Stream(self.device) if self._is_cuda else self._runtime.Stream()
+        return self._runtime.Stream(self.device) if self.is_cuda else self._runtime.Stream()
 
     def _mark(self) -> Any:
         """An event that comes once all that the stream has been given is done."""
@@ -113,16 +136,26 @@ class Device:
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         try:
-            with self.torch.cuda.device(self.device) if self._is_cuda else nullcontext():
+            with self.torch.cuda.device(self.device) if self.is_cuda else nullcontext():
                 yield
         except RuntimeError as error:
-            if not (self._is_cuda and "CUDA" in str(error)):
+            if not (self.is_cuda and _OF_A_GPU.search(str(error))):
                 raise
-            reason = str(error).splitlines()[0].partition(". ")[0]
-            raise TransientError(
-                f"The device {self.device} failed: {reason}. Free it, or choose another.",
-                kind="memory",
-            ) from error
+            raise _failure(self.device, error) from error
+
+
+def _failure(device: Any, error: RuntimeError) -> Error:
+    reason = str(error).strip().splitlines()[0].partition(". ")[0]
+    failed = f"The device {device} failed: {reason}."
+    if _PASSING.search(reason):
+        return TransientError(f"{failed} Free it, or choose another.", kind="memory")
+    # No second try helps. After most other faults, this process cannot use the GPU again.
+    remedy = "Install a torch that suits it and its driver"
+    if not _OF_THE_BUILD.search(reason):
+        remedy = "Run again in a new process"
+    return ExternalError(
+        f"{failed} {remedy}, or use the CPU, which gives the same values.", kind="unsupported"
+    )
 
 
 @dataclass

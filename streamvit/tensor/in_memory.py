@@ -57,6 +57,11 @@ def is_array(value: object) -> bool:
 def wrap(name: str, values: Any) -> Array:
     """A NumPy array or a torch tensor. It is not copied, and torch is not imported."""
     in_numpy = isinstance(values, np.ndarray | np.generic)
+    if not in_numpy and _is_wrapper(values):
+        raise Error(
+            f"{name!r} is a {type(values).__name__}, whose values are not its own memory. Make it "
+            "a plain tensor, as with full_tensor() or dequantize()."
+        )
     dtype = values.dtype.name if in_numpy else str(values.dtype).removeprefix("torch.")
     is_dense = in_numpy or (str(values.layout) == "torch.strided" and not values.is_meta)
     if dtype not in BY_NAME or not is_dense:
@@ -65,6 +70,10 @@ def wrap(name: str, values: Any) -> Array:
         )
     storage = _Live(np.asarray(values) if in_numpy else values.detach())
     return Strided.in_c_order(storage, BY_NAME[dtype], tuple(values.shape))
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 @dataclass(frozen=True, slots=True, eq=False)

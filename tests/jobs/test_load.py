@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +89,21 @@ def test_a_damaged_file_loads_nothing():
 def test_refusals(model, cause):
     with pytest.raises(streamvit.Error, match=cause):
         streamvit.load_into(model, {"weight": torch.full((1, 1), 7e4)})
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_subclass_is_refused_before_the_first_copy(device):
+    class Packed(nn.Parameter):
+        pass
+
+    model = network()
+    model[2].bias = Packed(model[2].bias.data.to(device))
+    with pytest.raises(streamvit.Error, match=r"'2\.bias' is a Packed"):
+        streamvit.load_into(model, network(1).state_dict())
+    assert_equal(model[:2], network()[:2])
+
+
+@pytest.mark.slow
+def test_real_ranks_each_fill_their_own_shards():
+    script = Path(__file__).parents[1] / "support" / "sharded_loading.py"
+    subprocess.run([sys.executable, "-P", script], check=True, timeout=300)

@@ -3,9 +3,11 @@
 import filecmp
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,8 @@ from torch import nn
 import streamvit
 from bench import samples
 from streamvit.engine import budget
-from streamvit.jobs.convert import convert
+from streamvit.errors import ExternalError, TransientError
+from streamvit.jobs.convert import convert, prepare
 from streamvit.jobs.options import parse_options
 from streamvit.tensor import kernels
 from tests.support import processes
@@ -202,3 +205,44 @@ def test_refusals(monkeypatch):
     assert (result.returncode, message[:30]) == (2, "error: There is no device cuda")
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "pip install '.[torch]'" in refusal(source, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("said", "failure", "remedy"),
+    [
+        ("CUDA out of memory. Tried to allocate 2 MiB", TransientError, "Free it"),
+        ("HIP out of memory. Tried to allocate 2 MiB", TransientError, "Free it"),
+        ("CUDA error: no kernel image is available for execution", ExternalError, "Install"),
+        ("HIP error: invalid device function", ExternalError, "Install"),
+        ("CUDA error: uncorrectable ECC error encountered\nmore", ExternalError, "new process"),
+    ],
+)
+def test_a_gpu_starts_before_the_plan_and_fails_by_kind(monkeypatch, said, failure, remedy):
+    def fail(*shape, device):
+        raise RuntimeError(said)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(failure, match=f"cuda:0 failed.*{remedy}") as raised:
+        prepare("never-opened.pth", "out.pth", parse_options({"device": "cuda:0"}))
+    assert raised.type is failure
+
+
+def test_pinned_buffers_count_as_torch_rounds_them(monkeypatch):
+    monkeypatch.setattr(budget.MemoryUse, "now", lambda: budget.MemoryUse(0, 0))
+    for ceiling in range(8 << 20, 50 << 20, 700_000):
+        chosen = budget.choose_budget(ceiling, 2, budget.MemoryUse.now(), [], pinned=True)
+        rounded = 1 << (2 * chosen.slab - 1).bit_length()
+        assert chosen.threads * rounded + (4 << 20) < chosen.peak <= ceiling
+
+
+def test_a_dtype_that_torch_is_too_old_for(device, monkeypatch):
+    scales = np.arange(6, dtype="u1").view(ml_dtypes.float8_e8m0fnu).reshape(2, 3)
+    monkeypatch.delattr(torch, "float8_e8m0fnu")
+    with pytest.raises(streamvit.Error, match="has no float8_e8m0fnu"):
+        streamvit.open({"w": scales})["w"].torch(device)
+    strided = streamvit.open({"w": scales})["w"][:, ::2]
+    through_torch(device, {"w": strided}, "out.safetensors")
+    assert streamvit.open("out.safetensors")["w"].numpy().tobytes() == bytes([0, 2, 3, 5])

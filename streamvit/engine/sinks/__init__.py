@@ -1,8 +1,10 @@
 """A sink is where slabs go. Each kind is one module here, and `engine/loop.py` feeds them all."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -59,8 +61,14 @@ class Sink(ABC, Generic[Result]):
     scratch_folder: Path | None = None  # None for the system's own.
     resumed = 0  # The bytes that an earlier run has moved.
     checksums_passed = 0  # The first so many of the source's own. The loop counts on from here.
+    verifies_checksums = True  # That reads all that they cover, however little the sink takes.
     checksums_first = False  # Must those of local files pass before the first slab is taken?
     overflow_remedy = ""
+
+    @cached_property
+    def stopping(self) -> threading.Event:
+        """Set once the loop is ending, for all that waits."""
+        return threading.Event()
 
     @abstractmethod
     def sections(self) -> Generator[Iterable[Unit], None, None]:

@@ -23,14 +23,17 @@ class ModuleSink(Sink[None]):
     checksums_first = True  # A refusal must leave the module as it was.
     overflow_remedy = "Build the model in a wider dtype."
 
-    def __init__(self, tensors: Sequence[Tensor], places: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], places: Mapping[str, Any], *, verifies_checksums: bool
+    ) -> None:
         self.sides = [tensors]
+        self.verifies_checksums = verifies_checksums
         self._places = places
         self._devices = {name: Device(name) for name in {each.device for each in places.values()}}
 
     def allocate(self, size: int) -> Buffer:
         """Pinned, if any of it goes to a GPU."""
-        gpu = next((each for name, each in self._devices.items() if name.type == "cuda"), None)
+        gpu = next((each for each in self._devices.values() if each.is_cuda), None)
         return gpu.allocate(size) if gpu else allocate(size)
 
     def sections(self) -> Generator[Iterable[Unit], None, None]:
