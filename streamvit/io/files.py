@@ -100,8 +100,7 @@ class File:
     def stamp(self) -> str:
         """Differs after any write, even one that puts the time of modification back."""
         if isinstance(self.path, RemotePath):
-            # Each answer is held to this tag. Without one, no later run can trust this one's work.
-            return f"{self} {self.size} {self.path.version().tag or self.path.site.nonce}"
+            return self.path.stamp()
         with explaining(f"read {self}"):
             status = self.path.stat()
             if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
@@ -172,6 +171,10 @@ class Checksum:
         self, give_up: Callable[[], bool] = lambda: False, fetcher: Fetcher | None = None
     ) -> None:
         """A fetcher knows the CRCs of what it has read, so give it one after the reads."""
+        if self.compute(give_up, fetcher) not in (None, self.expected):
+            raise self.file.damaged(f"the checksum of {self.covers} does not match")
+
+    def compute(self, give_up: Callable[[], bool], fetcher: Fetcher | None) -> int | None:
         crc = 0
         if fetcher and isinstance(self.file.path, RemotePath):
             crc = fetcher.crc(self.file.path, range(self.offset, self.offset + self.size))
@@ -179,10 +182,9 @@ class Checksum:
             with FileBytes.at(self.file, self.offset, self.size).stream() as stream:
                 while piece := stream.read(_CHECKED_AT_ONCE):
                     if give_up():
-                        return
+                        return None
                     crc = zlib_ng.crc32(piece, crc)
-        if crc != self.expected:
-            raise self.file.damaged(f"the checksum of {self.covers} does not match")
+        return crc
 
 
 @dataclass(frozen=True, slots=True)

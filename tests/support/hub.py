@@ -126,7 +126,7 @@ class Hub(Web):
         self.limit(3000, seconds=300)
 
     def commit_of(self, revision):
-        return revision if revision in self.commits.values() else self.commits.get(revision)
+        return self.commits.get(revision, revision if (self.root / revision).is_dir() else None)
 
     def expire_signatures(self):
         self.storage.signed.clear()

@@ -8,11 +8,17 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from streamvit.errors import Error, ExternalError
+
+# What differs when a file's content does, by its kind, such as "ETag". The best comes first.
+Tags = Mapping[str, str]
+
 
 @dataclass(frozen=True)
 class Version:
     size: int
-    tag: str  # Differs when the content does. Empty where the server gives nothing of the kind.
+    tags: Tags
+    variant: str = ""  # A digest of what else in the address may choose the content.
 
 
 @dataclass(frozen=True)
@@ -21,17 +27,31 @@ class Answer:
 
     start: int | None  # None where the server ignores the range, and sends the whole file.
     size: int | None  # Of the whole file.
-    tag: str
+    tags: Tags
     chunks: AsyncIterable[bytes]
 
 
 class BusyError(Exception):
     """The same request may succeed later. The text holds no address, which could be signed."""
 
-    def __init__(self, reason: str, seconds: float = 0, *, is_unreachable: bool = False) -> None:
+    def __init__(
+        self,
+        reason: str,
+        seconds: float = 0,
+        *,
+        is_unreachable: bool = False,
+        verdict: Error | None = None,
+    ) -> None:
         super().__init__(reason)
         self.seconds = seconds  # That the server has asked for.
         self.is_unreachable = is_unreachable
+        self.verdict = verdict  # Where it will probably last: what to raise after a few attempts.
+
+
+class RefusedError(ExternalError):
+    """A server will not serve this request. That says nothing against what it served before."""
+
+    kind = "network"
 
 
 class Store(Protocol):

@@ -12,10 +12,6 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _PASSWORD = re.compile(r"^[^/:\[]*:(?!\d*[/?#]).*?@", re.DOTALL)
 _ON_THE_WEB = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
 _QUERY = re.compile(r"\?.*=.*", re.DOTALL)  # A bare ? may be a glob's.
-_ON_THE_HUB = re.compile(
-    r"(?:(?P<kind>dataset|space)s/)?(?P<name>[\w.-]+(?:/[\w.-]+)?)"
-    r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<key>.*))?"
-)
 
 
 def is_address(text: str) -> bool:
@@ -47,20 +43,17 @@ def parse_address(text: str) -> RemotePath:
     except ValueError:
         raise UsageError(
             f"{without_secrets(text)} is not a valid address. The forms are "
-            "hf://org/model[@revision][/path], https://host/path and s3://bucket/path."
+            "hf://[type/]org/model[@revision][/path], https://host/path and s3://bucket/path."
         ) from None
     return RemotePath(Site(store), PurePosixPath(key.strip("/")))
 
 
 def _hub(text: str, rest: str) -> tuple[Store, str]:
-    if not (match := _ON_THE_HUB.fullmatch(rest)):
-        raise ValueError
     for module in ("huggingface_hub", "fsspec", "aiohttp"):
         require(module, "remote", "An hf:// source")
-    from streamvit.io.remote.hub import Repository
+    from streamvit.io.remote.hub import parse_repository
 
-    revision = match["revision"] and unquote(match["revision"])
-    return Repository(match["name"], match["kind"] or "model", revision), match["key"] or ""
+    return parse_repository(rest)
 
 
 def _bucket(text: str, rest: str) -> tuple[Store, str]:
@@ -70,7 +63,7 @@ def _bucket(text: str, rest: str) -> tuple[Store, str]:
     require("s3fs", "s3", "An s3:// source")
     from streamvit.io.remote.s3 import Bucket
 
-    return Bucket(bucket), key
+    return Bucket(bucket, key.rstrip("/")), key
 
 
 def _web(text: str, rest: str) -> tuple[Store, str]:

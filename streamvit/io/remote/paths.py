@@ -12,8 +12,9 @@ from operator import itemgetter
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from streamvit.errors import NotFoundError
+from streamvit.errors import ExternalError, NotFoundError, changed_error
 from streamvit.io.remote import Store, Version
+from streamvit.io.remote.pins import Pin
 from streamvit.sizes import KIB, MIB
 
 Result = TypeVar("Result")
@@ -75,11 +76,12 @@ class HeaderCache:
 
 @dataclass(eq=False, repr=False)
 class Site:
-    """A store, and what it has said. Nothing is asked twice, which pins each file's version."""
+    """A store, and what it has said. Each file keeps the version that it was first found in."""
 
     store: Store
     versions: dict[str, Version | None] = field(default_factory=dict)
     listings: dict[str, Mapping[str, bool]] = field(default_factory=dict)
+    pins: dict[str, Pin] = field(default_factory=dict)
     headers: HeaderCache = field(default_factory=HeaderCache)
     nonce: str = field(default_factory=lambda: os.urandom(8).hex())
 
@@ -167,6 +169,31 @@ class RemotePath:
             return found
         raise NotFoundError(f"Cannot read {self}: there is no such file. Check the address.")
 
+    def _pin(self) -> Pin:
+        return self.site.pins.setdefault(self._text, Pin(self.version()))
+
+    def stamp(self) -> str:
+        """Vouches for all that has been read. It holds no secret."""
+        pin = self._pin()
+        if pin.is_in_doubt:
+            pin.is_in_doubt = False
+            try:
+                self._confirm(pin.version)
+            except BaseException:
+                pin.is_in_doubt = True
+                raise
+        # Without a tag, no later run can trust this one's work.
+        tag = next(iter(pin.version.tags.values()), self.site.nonce)
+        return " ".join(filter(None, [f"{self} {pin.version.size} {tag}", pin.version.variant]))
+
+    def _confirm(self, version: Version) -> None:
+        now = self.site.ask(self._text, partial(self.site.store.version, is_guess=False))
+        if now is None:
+            message = f"Cannot read {self}: it is no longer there. Put it back, and run again."
+            raise ExternalError(message, kind="not-found")
+        if now != version:
+            raise changed_error(self)
+
     def download(
         self,
         parts: Sequence[range],
@@ -183,8 +210,7 @@ class RemotePath:
             for start in gap[::_RANGE]
         ]
         if ranges:
-            store, version = self.site.store, self.version()
-            wait_for(download(store, self._text, version, ranges, deliver), stopping)
+            wait_for(download(self.site.store, self._text, self._pin(), ranges, deliver), stopping)
         for part in parts:
             for offset, data in self.site.headers.within(self._text, part):
                 deliver(range(offset, offset + len(data)), offset, data)

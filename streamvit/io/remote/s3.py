@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -10,9 +10,10 @@ import aiohttp
 import fsspec
 from botocore import exceptions
 
-from streamvit.errors import Error, changed_error
-from streamvit.io.remote import Answer, BusyError, Version
-from streamvit.io.remote.web import check_status, parse_range
+from streamvit.errors import changed_error
+from streamvit.io.remote import Answer, BusyError, RefusedError, Tags, Version
+from streamvit.io.remote.answers import check_encoding, check_status, parse_range
+from streamvit.io.remote.spelling import Spelling
 from streamvit.sizes import KIB
 
 _CREDENTIALS = "credentials come from AWS_ACCESS_KEY_ID, AWS_PROFILE and the like"
@@ -20,23 +21,50 @@ _CHUNK = 256 * KIB
 
 
 class Bucket:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, path: str = "") -> None:
+        """`path` is what the address names, as it is spelled there."""
         self._name = name
+        self._spelling = Spelling()
+        self._doubled = Spelling(path) if "//" in f"/{path}" else None
         self._is_anonymous = False
 
     def label(self, key: str) -> str:
-        return f"s3://{self._name}/{key}".removesuffix("/")
+        return f"s3://{self._name}/{self._spelling.of(key)}".removesuffix("/")
 
     async def version(self, key: str, *, is_guess: bool) -> Version | None:
-        # To those who may not list a bucket, S3 calls an absent key forbidden.
-        with self.explaining(key, absent=(403, 404) if is_guess else (404,)):
-            if key:
-                found = await self.call("head_object", Key=key)
-                return Version(found["ContentLength"], found.get("ETag", ""))
-        return None
+        await self._settle()
+        return await self._find(key, self._spelling.of(key), is_guess=is_guess) if key else None
 
     async def names(self, key: str) -> Mapping[str, bool]:
-        prefix = f"{key}/" if key else ""
+        await self._settle()
+        return await self._list(key, self._spelling.of(f"{key}/" if key else ""))
+
+    async def _settle(self) -> None:
+        """A key may hold a doubled slash. One that leads nowhere comes of joining two paths."""
+        if doubled := self._doubled:
+            with suppress(RefusedError):
+                is_file = await self._find(doubled.key, doubled.path, is_guess=True)
+                if is_file or await self._list(doubled.key, f"{doubled.path}/"):
+                    self._spelling = doubled
+            self._doubled = None
+
+    async def _find(self, key: str, spelled: str, *, is_guess: bool) -> Version | None:
+        # To those who may not list a bucket, S3 calls an absent key forbidden.
+        absent = (403, 404) if is_guess else (404,)
+        with self.explaining(key, absent):
+            try:
+                found = await self.call("head_object", Key=spelled)
+            except exceptions.ClientError as error:
+                if _status_of(error) in {400, 403}.difference(absent):
+                    # The code that explains a refusal is in its body, which a HEAD lacks.
+                    got = await self.call("get_object", Key=spelled, Range="bytes=0-0")
+                    got["Body"].close()
+                raise
+            check_encoding(self.label(key), found.get("ContentEncoding", ""))
+            return Version(found["ContentLength"], _tags_of(found))
+        return None
+
+    async def _list(self, key: str, prefix: str) -> Mapping[str, bool]:
         names: dict[str, bool] = {}
         asked = {"Prefix": prefix, "Delimiter": "/"}
         with self.explaining(key):
@@ -54,10 +82,11 @@ class Bucket:
     @asynccontextmanager
     async def get(self, key: str, part: range) -> AsyncIterator[Answer]:
         with self.explaining(key):
-            got = await self.call("get_object", Key=key, Range=f"bytes={part.start}-{part[-1]}")
+            asked = {"Key": self._spelling.of(key), "Range": f"bytes={part.start}-{part[-1]}"}
+            got = await self.call("get_object", **asked)
             with closing(got["Body"]) as body:
                 start, size = parse_range(got.get("ContentRange"))
-                yield Answer(start, size, got.get("ETag", ""), body.iter_chunks(_CHUNK))
+                yield Answer(start, size, _tags_of(got), body.iter_chunks(_CHUNK))
 
     async def call(self, method: str, **arguments: Any) -> Any:
         """s3fs's own calls would hide the status and the ETag, and retry on top of ours."""
@@ -79,11 +108,16 @@ class Bucket:
         try:
             yield
         except exceptions.ClientError as error:
-            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            status = _status_of(error)
             if status == 416:
                 raise changed_error(label) from None
             if status not in absent:
-                check_status(label, status, {}, _CREDENTIALS)
+                headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
+                code = error.response.get("Error", {}).get("Code") or ""
+                # Where there is no code, botocore repeats the status.
+                check_status(
+                    label, status, headers, _CREDENTIALS, verb, "" if code.isdigit() else code
+                )
                 raise BusyError("the server's answer is not valid") from None
         except exceptions.ConnectionError as error:
             reason = f"there is no connection ({type(error).__name__})"
@@ -96,11 +130,19 @@ class Bucket:
         ) as error:
             raise BusyError(f"the connection broke ({type(error).__name__})") from None
         except (exceptions.BotoCoreError, ValueError) as error:
-            raise Error(
+            raise RefusedError(
                 f"Cannot {verb} {label}: the S3 client is not set up ({type(error).__name__}). "
                 f"Check AWS_ENDPOINT_URL, and your access: {_CREDENTIALS}.",
                 kind="network",
             ) from None
+
+
+def _status_of(error: Any) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _tags_of(answer: Mapping[str, Any]) -> Tags:
+    return {"etag": answer["ETag"]} if answer.get("ETag") else {}
 
 
 @cache

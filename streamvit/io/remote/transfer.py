@@ -1,6 +1,7 @@
 """Requests that are tried again, and ranges of one version of a file, several at a time."""
 
 import asyncio
+import logging
 import random
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -10,16 +11,19 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import get_loop
 
-from streamvit.errors import Error, TransientError, changed_error
-from streamvit.io.remote import BusyError, Store, Version
+from streamvit.errors import TransientError, changed_error
+from streamvit.io.remote import BusyError, RefusedError, Store
+from streamvit.io.remote.pins import Pin
 
 Result = TypeVar("Result")
 
 _IN_FLIGHT = 8
 _ATTEMPTS = 9
-_ATTEMPTS_TO_REACH = 3  # A host that has never answered is probably misspelled.
+_FEW_ATTEMPTS = 3  # For what will probably last, such as a host that has never answered.
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 300.0
+
+_announced: set[str] = set()  # The labels that wait now. Many ranges of one file wait together.
 
 
 def wait_for(work: Coroutine[Any, Any, Result], stopping: threading.Event | None = None) -> Result:
@@ -52,21 +56,35 @@ async def retrying(
             return await attempt()
         except BusyError as busy:
             failures += 1
+            if busy.verdict and failures >= _FEW_ATTEMPTS:
+                raise busy.verdict from None
             is_hopeless = busy.is_unreachable and not has_answered
-            if failures >= (_ATTEMPTS_TO_REACH if is_hopeless else _ATTEMPTS):
+            if failures >= (_FEW_ATTEMPTS if is_hopeless else _ATTEMPTS):
                 raise TransientError(
                     f"Cannot {verb} {label}: {busy}, in {failures} attempts. "
                     "Check the address and the network, and try again.",
                     kind="network",
                 ) from None
             pause = _FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.75, 1.25)
-            await asyncio.sleep(min(max(pause, busy.seconds), _LONGEST_PAUSE))
+            await _pause(label, busy, min(max(pause, busy.seconds), _LONGEST_PAUSE))
+
+
+async def _pause(label: str, busy: BusyError, seconds: float) -> None:
+    if not busy.seconds or label in _announced:
+        await asyncio.sleep(seconds)
+        return
+    logging.getLogger("streamvit").warning("Waiting %.0f s for %s: %s.", seconds, label, busy)
+    _announced.add(label)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        _announced.remove(label)
 
 
 async def download(
     store: Store,
     key: str,
-    version: Version,
+    pin: Pin,
     parts: Iterable[range],
     deliver: Callable[[range, int, bytes], None],
 ) -> None:
@@ -78,14 +96,13 @@ async def download(
         position = start
         try:
             async with store.get(key, range(start, part.stop)) as answer:
-                if answer.size not in (None, version.size) or answer.tag not in ("", version.tag):
+                # What ignores the range may be a proxy's own page, whose tags prove nothing.
+                is_whole = (answer.start, answer.size) == (None, None)
+                if is_whole and (start, part.stop) != (0, pin.version.size):
+                    verdict = None if pin.has_answered else _ignores_ranges(label)
+                    raise BusyError("the server ignores Range", verdict=verdict)
+                if not pin.admits(answer):
                     raise changed_error(label)
-                if answer.start != start and (start, part.stop) != (0, version.size):
-                    raise Error(
-                        f"The server of {label} does not send parts of a file (it ignores Range). "
-                        "Download the file, and convert the copy.",
-                        kind="network",
-                    )
                 if (answer.start or 0) != start:
                     raise BusyError("the server sent another part than was asked for")
                 async for chunk in answer.chunks:
@@ -94,6 +111,11 @@ async def download(
                     if not chunk:
                         break
             raise BusyError("the server sent no data")
+        except RefusedError as refusal:
+            if not pin.has_answered:
+                raise
+            # A token or a signature has expired, and the next attempt may have a new one.
+            raise BusyError("the server refuses", verdict=refusal) from None
         except BusyError:
             if position == start:
                 raise
@@ -114,3 +136,10 @@ async def download(
                 group.create_task(connection())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+def _ignores_ranges(label: str) -> RefusedError:
+    return RefusedError(
+        f"The server of {label} does not send parts of a file (it ignores Range). "
+        "Download the file, and convert the copy."
+    )
