@@ -1,6 +1,7 @@
 """Print lines and tables, so that neither a file's names nor a broken pipe can do harm."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -33,12 +34,21 @@ def log(line: str) -> None:
         print(printable(line), file=sys.stderr)
 
 
+class Warnings(logging.Handler):
+    """Prints what the layers below must say at once, such as that they wait for a server."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        log(f"warning: {record.getMessage()}")
+
+
 @contextmanager
 def flushing(stream: TextIO) -> Iterator[None]:
     """Raise a failure to print here and once, instead of at the interpreter's exit."""
     try:
-        yield
-        stream.flush()
+        try:
+            yield
+        finally:
+            stream.flush()
     except OSError:
         with open(os.devnull, "w") as void:
             os.dup2(void.fileno(), stream.fileno())

@@ -2,21 +2,27 @@
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
-import resource
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
+from importlib import import_module
 from itertools import repeat
 from math import ceil
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from streamvit.errors import explaining
+from streamvit.errors import Error, explaining
+from streamvit.sizes import MIB, show_size
+
+try:
+    import fcntl
+    import resource
+except ImportError:
+    raise Error("streamvit needs Linux or macOS. On Windows, run it in WSL.") from None
 
 if TYPE_CHECKING:  # `limit_address_space` must run before NumPy is imported.
     from numpy.typing import NDArray
@@ -26,6 +32,7 @@ _STATUS = Path("/proc/self/status")
 
 _WAIT_BEFORE, _WRITE, _WAIT_AFTER = 1, 2, 4  # sync_file_range's flags.
 _M_ARENA_MAX = -8
+_LEAST_ADDRESS_SPACE = 128 * MIB
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 # Any other error means that the file system lacks the call. These are reported only once, so
 # to ignore one here would hide it from the final fsync.
@@ -174,10 +181,26 @@ def limit_address_space() -> None:
 
     By default each of ours reserves 72 MiB, and OpenBLAS starts one of 40 for each processor.
     """
+    # With less, OpenBLAS would end the process as it loads, and with status 1.
+    if (limit := address_space()) and limit < _LEAST_ADDRESS_SPACE:
+        raise address_space_error(limit)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     threading.stack_size(1 << 20)
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def address_space() -> int | None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def address_space_error(limit: int) -> Error:
+    return Error(
+        f"streamvit's libraries cannot load in {show_size(limit)} of address space. Raise "
+        "`ulimit -v` to 1 GiB, and bound the memory with --max-memory.",
+        kind="memory",
+    )
 
 
 def return_free_memory() -> None:
@@ -192,7 +215,11 @@ def processors() -> int:
 
 
 def resident_memory() -> int:
-    return _status("VmRSS") or peak_memory()
+    if resident := _status("VmRSS"):
+        return resident
+    if sys.platform == "linux":  # /proc is not mounted, and nothing else tells.
+        return peak_memory()
+    return int(import_module("psutil").Process().memory_info().rss)
 
 
 def peak_memory() -> int:

@@ -1,3 +1,8 @@
+import errno
+import fcntl
+import mmap
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +73,36 @@ def test_the_defaults_keep_to_them(control_groups, monkeypatch):
     assert tight.threads * 2 * tight.slab + tight.unwritten <= 24 << 20
     control_groups("0::/", {"memory.max": 1 << 20})
     assert (default().threads, default().slab) == (1, 1 << 18)
+
+
+@pytest.mark.parametrize(
+    ("failure", "expected"),
+    [(None, [51]), (errno.ENOTSUP, [51, "fsync"]), (errno.EIO, [51, "lost"])],
+)
+def test_a_sync_on_macos_empties_the_drives_cache(monkeypatch, failure, expected):
+    def control(descriptor, command):
+        calls.append(command)
+        if failure:
+            raise OSError(failure, os.strerror(failure))
+
+    calls = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("fsync"))
+    with open("file", "wb") as file:
+        try:
+            system.sync_file(file.fileno())
+        except OSError:
+            calls.append("lost")
+    assert calls == expected
+
+
+def test_without_proc_memory_that_was_freed_does_not_count(monkeypatch):
+    import psutil  # noqa: F401 (It chooses its system as it is imported.)
+
+    monkeypatch.setattr(system, "_STATUS", Path("absent"))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with mmap.mmap(-1, 64 << 20) as block:
+        block[::4096] = bytes(len(block) // 4096)
+        held = system.resident_memory()
+    assert 48 << 20 < held - system.resident_memory() < 80 << 20
