@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from streamvit.checkpoint import diagnosis, side_files
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
 from streamvit.formats import FileFormat, Files, gguf
 from streamvit.formats.common import headers
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
-from streamvit.io import documents
+from streamvit.io import documents, json_documents, limits
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
@@ -162,13 +163,21 @@ def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
     """The shards, and the one that should hold each tensor."""
     file = File.at(index)
     diagnosis.check_downloaded(file, diagnosis.head_of(file))
-    placed = documents.read_json(file).get("weight_map")
-    if not (isinstance(placed, dict) and placed):
+    listed: Any = documents.read_fields(file, ["weight_map"]).get("weight_map")
+    count = limits.Tally(file, "entries", limits.MOST_ENTRIES_IN_ALL)
+    if json_documents.is_object(listed):
+        json_documents.count_members(listed, count)
+    if not count.count:
         raise file.damaged("it has no weight_map from tensors to shards")
-    # Each once. What is no text cannot be hashed, and is refused.
-    for shard in {repr(each): each for each in placed.values()}.values():
-        headers.path_inside(index.parent, shard, file)
-    return present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
+    placed: dict[str, str] = {}
+    shards: dict[str, str] = {}  # Each is checked once, and held once.
+    for name, shard in json_documents.members(listed):
+        if isinstance(shard, json_documents.Unread):
+            raise file.damaged(f"it names no shard for {name!r}")
+        if not (isinstance(shard, str) and shard in shards):
+            headers.path_inside(index.parent, shard, file)
+        placed[name] = shards.setdefault(shard, shard)
+    return present(index.parent, sorted(shards), f"that {index} names"), placed
 
 
 def other_weights(folder: Location, known: Collection[str]) -> list[str]:
@@ -216,9 +225,9 @@ def json_file(content: object) -> list[bytes]:
     return [f"{json.dumps(content, indent=2)}\n".encode()]
 
 
-def older_checkpoint(format: FileFormat, folder: Path) -> list[Path]:
+def older_checkpoint(format: FileFormat, folder: Location) -> list[Location]:
     """Its weights in this format, the index first, and then the side files that go with them."""
-    paths = sorted(folder.iterdir(), key=lambda path: (not path.name.endswith(INDEX_ENDING), path))
+    paths = sorted(folder.iterdir(), key=lambda it: (not it.name.endswith(INDEX_ENDING), it.name))
     suffix, ending = re.escape(format.suffixes[0]), re.escape(INDEX_ENDING)
     # Beside the first that it has, any other is a model of its own, such as an adapter.
     for stem in (format.shard_stem, *STEMS):

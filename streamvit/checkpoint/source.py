@@ -11,7 +11,7 @@ from streamvit.checkpoint import diagnosis, folders, gguf, ranks
 from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
 from streamvit.errors import DamagedError, UsageError, explaining, listing
-from streamvit.formats import Entry, FolderFormat, Format, Keys, torch_distributed
+from streamvit.formats import Entry, FolderFormat, Format, Keys, safetensors, torch_distributed
 from streamvit.formats.common import headers
 from streamvit.formats.gguf import FORMAT as GGUF
 from streamvit.formats.registry import folder_format
@@ -108,6 +108,8 @@ def _read_files(
 ) -> tuple[Format, list[Entry], list[Location]]:
     paths, placed = folders.read_index(named[0]) if _is_index(named[0]) else (named, {})
     format = diagnosis.format_of(File.at(paths[0]))
+    if format is safetensors.FORMAT and len(paths) > 1:
+        safetensors.check_shards(path, map(File.at, dict.fromkeys(paths)))
     # One at a time, so that a limit on them all is met before they are all in memory.
     shards: list[str] = []
 

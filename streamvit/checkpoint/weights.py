@@ -72,7 +72,7 @@ def choose_weights(
         else:
             not_weights.append(name)
     if not tensors:
-        raise _nothing_error(source, entries, taken)
+        raise _nothing_error(source, entries if len(not_weights) < len(entries) else (), taken)
     names = Counter(tensor.name for tensor in tensors)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise DamagedError(

@@ -54,7 +54,7 @@ class Entry:
 
 
 class TextArrayError(Error):
-    """An entry turns out to be an array of strings, such as class names, and so no weight."""
+    """An entry turns out to be an array of strings or of pickled objects, and so no weight."""
 
 
 @dataclass(frozen=True, slots=True)

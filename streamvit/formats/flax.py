@@ -9,9 +9,9 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from streamvit.errors import Error
 from streamvit.formats import Data, Entry, FileFormat, Keys, Segment, Tree, build_tree
 from streamvit.formats.common import headers, msgpack
-from streamvit.io import limits
 from streamvit.io.files import Extents, File, FileBytes
 from streamvit.sizes import GIB
 from streamvit.tensor import Tensor
@@ -29,11 +29,9 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> list[Entry]:
-    tree = msgpack.load(FileBytes.whole(file))
-    entries = list(headers.bounded(file, _entries(file, (), tree)))
-    tensors = sum(entry.describe is not None for entry in entries)
-    limits.check_limit(file, "tensors", tensors, limits.MOST_ENTRIES)
-    return entries
+    data = FileBytes.whole(file)
+    msgpack.check_counts(data)
+    return headers.spelled_out(file, partial(_entries, file, (), msgpack.load(data)))
 
 
 def _entries(file: File, keys: Keys, node: Any) -> Iterator[Entry]:
@@ -79,6 +77,12 @@ def _invalid(file: File, name: str) -> Exception:
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
+    for tensor in tensors:
+        if _CHUNKED in tensor.name.split("/"):
+            raise Error(
+                f"Flax reserves the key {_CHUNKED!r}, which {tensor.name!r} has. "
+                "Change it with --rename, or choose another format."
+            )
     return list(_segments(build_tree(tensors)))
 
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from io import BytesIO
 from math import prod
@@ -117,6 +117,11 @@ def read_header(file: File) -> Header:
         metadata = {parser.text(): parser.value() for _ in range(keys)}
         if len(metadata) < keys:
             raise file.damaged("it has a key twice")
+        # The table is measured against the limits before it is kept.
+        table_start, trial = stream.tell(), replace(parser, held=replace(held))
+        for _ in range(tensors):
+            trial.tensor()
+        stream.seek(table_start)
         table = [parser.tensor() for _ in range(tensors)]
         end = stream.tell()
 
@@ -164,7 +169,8 @@ class _Parser:
 
     def text(self) -> str:
         [length] = self.unpack("<Q")
-        self.whole.part(self.stream.tell(), length)
+        if length > limits.MOST_NAME_BYTES:  # Damage is likelier than so long a text.
+            self.whole.part(self.stream.tell(), length)
         self.held.add(length)
         return self.take(length).decode(errors="replace")
 

@@ -8,9 +8,10 @@ A large tensor is cut into adjacent entries, each with the same name, full shape
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from typing import BinaryIO
 
 from streamvit.errors import Error
@@ -81,8 +82,8 @@ def read(file: File) -> Iterator[Entry]:
 
 def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
     try:
-        for count, (field, message) in enumerate(protobuf.fields(stream, range(end)), start=1):
-            limits.check_limit(file, "entries or more", count, limits.MOST_ENTRIES)
+        _check_count(file, stream, end)
+        for field, message in protobuf.fields(stream, range(end)):
             if field != 1 or isinstance(message, int):
                 raise protobuf.WireError(stream.tell())
             try:
@@ -93,6 +94,14 @@ def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
         if error.needed:
             raise file.truncated(error.needed + file.size - end) from None
         raise file.damaged(f"there is no valid entry near byte {error.offset:,}") from None
+
+
+def _check_count(file: File, stream: BinaryIO, end: int) -> None:
+    """It is far quicker to step over the entries than to read them, which reports any damage."""
+    with suppress(protobuf.WireError):
+        entries = islice(protobuf.fields(stream, range(end)), limits.MOST_ENTRIES + 1)
+        count = sum(1 for _ in takewhile(lambda entry: entry[0] == 1, entries))
+        limits.check_limit(file, "entries or more", count, limits.MOST_ENTRIES)
 
 
 def _slice(file: File, stream: BinaryIO, message: range) -> _Slice:

@@ -9,7 +9,7 @@ from tokenize import TokenError
 import numpy as np
 
 from streamvit.errors import Error
-from streamvit.formats import Entry, FileFormat, Segment
+from streamvit.formats import Entry, FileFormat, Segment, TextArrayError
 from streamvit.formats.common import headers, zip
 from streamvit.io import documents
 from streamvit.io.compression import Encoded
@@ -47,6 +47,8 @@ def _describe(name: str, member: FileBytes | Encoded) -> Array:
     # NumPy evaluates the header as a Python literal, and lets the parser's errors through.
     except (ValueError, TypeError, LookupError, SyntaxError, TokenError, RecursionError):
         raise file.damaged(f"its member {name!r} is not a NumPy array") from None
+    if described.hasobject:
+        raise TextArrayError(f"{name!r} in {file} holds pickled objects, and not numbers.")
     dtype, big_endian = headers.numpy_dtype(file, name, described.str)
     data = member.after(head.tell())
     return headers.dense(
@@ -55,6 +57,13 @@ def _describe(name: str, member: FileBytes | Encoded) -> Array:
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
+    names = {tensor.name for tensor in tensors}
+    for tensor in tensors:
+        if (hidden := tensor.name + _SUFFIX) in names:
+            raise Error(
+                f"NumPy would load the values of {tensor.name!r} for {hidden!r} too. "
+                "Change one name with --rename, or choose another format."
+            )
     return zip.lay_out([_member(tensor) for tensor in tensors])
 
 

@@ -6,13 +6,14 @@ joined by dots. Keys may hold dots themselves, so that name is never split.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
-from streamvit.errors import Error
+from streamvit.errors import Error, listing
 from streamvit.formats import (
     Data,
     Entry,
@@ -24,7 +25,7 @@ from streamvit.formats import (
     build_tree,
 )
 from streamvit.formats.common import headers, zarr
-from streamvit.io import documents, limits
+from streamvit.io import documents, json_documents, limits
 from streamvit.io.files import File, FileBytes, HeldBytes, Seekable
 from streamvit.io.remote.paths import Location, is_listed
 from streamvit.ledger import Ledger
@@ -33,6 +34,8 @@ from streamvit.tensor.dtypes import DType
 
 _MANIFEST = "manifest.ocdbt"
 _METADATA = "_METADATA"
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+_COMMITTED = "commit_success.txt"
 _ALL_CHUNKS_STORED = "store_array_data_equal_to_fill_value"
 _STEP = re.compile(r"(?!.*-tmp)(?:.+_)?([0-9]+)")  # An unfinished step has "-tmp" in its name.
 _OWN_FILES = re.compile(
@@ -66,7 +69,7 @@ def _sorted(folder: Location) -> list[Location]:
 
 def _is_step(folder: Location) -> bool:
     is_numbered = _STEP.fullmatch(folder.absolute().name) is not None
-    return folder.is_dir() and (is_numbered or (folder / "_CHECKPOINT_METADATA").exists())
+    return folder.is_dir() and (is_numbered or (folder / _STEP_METADATA).exists())
 
 
 def _steps(folder: Location) -> dict[int, Location]:
@@ -76,11 +79,33 @@ def _steps(folder: Location) -> dict[int, Location]:
 
 def choose_step(folder: Location, ledger: Ledger) -> Location:
     if not _items(folder):
-        steps = _steps(folder)
-        folder = steps[max(steps)]
+        folder = _latest(_steps(folder), ledger)
         ledger.note(f"Took the latest step, {folder}. For another, name its folder.")
+    if _was_never_committed(folder):
+        ledger.warn(
+            f"Orbax did not finish saving {folder}, so it may lack values. Name an earlier step."
+        )
     items = _items(folder)
     return items[0] if len(items) == 1 else folder
+
+
+def _latest(steps: Mapping[int, Location], ledger: Ledger) -> Location:
+    """On an object store a step has its name from the start, and a last file commits it.
+
+    A folder may have been copied to or from one, so its own steps tell whether that file is due.
+    """
+    newest_first = [steps[number] for number in sorted(steps, reverse=True)]
+    latest = next((step for step in newest_first if (step / _COMMITTED).is_file()), newest_first[0])
+    if unfinished := listing(step.name for step in newest_first[: newest_first.index(latest)]):
+        ledger.note(f"Passed over {unfinished}: without a {_COMMITTED}, a step is unfinished.")
+    return latest
+
+
+def _was_never_committed(step: Location) -> bool:
+    if (step / _COMMITTED).is_file() or not (step / _STEP_METADATA).is_file():
+        return False
+    metadata = documents.read_json(File.at(step / _STEP_METADATA))
+    return metadata.get("commit_timestamp_nsecs", "not recorded") is None
 
 
 def read(folder: Location) -> Iterator[Entry]:
@@ -92,37 +117,56 @@ def read(folder: Location) -> Iterator[Entry]:
 
 def _read_tree(folder: Location, chunks: zarr.Chunks) -> Iterator[Entry]:
     values = _ocdbt_values(folder) if (folder / _MANIFEST).exists() else None
+    by_array = cache(lambda: Counter(key.partition("/")[0] for key in values or ()))
+
+    def count_stored(name: str) -> int:
+        if values is None:
+            return _count_files(folder / name, limits.MOST_AXES + 1)
+        return by_array()[name.partition("/")[0]]
+
+    def entry(keys: Keys, store: zarr.KeyValues, listed_by: File, all_stored: bool) -> Entry:
+        array = zarr.Listed(store, ".".join(keys), listed_by, all_stored, count_stored)
+        chunks.arrays.append(array)
+        return Entry(keys, partial(zarr.describe, array, chunks))
+
     if values is not None and not (folder / _METADATA).exists():  # Older releases wrote none.
         manifest = File.at(folder / _MANIFEST)
         for name, _, last in (key.rpartition("/") for key in values):
             if last in zarr.METADATA_NAMES:
                 limits.check_name(manifest, name)
-                describe = partial(zarr.describe, values.get, name, manifest, False, chunks)
-                yield Entry((name,), describe)
+                yield entry((name,), values.get, manifest, False)
         return
 
     file = File.at(folder / _METADATA)
-    metadata = documents.read_json(file)
+    metadata = _read_metadata(file)
     if values is None and metadata.get("use_ocdbt"):
         raise file.damaged(f"the {_MANIFEST} that should be beside it is missing")
     store = _plain_store(folder, file) if values is None else values.get
     for keys, value in _leaves(file, metadata):
-        name = ".".join(keys)
         if value["value_type"] in _NOT_ARRAYS:
             yield Entry(keys, None)
         elif value.get("skip_deserialize"):
-            yield Entry(keys, partial(_refuse_aggregated, folder, name))
+            yield Entry(keys, partial(_refuse_aggregated, folder, ".".join(keys)))
         else:
-            all_stored = bool(metadata.get(_ALL_CHUNKS_STORED))
-            yield Entry(keys, partial(zarr.describe, store, name, file, all_stored, chunks))
+            yield entry(keys, store, file, bool(metadata.get(_ALL_CHUNKS_STORED)))
+
+
+def _count_files(path: Location, levels: int) -> int:
+    if levels and path.is_dir():
+        return sum(_count_files(each, levels - 1) for each in path.iterdir())
+    return 1
+
+
+def _read_metadata(file: File) -> dict[str, Any]:
+    return documents.read_fields(file, ("tree_metadata", "use_ocdbt", _ALL_CHUNKS_STORED))
 
 
 def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
-    leaves = metadata.get("tree_metadata")
-    if not isinstance(leaves, dict):
+    leaves: Any = metadata.get("tree_metadata")
+    if not json_documents.is_object(leaves):
         raise file.damaged("it has no tree_metadata")
-    for leaf in leaves.values():
-        match leaf:
+    for _, leaf in json_documents.members(leaves):
+        match json_documents.whole(leaf):
             case {"key_metadata": list(steps), "value_metadata": {"value_type": _} as value}:
                 yield tuple(_key(file, step) for step in steps), value
             case _:
@@ -244,7 +288,7 @@ def older(folder: Path) -> list[Path]:
         data = {_OCDBT_DATA}
     else:
         file = File.at(folder / _METADATA)
-        data = {".".join(keys) for keys, _ in _leaves(file, documents.read_json(file))}
+        data = {".".join(keys) for keys, _ in _leaves(file, _read_metadata(file))}
     found = [
         path for path in folder.iterdir() if path.name in data or _OWN_FILES.fullmatch(path.name)
     ]

@@ -1,10 +1,15 @@
 """safetensors: a length, a JSON header of that length, then the data with no gaps."""
 
 import json
+import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +18,10 @@ from safetensors import SafetensorError, safe_open
 from streamvit.errors import Error
 from streamvit.formats import Data, Entry, FileFormat, Piece, Segment, Share
 from streamvit.formats.common import headers
-from streamvit.io import documents, limits
-from streamvit.io.files import File, FileBytes
+from streamvit.formats.common.named_checksum import NamedChecksum, NamedPart
+from streamvit.io import documents, json_documents, limits
+from streamvit.io.files import Checksum, File, FileBytes, HeldBytes
+from streamvit.io.json_documents import Unread
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.dtypes import DType
@@ -45,6 +52,11 @@ _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
 # From torch.distributed.checkpoint: JSON, as a text in the metadata.
 _CORNERS = "DCP_SHARDING_INFO"
+# From MindSpore's metadata: a key, and the value under the name of a tensor that passes for int8.
+_CRC, _INT4 = "crc_num", "Int4"
+_SHORTEST_ENTRY = len('"":{"dtype":"","shape":[],"data_offsets":[0,0]}')
+
+_Span = tuple[int, int, str, str, tuple[Any, ...]]  # Its offsets, name, dtype and shape.
 
 
 def recognise(head: bytes) -> bool:
@@ -56,40 +68,101 @@ def read(file: File) -> Iterator[Entry]:
 
 
 def read_part(whole: FileBytes) -> Iterator[Entry]:
-    file = whole.file
-    [length] = _LENGTH.unpack(documents.head(whole, _LENGTH.size))
-    limits.check_limit(file, "bytes of header", length, limits.MOST_HEADER_BYTES)
-    header = documents.parse_json(file, documents.load(whole.part(_LENGTH.size, length)))
-    data = whole.after(_LENGTH.size + length)
+    file, header = whole.file, _header(whole)
+    if header.data.size > _SHORTEST_ENTRY * limits.MOST_ENTRIES:
+        _count(header, limits.Tally(file, "tensors", limits.MOST_ENTRIES))
+    metadata: dict[str, Any] = {}
+    spans = []
+    for batch in json_documents.batches(header):
+        if _METADATA in batch:
+            metadata = _metadata(file, batch.pop(_METADATA))
+        spans += [_span(file, name, entry) for name, entry in batch.items()]
+    limits.check_limit(file, "tensors", len(spans), limits.MOST_ENTRIES)
+    spans.sort(key=itemgetter(0, 1, 2), reverse=True)
 
-    metadata = header.pop(_METADATA, None)
-    limits.check_limit(file, "tensors", len(header), limits.MOST_ENTRIES)
-    spans = sorted((_span(file, name, entry), name) for name, entry in header.items())
+    data = whole.after(_LENGTH.size + header.data.size)
     # A file that is cut short should say how long all of it would be.
-    data_size = data.part(0, max((end for (_, end), _ in spans), default=0)).size
+    data_size = data.part(0, max(map(itemgetter(1), spans), default=0)).size
     if data.size > data_size:
         raise file.damaged(f"{data.size - data_size:,} bytes follow its last tensor")
+    if metadata.get("format") == "ms" and _CRC in metadata:
+        data = replace(data, checksum=_mindspore_checksum(data, spans, metadata.pop(_CRC)))
 
-    text = metadata.get(_CORNERS) if isinstance(metadata, dict) else None
-    corners = cache(lambda: documents.parse_json(file, str(text).encode(errors="replace")))
+    text = metadata.get(_CORNERS)
+    corners = cache(partial(_corners, file, text))
     position = 0
-    for (begin, end), name in spans:
+    while spans:
+        begin, end, name, code, shape = spans.pop()
         if begin != position:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
-        entry = header.pop(name)
-        part = data.part(begin, end - begin)
-        describe = partial(_describe, name, entry["dtype"], entry["shape"], part)
+        if metadata.get(name) == _INT4:
+            code = metadata.pop(name)
+        describe = partial(_describe, name, code, shape, data.part(begin, end - begin))
         share = partial(_share, file, name, describe, corners) if text else None
         yield Entry((name,), describe, share)
         position = end
-    texts = [key for key in metadata if key != "format"] if isinstance(metadata, dict) else []
-    yield from (Entry((key,), None) for key in texts)
+    yield from (Entry((key,), None) for key in metadata if key != "format")
 
 
-def _describe(name: str, code: str, shape: list[Any], data: FileBytes) -> Array:
+def check_shards(source: object, files: Iterable[File]) -> None:
+    """Meet the limits on a whole checkpoint before any shard's entries take their memory."""
+    found = [
+        _header(whole)
+        for whole in map(FileBytes.whole, files)
+        if recognise(documents.head(whole, 16))
+    ]
+    size = sum(each.data.size for each in found)
+    entries, letters = headers.tallies(source)
+    if size > _SHORTEST_ENTRY * entries.limit:
+        for header in found:
+            _count(header, entries)
+    if size > letters.limit:
+        for batch in chain.from_iterable(map(json_documents.batches, found)):
+            letters.add(sum(len(name) + 1 for name in batch if name != _METADATA))
+
+
+def _header(whole: FileBytes) -> Unread:
+    [length] = _LENGTH.unpack(documents.head(whole, _LENGTH.size))
+    limits.check_limit(whole.file, "bytes of header", length, limits.MOST_HEADER_BYTES)
+    return Unread(whole.part(_LENGTH.size, length))
+
+
+def _count(header: Unread, tensors: limits.Tally) -> None:
+    tensors.add(-json_documents.mentions(header, _METADATA))
+    json_documents.count_members(header, tensors)
+
+
+def _metadata(file: File, value: Any) -> dict[str, Any]:
+    """Its keys, with the few values that say how to read the tensors."""
+    if not json_documents.is_object(value):
+        return {}
+    keys = limits.Tally(file, "keys of metadata", limits.MOST_ENTRIES)
+    json_documents.count_members(value, keys)
+    return {
+        key: text if key in ("format", _CORNERS, _CRC) or text == _INT4 else None
+        for key, text in json_documents.members(value)
+    }
+
+
+def _mindspore_checksum(data: FileBytes, spans: Sequence[_Span], stated: object) -> Checksum:
+    if not (isinstance(stated, str) and re.fullmatch("[0-9]{1,10}", stated)):
+        raise data.file.damaged(f"its {_CRC} is not a number")
+    parts = tuple(
+        NamedPart(name, data.offset + begin, end - begin, not shape and code[:1] in ("I", "U"))
+        for begin, end, name, code, shape in sorted(spans, key=itemgetter(2))
+    )
+    return NamedChecksum(data.file, data.offset, data.size, int(stated), "its data", parts)
+
+
+def _describe(name: str, code: str, shape: Sequence[Any], data: FileBytes) -> Array:
     if code not in _DTYPES:
         raise headers.unknown_dtype(data.file, name, code)
     return headers.dense(name, _DTYPES[code], shape, data)
+
+
+def _corners(file: File, text: Any) -> dict[str, Any]:
+    raw = str(json_documents.whole(text)).encode(errors="replace")
+    return json_documents.read_object(HeldBytes(file, raw))
 
 
 def _share(
@@ -103,11 +176,15 @@ def _share(
     raise file.damaged(f"its {_CORNERS} does not say where {name!r} belongs")
 
 
-def _span(file: File, name: str, entry: Any) -> tuple[int, int]:
-    match entry:
-        case {"dtype": str(), "shape": list(), "data_offsets": [begin, end]}:
-            if headers.is_count(begin) and headers.is_count(end):
-                return begin, end
+def _span(file: File, name: str, entry: Any) -> _Span:
+    entry = json_documents.whole(entry)
+    # A match statement would take as long as all the parsing.
+    try:
+        code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if type(shape) is list and headers.is_count(begin) and headers.is_count(end):
+            return begin, end, name, sys.intern(code), tuple(shape)
+    except (LookupError, TypeError, ValueError):
+        pass
     raise file.damaged(f"the entry for {name!r} lacks a valid dtype, shape or data_offsets")
 
 

@@ -14,8 +14,8 @@ from streamvit.formats import Entry, FileFormat, Segment
 from streamvit.formats.common import pickled_tensors, pickles, zip
 from streamvit.formats.common.pickled_tensors import Storages, pickled_entries
 from streamvit.io import documents
-from streamvit.io.compression import Blob, Encoded
-from streamvit.io.files import File, FileBytes, HeldBytes
+from streamvit.io.compression import Blob
+from streamvit.io.files import File, FileBytes
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.dtypes import DType
@@ -72,9 +72,7 @@ def open_archive(data: FileBytes) -> Contents:
     members = _under(root.removesuffix("data.pkl"), members)
 
     description = members["data.pkl"]
-    if isinstance(description, Encoded):
-        description = HeldBytes(file, documents.load(description))
-    elif isinstance(description, FileBytes) and description.checksum:
+    if isinstance(description, FileBytes) and description.checksum:
         description.checksum.verify()
     big_endian = "byteorder" in members and documents.load(members["byteorder"]) == b"big"
     storages = Storages(file, _under("data/", members), big_endian)

@@ -4,15 +4,14 @@ import json
 import re
 import tomllib
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
 from streamvit.errors import Error, UsageError
-from streamvit.io import limits
+from streamvit.io import json_documents, limits
 from streamvit.io.compression import Blob, Encoded
 from streamvit.io.files import File, FileBytes
 
@@ -42,42 +41,18 @@ def load(data: Blob) -> bytes:
 
 
 def read_json(file: File) -> dict[str, Any]:
-    return parse_json(file, load(FileBytes.whole(file)))
+    return json_documents.read_object(FileBytes.whole(file))
 
 
-def parse_json(file: File, raw: bytes) -> dict[str, Any]:
-    """A JSON object, in any encoding that an editor may have saved it in."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        parsed = dict(pairs)
-        if len(parsed) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise file.damaged(f"its JSON has the key {key!r} twice")
-        return parsed
-
-    try:
-        parsed = json.loads(raw, object_pairs_hook=without_repeats)
-    except RecursionError:
-        raise file.damaged("its JSON is nested too deeply") from None
-    except ValueError as error:
-        raise file.damaged(f"its JSON is not valid ({error})") from None
-    if not isinstance(parsed, dict):
-        raise file.damaged("its JSON is not an object")
-    _check_nesting(file, parsed)
-    return parsed
-
-
-def _check_nesting(file: File, root: Any) -> None:
-    level, depth = [root], 0
-    while level:
-        depth += 1
-        limits.check_depth(file, depth)
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if isinstance(child, (dict, list))
-        ]
+def read_fields(file: File, keys: Collection[str]) -> dict[str, Any]:
+    """These members of a JSON object that may be large. A large one is left `Unread`."""
+    root = json_documents.Unread(json_documents.in_utf8(FileBytes.whole(file)))
+    count = limits.Tally(file, "values in its JSON", limits.MOST_ENTRIES_IN_ALL)
+    found: dict[str, Any] = {}
+    for batch in json_documents.batches(root):
+        count.add(len(batch))
+        found |= {key: batch[key] for key in keys if key in batch}
+    return found
 
 
 def read_packaged(folder: Traversable) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
         ({"a": entry(dtype="F4")}, "'F4'"),
         ({"a": None}, "lacks a valid"),
         ('{"a": 1, "a": 2}', "'a' twice"),
-        ('{"a": ' + "[" * 100_000, "nested too deeply"),
+        ('{"a": ' + "[" * 100_000, "levels of nesting"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -123,7 +123,7 @@ def test_bad_safetensors_headers(header, cause):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"\n\n<!DOCTYPE html><html>", "web page"),
         (bytes(4096), "unfinished download"),
-        (b"GGUF\x03\x00\x00\x00", "GGUF"),
+        (b"GGUF\x03\x00\x00\x00", "truncated"),
         (pickle.dumps({"x": 1}, 0), "protocol 0 or 1"),
         (b"Entry not found", "Entry not found"),
         (struct.pack("<Q", 1 << 31) + b"{", "past a limit"),
@@ -141,7 +141,7 @@ def test_forms_that_are_not_read_are_named():
             archive.writestr(name, "content")
         assert cause in refusal("in.zip")
     np.savez("objects.npz", x=np.array([print]))
-    assert "'|O'" in refusal("objects.npz")
+    assert "holds no tensors. Check" in refusal("objects.npz")
     assert "no tensors" in refusal(save({}))
 
 

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 import streamvit
-from streamvit.formats.common import pickles, zip
+from streamvit.formats.common import pickle_census, pickles, zip
 from streamvit.formats.common.zarr import crc32c
 from streamvit.io import limits
 from tests.support.checkpoints import assert_same, filled, read, refusal, save, save_shards
@@ -66,7 +66,7 @@ def test_the_docs_state_the_limits():
     docs = (Path(__file__).parents[2] / "docs/formats.md").read_text().partition("## Limits")[2]
     rows = re.findall(r"\| ([\d,]+)( MiB)?[^|]*\|$", docs, re.MULTILINE)
     stated = {int(number.replace(",", "")) << (20 if unit else 0) for number, unit in rows}
-    constants = [vars(module).items() for module in (limits, pickles, zip)]
+    constants = [vars(module).items() for module in (limits, pickle_census, zip)]
     assert stated == {
         value for each in constants for name, value in each if name.startswith("MOST_")
     }
@@ -187,8 +187,8 @@ def test_a_deflated_pickle_is_refused_before_it_is_inflated():
 
 
 def test_the_instructions_in_a_pickle(monkeypatch):
-    monkeypatch.setattr(pickles, "MOST_INSTRUCTIONS", 1000)
-    assert "1,001 instructions" in refusal(written(b"\x80\x02" + b"N0" * 1000))
+    monkeypatch.setattr(pickle_census, "MOST_INSTRUCTIONS", 1000)
+    assert "2,001 instructions" in refusal(written(b"\x80\x02" + b"N0" * 1000))
 
 
 @pytest.mark.parametrize("dump", [pickle.dumps, flax.serialization.msgpack_serialize])
@@ -204,7 +204,7 @@ def test_many_leaves_deep_in_a_pickle_are_not_listed_at_every_level():
 
 
 def test_many_objects_with_one_large_state(monkeypatch):
-    monkeypatch.setattr(pickles, "MOST_INSTRUCTIONS", 20_000)
+    monkeypatch.setattr(pickle_census, "MOST_INSTRUCTIONS", 20_000)
     state = pickle.dumps(dict.fromkeys(range(1000)), 2)[2:-1]  # It takes the memo's first slot.
     source = written(b"\x80\x02" + state + b"(" + b"N)Rh\x00b" * 1000 + b"t.")
     assert "members of objects" in refusal(source)

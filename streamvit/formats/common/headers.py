@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import prod
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
@@ -30,10 +31,23 @@ _NUMPY_DTYPES = (
 )
 
 
+def tallies(source: object) -> tuple[limits.Tally, limits.Tally]:
+    """For a whole checkpoint's entries, and for their names."""
+    return (
+        limits.Tally(source, "entries", limits.MOST_ENTRIES_IN_ALL),
+        limits.Tally(source, "characters in its names", limits.MOST_LETTERS_IN_ALL),
+    )
+
+
+def spelled_out(source: object, entries: Callable[[], Iterable[Entry]]) -> list[Entry]:
+    """A tree's entries, which are counted once before any is kept."""
+    deque(bounded(source, entries()), maxlen=0)
+    return list(entries())
+
+
 def bounded(source: object, entries: Iterable[Entry]) -> Iterator[Entry]:
     """A branch's key is stored once, and is a part of every name below it."""
-    count = limits.Tally(source, "entries", limits.MOST_ENTRIES_IN_ALL)
-    letters = limits.Tally(source, "characters in its names", limits.MOST_LETTERS_IN_ALL)
+    count, letters = tallies(source)
     for entry in entries:
         limits.check_depth(source, len(entry.keys))
         count.add(1)

@@ -1,5 +1,6 @@
 """MessagePack, by offsets. The library would load every array's bytes into memory."""
 
+import os
 import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ TRUE = b"\xc3"
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
+_WIDTHS = {kind: struct.calcsize(f">{kind}") for kind in _NUMBERS.values()}
 # The codes that a length follows, with that length's type.
 _SIZED = {
     **{0xC4 + step: ("binary", length) for step, length in enumerate("BHI")},
@@ -42,6 +44,35 @@ def load(data: Seekable) -> Any:
         if stream.tell() < data.size:
             raise data.file.damaged(f"{data.size - stream.tell():,} bytes follow its last value")
         return value
+
+
+def check_counts(data: Seekable) -> None:
+    """Meet the limits on values and arrays, keeping nothing. Damage is left to `load`."""
+    values = arrays = 0
+    pending, most_values, most_arrays = 1, limits.MOST_ENTRIES_IN_ALL, limits.MOST_ENTRIES
+    with data.stream() as stream:
+        while pending and values <= most_values and arrays <= most_arrays:
+            if not (first := stream.read(1)):
+                break
+            values += 1
+            pending -= 1
+            if (code := first[0]) in _SHORT:
+                kind, length = _SHORT[code]
+            elif code in _SIZED:
+                kind, field = _SIZED[code]
+                length = int.from_bytes(stream.read(_WIDTHS[field]))
+            elif code in _NUMBERS:
+                kind, length = "number", _WIDTHS[_NUMBERS[code]]
+            else:
+                continue
+            if kind in ("map", "list"):
+                pending += 2 * length if kind == "map" else length
+            else:
+                is_array = kind == "extension"
+                arrays += is_array
+                stream.seek(length + is_array, os.SEEK_CUR)
+    limits.check_limit(data.file, "values or more", values, most_values)
+    limits.check_limit(data.file, "tensors or more", arrays, most_arrays)
 
 
 class _Parser:
@@ -91,7 +122,7 @@ class _Parser:
         return items
 
     def _number(self, kind: str) -> Any:
-        raw = headers.take(self._file, self._stream, struct.calcsize(f">{kind}"))
+        raw = headers.take(self._file, self._stream, _WIDTHS[kind])
         return struct.unpack(f">{kind}", raw)[0]
 
 

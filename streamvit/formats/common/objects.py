@@ -11,7 +11,7 @@ from typing import Any
 
 from streamvit.errors import Error
 from streamvit.formats import Entry, Keys, Share
-from streamvit.formats.common import headers, pickles
+from streamvit.formats.common import headers, pickle_census
 from streamvit.formats.common.pickles import Global, Instance, Payload
 from streamvit.io import limits
 from streamvit.io.files import File, HeldBytes
@@ -65,7 +65,7 @@ def find_entries(
 ) -> list[Entry]:
     """`scripted` names the parameters and buffers of each TorchScript class."""
     found = _Search(file, recognise, scripted).visit(root, 0)
-    return list(headers.bounded(file, _entries(file, found, (), 0, in_module=False)))
+    return headers.spelled_out(file, partial(_entries, file, found, (), 0, in_module=False))
 
 
 def _entries(file: File, found: _Found, keys: Keys, depth: int, in_module: bool) -> Iterator[Entry]:
@@ -93,7 +93,9 @@ class _Search:
         self._scripted = scripted
         self._seen: dict[int, _Branch | None] = {}
         # Many objects may share one large state, and each is searched on its own.
-        self._members = limits.Tally(file, "members of objects", pickles.MOST_INSTRUCTIONS)
+        # One that is not shared takes a byte at least.
+        most = min(pickle_census.MOST_INSTRUCTIONS, limits.MOST_ENTRIES + file.size)
+        self._members = limits.Tally(file, "members of objects", most)
 
     def visit(self, node: Any, depth: int) -> _Found:
         if describe := self._recognise(node):

@@ -19,7 +19,7 @@ from streamvit.io.compression import Blob
 from streamvit.io.files import File, HeldBytes
 from streamvit.io.workspace import Storage
 from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import Adjusted, Array, Strided
+from streamvit.tensor.arrays import Adjusted, Array, Cast, Strided
 from streamvit.tensor.boxes import c_strides
 from streamvit.tensor.dtypes import BY_NAME, DType
 
@@ -121,6 +121,8 @@ def describe_tensor(storages: Storages, node: Any, name: str) -> Array:
                 node = Instance(function, arguments)
             case "_rebuild_device_tensor_from_cpu_tensor", [inner, *_]:
                 node = inner
+            case "_rebuild_device_tensor_from_numpy" | "_rebuild_xla_tensor", [array, dtype, *_]:
+                return _from_numpy(file, name, array, dtype_of(file, name, dtype))
             case "_rebuild_tensor" | "_rebuild_tensor_v2", [storage, offset, shape, strides, *rest]:
                 return _view(storages, name, storage, None, offset, shape, strides, rest[2:])
             case "_rebuild_tensor_v3", [storage, offset, shape, strides, _, _, dtype, *flags]:
@@ -128,6 +130,18 @@ def describe_tensor(storages: Storages, node: Any, name: str) -> Array:
             case _:
                 return _refuse(file, _NOT_DENSE.get(maker, f"made by {maker!r}"), name)
     raise file.damaged(f"{name!r} is not a valid tensor")
+
+
+def _from_numpy(file: File, name: str, node: Any, dtype: DType) -> Array:
+    """Older releases saved an XLA tensor as an array, and one of bfloat16 as float32."""
+    if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
+        raise _unreadable(file, name)
+    array = _describe_array(file, node, name)
+    if (array.dtype, dtype) == (DType.FLOAT32, DType.BFLOAT16):
+        return Cast(array, dtype)
+    if array.dtype != dtype:
+        return _refuse(file, f"a {dtype} tensor that is stored as {array.dtype}", name)
+    return array
 
 
 def _view(

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from streamvit.formats.common import headers
-from streamvit.io import limits
-from streamvit.io.files import Seekable
+from streamvit.formats.common import headers, pickle_census
+from streamvit.io import documents, limits
+from streamvit.io.compression import Blob, Encoded
+from streamvit.io.files import HeldBytes, Seekable
 
 _LONGEST_HELD = 4096  # Longer texts stay in the file, as all bytes do.
 _LONGEST_GLOBAL = 256
-MOST_INSTRUCTIONS = 20_000_000  # A distributed checkpoint takes about 100 for each tensor.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,12 @@ class Pickle:
     end: int
 
 
-def load(data: Seekable, start: int = 0) -> Pickle:
+def load(data: Blob, start: int = 0) -> Pickle:
+    if isinstance(data, Encoded):
+        limits.check_limit(data.file, "bytes of header", data.size, limits.MOST_HEADER_BYTES)
+    pickle_census.check(data, start)
+    if isinstance(data, Encoded):
+        data = HeldBytes(data.file, documents.load(data))
     with data.stream() as stream:
         stream.seek(start)
         machine = _Machine(data, stream)
@@ -110,9 +115,7 @@ class _Machine:
         self._memo: dict[int, Any] = {}
 
     def run(self) -> Any:
-        instructions = limits.Tally(self._data.file, "instructions", MOST_INSTRUCTIONS)
         while (code := self._take(1)) != pickle.STOP:
-            instructions.add(1)
             if not self._change(code):
                 self._stack.append(self._make(code))
         return self._stack.pop()
@@ -216,7 +219,7 @@ class _Machine:
         return layout.unpack(self._take(layout.size))[0]
 
     def _line(self) -> str:
-        return self._stream.readline(_LONGEST_HELD).decode().removesuffix("\n")
+        return self._stream.readline(pickle_census.LONGEST_LINE).decode().removesuffix("\n")
 
     def _take(self, count: int) -> bytes:
         return headers.take(self._data.file, self._stream, count)

@@ -7,7 +7,7 @@ codecs are streamed here, and only the others, such as blosc, are left to tensor
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 from math import prod
@@ -15,8 +15,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from streamvit.errors import Error
 from streamvit.formats.common import headers
-from streamvit.io import compression, documents, limits
+from streamvit.io import compression, documents, json_documents, limits
 from streamvit.io.compression import Blob, Encoded
 from streamvit.io.files import File, HeldBytes, Seekable
 from streamvit.io.workspace import bytes_of
@@ -35,15 +36,46 @@ _INDEX_ENTRY = struct.Struct("<2Q")
 _ABSENT = (1 << 64) - 1
 _CRC32C_POLYNOMIAL = 0x82F6_3B78
 _PIECE = 128 * KIB
+_FEW_CHUNKS = 5_000  # So many take too little to be worth counting beforehand.
 _TENSORSTORE_AT_WORK = 16 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """An array that a checkpoint lists."""
+
+    store: KeyValues
+    name: str
+    listed_by: File
+    all_chunks_stored: bool
+    count_stored: Callable[[str], int]  # The values that the store has under an array's name.
 
 
 class Chunks:
     """Counts those of a whole checkpoint. One that is absent costs the files no bytes at all."""
 
     def __init__(self, source: str) -> None:
-        self.all = limits.Tally(source, "chunks", limits.MOST_CHUNKS_IN_ALL)
+        self.arrays: list[Listed] = []
         self.absent = limits.Tally(source, "chunks that are not stored", limits.MOST_ENTRIES)
+        self._all = limits.Tally(source, "chunks", limits.MOST_CHUNKS_IN_ALL)
+
+    def add(self, count: int) -> None:
+        if self._all.count <= _FEW_CHUNKS < self._all.count + count:
+            self._look_ahead()
+        self._all.add(count)
+
+    def _look_ahead(self) -> None:
+        """Meet the limits from the arrays' metadata alone, before the chunks take their memory."""
+        total, absent = replace(self._all, count=0), replace(self.absent, count=0)
+        for array in self.arrays:
+            try:
+                layout = _layout(array, self)
+                count = prod(_counts(layout.grid, layout.shape, layout.chunk))
+            except Error:  # It is refused if it is wanted.
+                continue
+            total.add(count)
+            if layout.grid.zero_filled and count > 1:
+                absent.add(max(count - array.count_stored(array.name), 0))
 
 
 @dataclass(frozen=True)
@@ -61,15 +93,28 @@ class _Grid:
 _DecodeChunk = Callable[[Seekable, Shape], Array]
 
 
-def describe(
-    store: KeyValues, name: str, listed_by: File, all_chunks_stored: bool, chunks: Chunks
-) -> Array:
+@dataclass(frozen=True)
+class _Layout:
+    grid: _Grid
+    shape: Shape
+    chunk: Shape
+    find: Callable[[Shape], Seekable | None]
+    decode: _DecodeChunk
+
+
+def describe(array: Listed, chunks: Chunks) -> Array:
+    layout = _layout(array, chunks)
+    return _tiled(layout.grid, layout.shape, layout.chunk, layout.find, layout.decode)
+
+
+def _layout(array: Listed, chunks: Chunks) -> _Layout:
+    store, name = array.store, array.name
     value = next(filter(None, (store(f"{name}/{each}") for each in METADATA_NAMES)), None)
     if value is None:
-        raise listed_by.damaged(f"the array {name!r} that it lists is missing")
+        raise array.listed_by.damaged(f"the array {name!r} that it lists is missing")
     file = value.file
-    metadata = documents.parse_json(file, documents.load(value))
-    zero_filled = not all_chunks_stored and metadata.get("fill_value") in (None, 0)
+    metadata = json_documents.read_object(value)
+    zero_filled = not array.all_chunks_stored and metadata.get("fill_value") in (None, 0)
 
     prefix: list[str]
     match metadata:
@@ -102,7 +147,7 @@ def describe(
     def find(position: Shape) -> Seekable | None:
         return store(f"{name}/{separator.join([*prefix, *map(str, position)]) or '0'}")
 
-    return _tiled(grid, tuple(shape), tuple(chunk), find, decode)
+    return _Layout(grid, tuple(shape), tuple(chunk), find, decode)
 
 
 def _tiled(
@@ -116,7 +161,7 @@ def _tiled(
     counts = _counts(grid, shape, chunk)
     if 0 in shape:
         return _zeros(grid, shape)
-    grid.chunks.all.add(prod(counts))
+    grid.chunks.add(prod(counts))
     chunks = []
     for position in product(*map(range, counts)):
         box = tuple(

@@ -75,10 +75,15 @@ class _Limited(io.IOBase):
 
     def read(self, size: int = -1) -> bytes:
         limits.check_limit(self._file, "bytes of directory", size, MOST_DIRECTORY_BYTES)
-        content = self._stream.read(size)
-        members = content.count(_CENTRAL_MARK)
-        limits.check_limit(self._file, "members", members, limits.MOST_ENTRIES)
-        return content
+        start = self._stream.tell()
+        members = limits.Tally(self._file, "members", limits.MOST_ENTRIES)
+        tail = b""  # A mark may lie across two pieces.
+        for done in range(0, size, MIB):
+            piece = tail + self._stream.read(min(MIB, size - done))
+            members.add(piece.count(_CENTRAL_MARK))
+            tail = piece[1 - len(_CENTRAL_MARK) :]
+        self._stream.seek(start)
+        return self._stream.read(size)
 
 
 def _directory(file: File, stream: BinaryIO) -> list[zipfile.ZipInfo]:
