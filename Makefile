@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 IN_PARALLEL := --numprocesses auto --maxprocesses 2 --dist worksteal
 
-.PHONY: demo check test test-all test-extra test-vision lint bench bench-scaling fuzz clean
+.PHONY: demo check test test-all test-extra test-vision kills lint bench bench-scaling fuzz clean
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
@@ -25,6 +25,10 @@ test-extra: .venv/.installed-test .seaweedfs/bin/weed .llama/bin/llama-quantize 
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -m pytest tests/vision $(ARGS)
+
+# 100 seeded kills, of which `test-all` makes ten.
+kills: .venv/.installed-test .seaweedfs/bin/weed
+	$(PYTEST) tests/test_kills.py --kills 20 $(ARGS)
 
 lint: .venv/.installed-test
 	$(BIN)/ruff check .

@@ -93,11 +93,17 @@ class ExistsError(Error):
 class ExternalError(Error):
     """The fault is the system's and not the input's, so the work that is done stays good."""
 
-    kind = "disk"
+    kind: Kind = "disk"
 
 
 class TransientError(ExternalError):
     """It may pass by itself, so the same job is worth another try."""
+
+
+class LockedError(TransientError):
+    """Another run is writing the output, or a cluster's lost worker has not yet ended."""
+
+    kind: Kind = "exists"
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 from hypothesis import settings
 
@@ -19,3 +21,35 @@ def small_units(monkeypatch):
     """So that small files have journals. `support/faults.py` has the same sizes."""
     monkeypatch.setattr(plan, "UNIT", 1 << 16)
     monkeypatch.setattr(budget, "_LARGEST_SLAB", 1 << 16)
+
+
+@pytest.fixture(scope="session")
+def _s3_server(tmp_path_factory):
+    from tests.support.s3 import Seaweed
+
+    with closing(Seaweed(tmp_path_factory.mktemp("weed"))) as server:
+        server.start()
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, monkeypatch):
+    """A real S3 server, which this process and its children use. Its tests are marked `conda`."""
+    _s3_server.use(monkeypatch)
+    return _s3_server
+
+
+@pytest.fixture
+def two_workers():
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        Client(local) as client,
+    ):
+        yield client
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=2, help="for each kind of job in test_kills.py")

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol
 
-from streamvit.batch import cluster, ledger
+from streamvit.batch import ledger
 from streamvit.batch.file import read_tasks
 from streamvit.batch.ledger import Record, Recorder, key_of
 from streamvit.batch.tasks import (
@@ -23,8 +23,9 @@ from streamvit.batch.tasks import (
     perform,
     plan,
 )
-from streamvit.engine.loop import Progress
-from streamvit.errors import Kind
+from streamvit.engine import cluster
+from streamvit.engine.loop import OnProgress, Progress
+from streamvit.errors import Error, ExistsError, Kind
 from streamvit.jobs.report import Report
 
 Status = Literal["converted", "skipped", "planned", "failed"]
@@ -80,7 +81,9 @@ def run_batch(
         recorder = None if dry_run else stack.enter_context(ledger.recording(ledger_path))
         known = ledger.read_records(ledger_path)  # Again, now that it is locked.
         tasks = [replace(each, record=known.get(key_of(each.output), Record())) for each in tasks]
-        runner = _run_here if address is None else stack.enter_context(cluster.connected(address))
+        runner: Runner = _run_here
+        if address is not None:
+            runner = partial(_run_on, stack.enter_context(cluster.connected(address)))
 
         plans: dict[int, Planned] = {}
         watcher.begin("Planning", {task.number: 0 for task in tasks})
@@ -177,3 +180,19 @@ def _run_here(
         except Exception as error:  # Even a bug must not cost the other jobs.
             result = Failure.of(error)
         yield task, result
+
+
+def _run_on(
+    run: cluster.Run, step: Step[Result], tasks: Sequence[Task], on_progress: OnTaskProgress
+) -> Iterator[tuple[Task, Result | Failure]]:
+    by_number = {task.number: task for task in tasks}
+    works = {number: partial(_in_a_batchs_words, step, task) for number, task in by_number.items()}
+    for number, result in run(works, lambda number, news: on_progress(by_number[number], news)):
+        yield by_number[number], Failure.of(result) if isinstance(result, Error) else result
+
+
+def _in_a_batchs_words(step: Step[Result], task: Task, on_progress: OnProgress) -> Result | Failure:
+    try:
+        return step(task, on_progress)
+    except ExistsError as error:
+        return Failure.of(error)

@@ -1,6 +1,7 @@
 """The two steps of one job. They run wherever its storage is, so all is plain data."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,9 +11,10 @@ from streamvit.batch import version_1
 from streamvit.batch.ledger import FileStamps, Record
 from streamvit.engine.loop import OnProgress, Progress
 from streamvit.engine.plan import DIGEST_VERSION, digest_of, stamp_sources, tensors_of
-from streamvit.engine.publish import clear_work, present_files
 from streamvit.errors import DamagedError, ExistsError, Kind, explaining, kind_of, message_of
 from streamvit.io import system
+from streamvit.io.files import File
+from streamvit.io.remote.paths import Location, RemotePath
 from streamvit.jobs.convert import carry_out, prepare
 from streamvit.jobs.options import parse_options
 from streamvit.jobs.report import Conversion, Report
@@ -84,7 +86,8 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     report = carry_out(_with(conversion, dry_run=True, overwrite=may_replace))
     if report.like and not is_dry:
         report.like.insist(conversion.options.like)
-    replaces = {path.resolve() for path in present_files(conversion.destination)}
+    present = conversion.destination.present_files()
+    replaces = {path.resolve() for path in present if isinstance(path, Path)}
     return Planned(
         size, _reads(conversion), replaces, report.warnings, report=report if is_dry else None
     )
@@ -99,7 +102,7 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
         )
     made_from = _digest(conversion)
     if is_in_the_way := _is_in_the_way(conversion, task.record):
-        clear_work(conversion.destination)  # It may put a half-replaced folder right.
+        conversion.destination.clear_work()  # It may put a half-replaced folder right.
         is_in_the_way = _is_in_the_way(conversion, task.record)
     if is_in_the_way and verify(conversion, on_progress).same:
         report = carry_out(_with(conversion, dry_run=True, overwrite=True))
@@ -145,11 +148,17 @@ def _is_made_from(conversion: Conversion, record: Record) -> bool:
 def _stamps(conversion: Conversion) -> FileStamps:
     output = conversion.output.path
     with explaining(f"read {output}"):
-        found = {path: path.stat() for path in present_files(conversion.destination)}
-    return {
-        str(path.relative_to(output.parent)): f"{status.st_size} {status.st_mtime_ns}"
-        for path, status in found.items()
-    }
+        return {
+            os.path.relpath(str(path), str(output.parent)): _stamp(path)
+            for path in conversion.destination.present_files()
+        }
+
+
+def _stamp(path: Location) -> str:
+    if isinstance(path, RemotePath):
+        return File.at(path).stamp()
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _is_in_the_way(conversion: Conversion, record: Record) -> bool:

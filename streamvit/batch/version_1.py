@@ -21,13 +21,14 @@ _CONFIG = "config.json"
 
 def plan_of(conversion: Conversion, recorded: Iterable[str]) -> Plan | None:
     output, files = conversion.output, conversion.files
-    if not (output.has_shards and isinstance(output.writer, FileFormat)):
+    is_local = isinstance(output.path, Path)
+    if not (is_local and output.has_shards and isinstance(output.writer, FileFormat)):
         return None
     names = {Path(each).name for each in recorded}
     beside: dict[str, Iterable[Segment]] = {}
     if _CONFIG in names:
         with explaining(f"read {output.path}"):
-            older = (output.path / _CONFIG).read_bytes()
+            older = Path(str(output.path), _CONFIG).read_bytes()
         newer = b"".join(each for each in files.beside.get(_CONFIG, ()) if isinstance(each, bytes))
         if not (newer and _is_within(json.loads(older), json.loads(newer))):
             return None

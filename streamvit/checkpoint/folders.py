@@ -227,7 +227,8 @@ def json_file(content: object) -> list[bytes]:
 
 def older_checkpoint(format: FileFormat, folder: Location) -> list[Location]:
     """Its weights in this format, the index first, and then the side files that go with them."""
-    paths = sorted(folder.iterdir(), key=lambda it: (not it.name.endswith(INDEX_ENDING), it.name))
+    paths: list[Location] = list(folder.iterdir())
+    paths.sort(key=lambda path: (not path.name.endswith(INDEX_ENDING), path.name))
     suffix, ending = re.escape(format.suffixes[0]), re.escape(INDEX_ENDING)
     # Beside the first that it has, any other is a model of its own, such as an adapter.
     for stem in (format.shard_stem, *STEMS):

@@ -1,6 +1,5 @@
 """What lies beside the weights: the config, the tokenizer and the like, each with its role."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -150,14 +149,14 @@ def config_in(folder: Location, weights: str) -> Location | None:
     return next(filter(is_listed, paths), None)
 
 
-def belonging_to(weights: str, folder: Path, paths: Iterable[Path]) -> list[Path]:
+def belonging_to(weights: str, folder: Location, paths: Iterable[Location]) -> list[Location]:
     """Those that a loader would take with these weights. In doubt, a file is the user's own."""
     config = config_in(folder, weights)
     # Code and modules count only where the model's own files name them.
-    lists = filter(os.path.isfile, [str(config), str(folder / "modules.json")])
-    named = b"".join(documents.head(FileBytes.whole(File.at(Path(each))), MIB) for each in lists)
+    lists = (each for each in (config, folder / "modules.json") if each and each.is_file())
+    named = b"".join(documents.head(FileBytes.whole(File.at(each)), MIB) for each in lists)
 
-    def belongs(path: Path) -> bool:
+    def belongs(path: Location) -> bool:
         role = role_of(path.name)
         if role == "config":
             return path == config

@@ -57,6 +57,7 @@ def choose_budget(
     earlier: MemoryUse,
     *sides: Sequence[Tensor],
     pinned: bool = False,
+    uploads: bool = False,
 ) -> Budget:
     """`earlier` is from before the source was opened. This run does not answer for that peak.
 
@@ -70,7 +71,7 @@ def choose_budget(
     reached = now.peak if now.peak > earlier.peak else 0
 
     # Threads that wait for a server need no processor.
-    if any(are_remote(tensor.array.storages()) for side in sides for tensor in side):
+    if uploads or any(are_remote(tensor.array.storages()) for side in sides for tensor in side):
         threads = threads or _MOST_DEFAULT_THREADS
         taken += _CONNECTIONS
 

@@ -1,22 +1,24 @@
 """How far a run has come, so that the next can go on from there.
 
 Each line is a CRC-32 and a JSON object. The first names the plan, and each later one is a mark,
-written once all before it is on disk. A line that a power cut has torn ends the journal.
+written once all before it is safe. A line that a power cut has torn ends the journal.
 """
 
 import json
-import os
-import shutil
-import stat
+import threading
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Protocol
 
-from streamvit.engine.plan import DIGEST_VERSION, Plan, Stamps, digest_of
-from streamvit.engine.work_folder import WorkFolder
-from streamvit.io.system import sync_folder
+from streamvit.engine.budget import Budget
+from streamvit.engine.plan import DIGEST_VERSION, Plan, storages_of
+from streamvit.io.files import checksums_of
+from streamvit.io.workspace import Buffer
 
 
 @dataclass(frozen=True)
@@ -27,70 +29,99 @@ class Mark:
     crcs: Mapping[str, int] = field(default_factory=dict)  # Each tensor's, over those units.
 
 
-@dataclass(frozen=True)
-class Journal:
-    folder: WorkFolder
-    plan: Plan
-    stamps: Stamps
+class Writer(Protocol):
+    """One planned file, whose literal bytes it writes itself. Any thread may write the rest."""
 
-    def _heading(self, version: int = DIGEST_VERSION) -> dict[str, Any]:
-        """The versions differ only in their digests."""
-        return {"version": version, "plan": digest_of(self.plan, self.stamps, version)}
+    def write(self, offset: int, data: bytes | memoryview) -> None: ...
 
+    def write_rows(self, offsets: range, rows: Buffer) -> None: ...
+
+    def complete_to(self, offset: int) -> None:
+        """A hint that the work has come so far."""
+
+    def sync(self) -> None:
+        """What is written must now outlast the run, since a mark will say so."""
+
+
+# It opens the journal of one file on another machine, so it is plain data.
+Share = Callable[[], AbstractContextManager["Journal"]]
+
+
+class Journal(ABC):
+    """Where a plan's files are made, on a disk or in a bucket, with the marks of how far."""
+
+    @property
+    @abstractmethod
+    def files(self) -> Plan: ...
+
+    @property
+    def folder(self) -> Path | None:
+        """The one that the files lie in, if they are on a disk."""
+        return None
+
+    @abstractmethod
     def begin(self) -> Mark:
         """Where to start. The work of another plan, or of another source, is thrown away."""
-        mark, length = self._read()
-        if mark != Mark() and self._files_bear_out(mark):
-            os.truncate(self.folder.journal, length)
-            return mark
-        # The journal must not outlast its files, even through a power cut.
-        self.folder.journal.unlink(missing_ok=True)
-        sync_folder(self.folder.path)
-        shutil.rmtree(self.folder.new, ignore_errors=True)
-        self.folder.new.mkdir()
-        return Mark()
 
+    @abstractmethod
     def record(self, mark: Mark) -> None:
         """`mark.crcs` need hold only those that have changed since the last mark."""
-        with self.folder.journal.open("ab") as journal:
-            is_new = journal.tell() == 0
-            for entry in [self._heading(), asdict(mark)] if is_new else [asdict(mark)]:
-                journal.write(_line(json.dumps(entry).encode()))
-            journal.flush()
-            os.fsync(journal.fileno())
-        if is_new:
-            sync_folder(self.folder.path)
 
-    def _read(self) -> tuple[Mark, int]:
-        """The last mark, with all the CRCs of its file, and where its line ends."""
-        mark, crcs, length = Mark(), dict[str, int](), 0
-        entries = self._entries()
-        heading: Any
-        heading, _ = next(entries, ({}, 0))
-        version = heading.get("version")
-        if version in range(1, DIGEST_VERSION + 1) and heading == self._heading(version):
-            for entry, end in entries:
-                if entry["file"] != mark.file:
-                    crcs.clear()
-                mark, length = Mark(**entry), end
-                crcs |= mark.crcs
-        return replace(mark, crcs=crcs), length
+    @abstractmethod
+    def writer(
+        self, start: Mark, budget: Budget, stopping: threading.Event
+    ) -> AbstractContextManager[Writer]:
+        """For the file of this mark, which is whole once the block ends well."""
 
-    def _entries(self) -> Iterator[tuple[Any, int]]:
-        with suppress(FileNotFoundError), self.folder.journal.open("rb") as journal:
-            while (line := journal.readline()) == _line(text := line[9:-1]):
-                yield json.loads(text), journal.tell()
+    @abstractmethod
+    def share(self, number: int) -> Share:
+        """For a worker of a cluster, who makes that file alone."""
 
-    def _files_bear_out(self, mark: Mark) -> bool:
-        try:
-            for file in self.plan[: mark.file + bool(mark.units)]:
-                status = (self.folder.new / file.name).lstat()
-                if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
-                    return False
-        except OSError:
-            return False
-        return True
+    @abstractmethod
+    def gather(self, number: int) -> None:
+        """Take that file from its worker. All before it have been taken."""
+
+
+def line_of(entry: Mark | Mapping[str, Any]) -> bytes:
+    return _line(json.dumps(asdict(entry) if isinstance(entry, Mark) else entry).encode())
 
 
 def _line(text: bytes) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def marks_in(lines: Iterable[bytes], heading: Callable[[int], object]) -> list[Mark]:
+    """None, unless the first line is the `heading` of its version."""
+    whole = takewhile(lambda line: line == _line(line[9:-1]), lines)
+    entries = (json.loads(line[9:]) for line in whole)
+    first: Any = next(entries, {})
+    version = first.get("version")
+    is_ours = version in range(1, DIGEST_VERSION + 1) and first == heading(version)
+    return [Mark(**entry) for entry in entries] if is_ours else []
+
+
+def vouched_for(marks: Sequence[Mark], plan: Plan) -> Sequence[Mark]:
+    """Those before the first byte from a server whose checksum had not passed.
+
+    A later run would check what it fetches then, and not what this one wrote. To write those bytes
+    again costs little, since the checksum needs them fetched again in any case.
+    """
+    doubtful = checksums_of(storages_of(plan))[marks[-1].checksums :] if marks else []
+    if not (remote := {each for each in doubtful if each.file.is_remote}):
+        return marks
+
+    def places() -> Iterator[tuple[int, int]]:
+        for number, file in enumerate(plan):
+            for unit in file.units():
+                if not remote.isdisjoint(checksums_of(unit.tensors[0].array.storages())):
+                    yield number, unit.number
+
+    first = next(places(), (len(plan), 0))
+    return [mark for mark in marks if (mark.file, mark.units) <= first]
+
+
+def last_of(marks: Sequence[Mark]) -> Mark:
+    """With all the CRCs of its file."""
+    last = marks[-1] if marks else Mark()
+    own = (mark.crcs for mark in marks if mark.file == last.file)
+    return replace(last, crcs={name: crc for each in own for name, crc in each.items()})

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 
 from streamvit.engine.budget import Budget
 from streamvit.errors import Error
-from streamvit.io.workspace import Buffer, allocate
+from streamvit.io.workspace import Buffer
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -41,8 +41,10 @@ class Turn:
 
 
 class Workers:
-    def __init__(self, budget: Budget, allocate: Callable[[int], Buffer] = allocate) -> None:
-        self.stopping = threading.Event()
+    def __init__(
+        self, budget: Budget, allocate: Callable[[int], Buffer], stopping: threading.Event
+    ) -> None:
+        self.stopping = stopping
         self._last_turn_ended = threading.Event()
         self._last_turn_ended.set()
         self._ahead = budget.threads * _JOBS_AHEAD_PER_THREAD

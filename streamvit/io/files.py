@@ -12,7 +12,7 @@ import stat
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any, BinaryIO, ClassVar, Self
@@ -43,12 +43,32 @@ class Descriptor:
 
 
 @dataclass(frozen=True, slots=True)
+class _Status:
+    """A write moves the time of status change, even if it puts that of modification back."""
+
+    changed: int
+    inode: int
+    attributes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        attributes = (status.st_nlink, status.st_mode, status.st_uid, status.st_gid)
+        return cls(status.st_ctime_ns, status.st_ino, attributes)
+
+    def explains(self, later: os.stat_result) -> bool:
+        """A new hard link, mode or owner moves that time too, and touches no byte."""
+        now = self.of(later)
+        return now.inode == self.inode and now.attributes != self.attributes
+
+
+@dataclass(frozen=True, slots=True)
 class File:
     """A source file, as it was when its header was read."""
 
     path: Location
     size: int
     modified: int
+    status: _Status | None = field(default=None, compare=False)  # Of a local one.
 
     @classmethod
     def at(cls, path: Location) -> Self:
@@ -58,7 +78,7 @@ class File:
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{path} is not a regular file. Save the checkpoint to a file first.")
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, _Status.of(status))
 
     def __str__(self) -> str:
         return str(self.path)
@@ -79,9 +99,14 @@ class File:
             except EOFError:
                 raise changed_error(self) from None
             # Checked last, so that it vouches for all that was read.
-            status = os.fstat(stream.fileno())
-            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-                raise changed_error(self)
+            self._check(os.fstat(stream.fileno()))
+
+    def _check(self, status: os.stat_result) -> None:
+        assert self.status
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise changed_error(self)
+        if status.st_ctime_ns != self.status.changed and not self.status.explains(status):
+            raise changed_error(self)
 
     def window(self, span: range) -> memoryview | None:
         """These bytes, mapped. Only the kernel may touch them. None where they must be read."""
@@ -102,10 +127,9 @@ class File:
         if isinstance(self.path, RemotePath):
             return self.path.stamp()
         with explaining(f"read {self}"):
-            status = self.path.stat()
-            if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-                raise changed_error(self)
-            return f"{self.path.resolve()} {self.size} {self.modified} {status.st_ctime_ns}"
+            self._check(self.path.stat())
+            assert self.status
+            return f"{self.path.resolve()} {self.size} {self.modified} {self.status.changed}"
 
     def truncated(self, needed: int) -> Error:
         return DamagedError(

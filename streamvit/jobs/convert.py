@@ -5,11 +5,14 @@
 
 import os
 import time
+from functools import partial
+from pathlib import Path
 
 from streamvit.engine.budget import Budget, MemoryUse, choose_budget
+from streamvit.engine.journal import Journal
 from streamvit.engine.loop import OnProgress, fill, ignore
-from streamvit.engine.plan import plan_file, tensors_of
-from streamvit.engine.publish import check_destination, publishing
+from streamvit.engine.plan import Plan, plan_file, tensors_of
+from streamvit.engine.shares import make_on_cluster
 from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat, gguf
 from streamvit.io import system
@@ -37,7 +40,7 @@ def convert(
 def prepare(given: Given, output_path: str | os.PathLike[str], options: Options) -> Conversion:
     started, ledger = time.monotonic(), Ledger()
     location, output = parse_source(given), choose_output(output_path, options)
-    device = Device(options.device) if options.device else None
+    device = Device(options.device) if options.device and not options.cluster else None
     earlier = MemoryUse.now()
     if output.format is gguf.FORMAT:
         options = options.implying("gguf")
@@ -68,13 +71,10 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
 def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Report:
     options, plan = conversion.options, conversion.plan
     like = hold_against(conversion, options.like) if options.like else None
-    tensors = list(tensors_of(plan))
-    pinned = bool(conversion.device and conversion.device.is_cuda)
-    budget = choose_budget(
-        options.max_memory, options.threads, conversion.earlier, tensors, pinned=pinned
-    )
+    is_on_disk = isinstance(conversion.output.path, Path)
+    budget = _budget(plan, options, conversion.device, conversion.earlier, is_on_disk)
     if options.dry_run:
-        check_destination(conversion.destination, plan)
+        conversion.destination.check(plan)
         resumed, peak = 0, budget.peak
     else:
         if like:
@@ -83,14 +83,45 @@ def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Repor
     return report_of(conversion, like, resumed, peak)
 
 
+def _budget(
+    plan: Plan, options: Options, device: Device | None, earlier: MemoryUse, is_on_disk: bool
+) -> Budget:
+    return choose_budget(
+        options.max_memory,
+        options.threads,
+        earlier,
+        list(tensors_of(plan)),
+        pinned=bool(device and device.is_cuda),
+        uploads=not is_on_disk,
+    )
+
+
 def _write(conversion: Conversion, budget: Budget, on_progress: OnProgress) -> int:
     """Returns the bytes that an earlier run had written."""
-    format = conversion.output.format
-    with publishing(conversion.destination, conversion.plan) as journal:
-        sink = FileSink(journal, budget, conversion.device)
-        fill(sink, budget, on_progress)
+    options, format = conversion.options, conversion.output.format
+    with conversion.destination.publishing(conversion.plan) as journal:
+        if options.cluster:
+            own = Options(
+                max_memory=options.max_memory, threads=options.threads, device=options.device
+            )
+            make = partial(_make_on_a_worker, own)
+            resumed = make_on_cluster(options.cluster, journal, make, on_progress)
+        else:
+            resumed = _make(journal, budget, conversion.device, on_progress)
         for file in conversion.plan:
             holds_weights = file.placements and file.name in conversion.files.weights
-            if holds_weights and isinstance(format, FileFormat):
-                format.validate(journal.folder.new / file.name)
+            if journal.folder and holds_weights and isinstance(format, FileFormat):
+                format.validate(journal.folder / file.name)
+    return resumed
+
+
+def _make(journal: Journal, budget: Budget, device: Device | None, on_progress: OnProgress) -> int:
+    sink = FileSink(journal, budget, device)
+    fill(sink, budget, on_progress)
     return sink.resumed
+
+
+def _make_on_a_worker(options: Options, journal: Journal, on_progress: OnProgress) -> int:
+    device = Device(options.device) if options.device else None
+    budget = _budget(journal.files, options, device, MemoryUse.now(), journal.folder is not None)
+    return _make(journal, budget, device, on_progress)

@@ -79,6 +79,18 @@ def parse_location(role: str, given: str | os.PathLike[str]) -> Location:
     return parse_address(text) if is_address(text) else parse_path(role, text)
 
 
+def parse_output(given: str | os.PathLike[str]) -> Location:
+    text = os.fspath(given)
+    if not is_address(text):
+        return parse_path("output", text)
+    if not text.strip().lower().startswith("s3://"):
+        raise UsageError(
+            f"The output cannot be an address, as {without_secrets(text)} is, unless it starts "
+            "with s3://. Name a path."
+        )
+    return parse_address(text)
+
+
 def parse_locations(option: str, given: Any) -> list[Location]:
     paths = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -414,6 +426,9 @@ class Options(OutputOptions):
         Value(parse_device, choices=lambda: ("cpu", "cuda")),
         "cpu|cuda[:N]",
         "Where casts and transposes run.",
+    )
+    cluster: str | None = _option(
+        _TEXT, "ADDRESS|local", "Have Dask's workers write the output's shards."
     )
     like: Location | None = _option(
         _LOCATION, "CHECKPOINT", "The output must have these names and shapes."

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from streamvit.checkpoint import folders, side_files
 from streamvit.dialects.fit import Fit
+from streamvit.engine.destination import Destination, Older
+from streamvit.engine.disk.publish import DiskDestination
 from streamvit.engine.plan import Plan
-from streamvit.engine.publish import Older
 from streamvit.errors import Error, UsageError, explaining, listing
 from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format, gguf
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, folder_format, format_by_suffix
-from streamvit.jobs.options import OutputOptions, parse_path
+from streamvit.io.remote.paths import Location, RemotePath
+from streamvit.jobs.options import OutputOptions, parse_output
 from streamvit.ledger import Ledger
 from streamvit.models import pipeline
 from streamvit.tensor import Tensor
@@ -34,7 +36,7 @@ _IN_TORCH = {
 class Output:
     """Where the tensors go, and in what form."""
 
-    path: Path
+    path: Location
     format: Format
     writer: FileFormat | FolderWriter
     has_shards: bool = False
@@ -44,12 +46,22 @@ class Output:
         return self.has_shards or isinstance(self.writer, FolderWriter)
 
     @property
-    def home(self) -> Path:
+    def home(self) -> Location:
         """The folder that its files lie in."""
         return self.path if self.is_folder else self.path.parent
 
-    def path_of(self, name: str) -> Path:
+    def path_of(self, name: str) -> Location:
         return self.home / name
+
+    def destination(
+        self, older: Older | None, overwrite: bool, protected: Sequence[Path]
+    ) -> Destination:
+        if isinstance(path := self.path, Path):
+            home = path if self.is_folder else path.parent
+            return DiskDestination(path, home, older, overwrite, protected)
+        from streamvit.engine.bucket.publish import BucketDestination  # It needs the s3 extra.
+
+        return BucketDestination(path, path if self.is_folder else path.parent, older, overwrite)
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class OutputFiles:
 
 
 def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Output:
-    path, chosen = parse_path("output", given), options.format
+    path, chosen = parse_output(given), options.format
     if options.pipeline and options.max_shard_size:
         raise UsageError("--pipeline makes one shard for each stage. Leave --max-shard-size out.")
     if (chosen or format_by_suffix(path)) is gguf.FORMAT or options.is_for("gguf"):
@@ -70,11 +82,16 @@ def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Outp
     if isinstance(chosen, FolderFormat):
         if sharding or chosen.writer is None:
             raise UsageError(f"{chosen.name} has no shards. Leave {sharding} out.")
+        if isinstance(path, RemotePath):
+            raise UsageError(
+                f"{chosen.name} cannot be written to S3. It has files for each tensor, and no "
+                "index that could come last. Write safetensors, or upload it from a disk."
+            )
         _check_folder(path, chosen)
         return Output(path, chosen, chosen.writer)
 
     # Path drops a trailing slash, so a folder that exists must count without one.
-    exists_as_folder = os.path.isdir(path) and format_by_suffix(path) is None
+    exists_as_folder = _is_on_disk_as_folder(path) and format_by_suffix(path) is None
     if os.fspath(given).endswith(os.sep) or not path.suffix or exists_as_folder:
         chosen = chosen or SUFFIXES[".safetensors"]
         _check_folder(path, chosen)
@@ -89,14 +106,14 @@ def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Outp
     if sharding:
         raise UsageError(
             f"{sharding} is for folders, and {path} is one file. For shards, write to "
-            f"{path.with_suffix('')}/ with --format {chosen.name}."
+            f"{str(path).removesuffix(path.suffix)}/ with --format {chosen.name}."
         )
     return Output(path, chosen, chosen)
 
 
-def _gguf(given: str | os.PathLike[str], path: Path, options: OutputOptions) -> Output:
+def _gguf(given: str | os.PathLike[str], path: Location, options: OutputOptions) -> Output:
     """llama.cpp loads its own names alone, and from its own format."""
-    is_file = not (os.fspath(given).endswith(os.sep) or os.path.isdir(path))
+    is_file = not (os.fspath(given).endswith(os.sep) or _is_on_disk_as_folder(path))
     if not (is_file and (options.format or format_by_suffix(path)) is gguf.FORMAT):
         raise UsageError(f"A GGUF is one file, and {path} is no such. Name the output NAME.gguf.")
     if options.target and not options.is_for("gguf"):
@@ -106,11 +123,15 @@ def _gguf(given: str | os.PathLike[str], path: Path, options: OutputOptions) -> 
     return Output(path, gguf.FORMAT, gguf.FORMAT)
 
 
-def _check_folder(path: Path, format: Format) -> None:
+def _is_on_disk_as_folder(path: Location) -> bool:
+    return isinstance(path, Path) and os.path.isdir(path)
+
+
+def _check_folder(path: Location, format: Format) -> None:
     """A checkpoint that is a whole folder can be replaced, but cannot share it."""
     with explaining(f"write {path}"):
         found = folder_format(path) if path.is_dir() else None
-        if found and not (found is format and found.writer and found.writer.older(path)):
+        if found and not (found is format and found.writer and found.writer.older(Path(str(path)))):
             raise Error(
                 f"{path} holds a checkpoint ({found.name}) that the output would mix with, and "
                 "not replace. Choose another output.",
@@ -177,10 +198,10 @@ def lay_out(
     return OutputFiles(beside, weights, partial(_older, writer, sorted(written)))
 
 
-def _older(format: FileFormat, written: Sequence[str], folder: Path) -> list[Path]:
+def _older(format: FileFormat, written: Sequence[str], folder: Location) -> list[Location]:
     paths = (folder / name for name in written)
     # A folder is replaced only as a module of the older checkpoint.
-    others = [path for path in paths if path.is_file() or path.is_symlink()]
+    others = [path for path in paths if path.is_file() or os.path.islink(str(path))]
     return list(dict.fromkeys([*folders.older_checkpoint(format, folder), *others]))
 
 
@@ -188,7 +209,7 @@ def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> N
     """On the files themselves, and on what else lies in their folder."""
     if isinstance(output.format, FileFormat):
         ledger.note(*output.format.advise(max(file.size for file in plan)))
-    if not (older and os.path.isdir(output.home)):
+    if not older or (isinstance(output.home, Path) and not os.path.isdir(output.home)):
         return
     if not output.is_folder:
         with explaining(f"write {output.path}"):

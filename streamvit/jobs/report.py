@@ -8,8 +8,8 @@ from typing import Self
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.table import Table
 from streamvit.engine.budget import MemoryUse
+from streamvit.engine.destination import Destination
 from streamvit.engine.plan import Plan
-from streamvit.engine.publish import Destination
 from streamvit.errors import UsageError, listing
 from streamvit.io.remote.paths import Location
 from streamvit.jobs.options import Options
@@ -37,8 +37,7 @@ class Conversion:
 
     @property
     def destination(self) -> Destination:
-        output, overwrite = self.output, self.options.overwrite
-        return Destination(output.path, output.home, self.files.older, overwrite, self.source.parts)
+        return self.output.destination(self.files.older, self.options.overwrite, self.source.parts)
 
 
 @dataclass(frozen=True)

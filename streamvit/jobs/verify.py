@@ -1,6 +1,5 @@
 """Does an output hold what a job gives? It is read back as any source is."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,6 +13,8 @@ from streamvit.engine.plan import PlannedFile
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import Error, ExternalError, NotFoundError, explaining
 from streamvit.formats import gguf
+from streamvit.io.files import File
+from streamvit.io.remote.paths import Location
 from streamvit.jobs.diff import Comparison, Side, compare_sides
 from streamvit.jobs.report import Conversion
 from streamvit.ledger import Ledger
@@ -26,9 +27,11 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     options, output = conversion.options, conversion.output
     path = output.path
     labels = conversion.source.name, str(path)
+    # The splits of a GGUF have numbers in their names.
+    first = path if output.is_folder else output.path_of(conversion.plan[-1].name)
     with explaining(f"read {path}"):
-        # The splits of a GGUF have numbers in their names.
-        os.stat(path if output.is_folder else output.path_of(conversion.plan[-1].name))
+        if not first.exists():
+            raise NotFoundError(f"Cannot read {path}: No such file or directory. Check the path.")
     try:
         written = _open_output(conversion)
     except ExternalError:
@@ -80,20 +83,22 @@ def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -
     for file in conversion.plan:
         path = output.path_of(file.name)
         is_beside = file.name in conversion.files.beside
-        if not os.path.isfile(path):
+        if not path.is_file():
             yield f"{path} is missing."
         elif (tensors_agree or is_beside) and not _holds(path, file, is_beside):
             yield f"{path} is not as these options give it."
 
 
-def _holds(path: Path, file: PlannedFile, is_beside: bool) -> bool:
+def _holds(path: Location, file: PlannedFile, is_beside: bool) -> bool:
     """Every byte but the weights', which have been compared."""
-    with explaining(f"read {path}"), path.open("rb") as stream:
+    found = File.at(path)
+    with found.open() as read_into:
 
         def read(offset: int, size: int) -> bytes:
-            return os.pread(stream.fileno(), size, offset)
+            read_into(offset, piece := memoryview(bytearray(size)))
+            return piece.tobytes()
 
-        return path.stat().st_size == file.size and all(
+        return found.size == file.size and all(
             read(offset, len(piece)) == piece for offset, piece in _pieces(file, is_beside, read)
         )
 

@@ -14,27 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
 
 import streamvit
 from bench import samples
-from streamvit.batch import cluster
+from streamvit.engine import cluster
 from tests.support import processes
 from tests.support.batches import batch, files_in, write_jobs
 from tests.support.checkpoints import jax_vit, llava, save, save_shards
 from tests.support.servers import free_ports
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def two_workers():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
-        Client(local) as client,
-    ):
-        yield client
 
 
 def without_costs(report):

@@ -25,6 +25,7 @@ from streamvit.tensor.dtypes import DType
 from tests.support import faults, processes
 from tests.support.batches import batch, write_jobs
 from tests.support.checkpoints import assert_same, filled, interrupt, jax_vit, read, refusal, save
+from tests.support.servers import serving
 
 OUTPUTS = [
     *({"output": f"out{suffix}"} for suffix in (".safetensors", ".pth", ".ckpt", ".npz")),
@@ -286,3 +287,22 @@ def test_no_unit_of_any_tensor_is_large(shape, fast_axis):
     sizes = [unit.size for unit in plan.plan_file("", [Data(tensor, tensor.nbytes)]).units()]
     assert max(sizes) <= 128 << 20
     assert sum(sizes) == tensor.nbytes
+
+
+@pytest.mark.usefixtures("small_units")
+def test_bytes_from_a_server_are_kept_only_once_their_checksum_has_passed():
+    values = filled({"first": (100_000,), "long": (400_000,)})
+    np.savez("in.npz", **values)
+    good = Path("in.npz").read_bytes()
+
+    def serve(content):
+        Path("in.npz").write_bytes(content)
+        os.utime("in.npz", (1, 1))
+
+    with serving() as web:
+        serve(good[:600_000] + b"garbled" + good[600_007:])
+        interrupt(f"{web.url}/in.npz", "out.safetensors", after=1_500_000, threads=1)
+        serve(good)
+        report = streamvit.convert(f"{web.url}/in.npz", "out.safetensors")
+    assert_same(read("out.safetensors"), values)
+    assert 0 < report.bytes_resumed <= 400_000

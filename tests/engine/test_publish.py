@@ -3,15 +3,19 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import streamvit
+from streamvit.engine.disk import work_folder
 from streamvit.io import system
 from streamvit.jobs.convert import convert
 from streamvit.jobs.options import parse_options
-from tests.support.checkpoints import assert_same, filled, read, refusal, save, snapshot
+from tests.support import processes
+from tests.support.checkpoints import assert_same, filled, interrupt, read, refusal, save, snapshot
 
 WEIGHTS = filled(dict.fromkeys("abcdefghijkl", (100,)))
 OLDER = filled(dict.fromkeys("xyz", (200,)))
@@ -194,3 +198,101 @@ def test_places_that_cannot_take_an_output():
 def test_missing_parents_are_created():
     streamvit.convert(save(WEIGHTS), "a/b/out.CKPT")
     assert_same(read("a/b/out.CKPT"), WEIGHTS)
+
+
+def once(act):
+    done = []
+    return lambda progress: done or done.append(act())
+
+
+def test_a_run_whose_work_was_deleted_leaves_the_next_runs_alone():
+    def begin_again():
+        [path] = Path("out").iterdir()
+        shutil.rmtree(path)
+        work = other.enter_context(work_folder.locked(path, "out"))
+        work.new.mkdir()
+        (work.new / "m.safetensors").write_text("half")
+
+    with ExitStack() as other:
+        with pytest.raises(streamvit.Error, match="was deleted"):
+            convert_calling(once(begin_again), save(WEIGHTS), "out/m.safetensors")
+        assert [path.read_text() for path in Path("out").rglob("m.*")] == ["half"]
+        assert not Path("out/m.safetensors").exists()
+
+
+def _make_the_folder():
+    Path("out").mkdir()
+    Path("out/notes.txt").write_text("mine")
+
+
+def test_a_folder_that_is_made_midway_takes_the_output():
+    convert_calling(once(_make_the_folder), save(WEIGHTS), "out/")
+    assert_same(read("out"), WEIGHTS)
+    assert sorted(os.listdir("out")) == ["model.safetensors", "notes.txt"]
+    assert not list(Path().glob(".*"))
+
+
+@pytest.mark.usefixtures("small_units")
+def test_a_folder_that_is_made_between_two_runs_takes_over_the_work():
+    weights = filled(dict.fromkeys("abcdef", (30_000,)))
+    interrupt(save(weights), "out/")
+    _make_the_folder()
+    assert streamvit.convert("in.safetensors", "out/").bytes_resumed > 0
+    assert_same(read("out"), weights)
+
+
+@pytest.mark.slow
+def test_an_older_tree_that_is_read_only_wedges_nothing():
+    plain = ["setpriv", "--bounding-set=-dac_override,-fowner"] if os.geteuid() == 0 else []
+    command = [
+        *plain,
+        *processes.COMMAND,
+        "run",
+        save(OLDER),
+        "out",
+        "--format=orbax",
+        "--overwrite",
+    ]
+    streamvit.convert("in.safetensors", "out", format="orbax")
+    for mode, status in [(0o555, 2), (0o755, 0)]:
+        for path in filter(Path.is_dir, Path("out").iterdir()):
+            path.chmod(mode)
+        assert subprocess.run(command, capture_output=True).returncode == status
+        assert_same(read("out"), OLDER)
+        assert not list(Path("out").glob(".streamvit*"))
+
+
+@pytest.mark.parametrize(
+    "act", [lambda path: os.link(path, "backup"), lambda path: path.chmod(0o400)]
+)
+def test_a_link_to_the_source_or_a_new_mode_is_no_change(act):
+    source = save(WEIGHTS)
+    convert_calling(once(lambda: act(source)), source, "out.ckpt")
+    assert_same(read("out.ckpt"), WEIGHTS)
+
+
+@pytest.mark.parametrize("replace", [os.replace, shutil.copy2])
+def test_a_handle_notices_another_file_of_the_same_size_and_time(replace):
+    negated = {name: -each for name, each in WEIGHTS.items()}
+    for path in (save(WEIGHTS), save(negated, "other")):
+        os.utime(path, (1, 1))
+    checkpoint = streamvit.open("in.safetensors")
+    time.sleep(0.02)  # A file system's clock ticks every few milliseconds.
+    replace("other", "in.safetensors")
+    with pytest.raises(streamvit.Error, match="changed while"):
+        checkpoint["b"].numpy()
+
+
+def test_the_work_folder_is_removed_once_its_lock_is_closed(monkeypatch):
+    """NFS would keep the open lock in it, under another name."""
+    rmdir, held = Path.rmdir, []
+
+    def watching(path):
+        held.extend(
+            each for each in Path("/proc/self/fd").iterdir() if "/lock" in os.path.realpath(each)
+        )
+        rmdir(path)
+
+    monkeypatch.setattr(Path, "rmdir", watching)
+    streamvit.convert(save(WEIGHTS), "out.ckpt")
+    assert (held, list(Path().glob(".*"))) == ([], [])

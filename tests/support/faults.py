@@ -15,7 +15,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 import streamvit
-from streamvit.engine import budget, plan
+from streamvit.engine import budget, plan, shares
 from streamvit.io import system
 
 SMALL_UNIT = 1 << 16
@@ -57,6 +57,13 @@ def main(fault, step, keywords):
     for name in CALLS:
         setattr(os, name, watched(name, getattr(os, name)))
     system.exchange = watched("exchange", system.exchange)
+    shares.Progress = watched("progress", shares.Progress)
+    if keywords["output"].startswith("s3://"):
+        from streamvit.engine.bucket import parts
+        from streamvit.io.remote import uploads
+
+        plan.UNIT, budget._LARGEST_SLAB, parts._USUAL_PART = 2 << 20, 1 << 20, 5 << 20
+        uploads._request = watched("request", uploads._request)
     with suppress(streamvit.Error):
         streamvit.convert(**keywords)
     print(json.dumps(steps))

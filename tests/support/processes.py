@@ -13,7 +13,7 @@ from pathlib import Path
 COMMAND = [sys.executable, "-m", "streamvit"]
 
 # The command is the child of a small process, since it would inherit pytest's own ru_maxrss.
-_MEASURE = """
+MEASURE = """
 import pathlib, resource, subprocess, sys
 status = subprocess.call(sys.argv[1:])
 pathlib.Path("peak").write_text(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
@@ -46,7 +46,7 @@ def on_a_terminal(*arguments):
 
 def peak_of(*arguments):
     """The kernel's figure in MiB, for a command that succeeds."""
-    command = [sys.executable, "-c", _MEASURE, *COMMAND, *map(str, arguments)]
+    command = [sys.executable, "-c", MEASURE, *COMMAND, *map(str, arguments)]
     subprocess.run(command, check=True, timeout=300)
     peak = int(Path("peak").read_text()) / 1024
     print(f"Peak: {peak:.0f} MiB for", *arguments)

@@ -1,21 +1,16 @@
 """Servers on loopback: one for the web that can misbehave, and a real one for S3."""
 
-import json
 import re
 import socket
-import subprocess
 import threading
 import time
 import zlib
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
-
-S3_KEY, S3_SECRET = "tester", "s3cr3t-of-the-tests"
-_WEED = Path(__file__).parents[2] / ".seaweedfs/bin/weed"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -135,60 +130,3 @@ def free_ports(count):
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [each.getsockname()[1] for each in sockets]
-
-
-@contextmanager
-def seaweed(folder):
-    """The address of an S3 server, once it has made the bucket "zoo". Anyone may read "public"."""
-    import botocore.session
-    from botocore.exceptions import BotoCoreError, ClientError
-
-    assert _WEED.exists(), "`make test` installs SeaweedFS."
-    credentials = [{"accessKey": S3_KEY, "secretKey": S3_SECRET}]
-    identities = [
-        {
-            "name": "tester",
-            "credentials": credentials,
-            "actions": ["Admin", "Read", "Write", "List"],
-        },
-        {"name": "anonymous", "actions": ["Read:public", "List:public"]},
-    ]
-    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    parts = [
-        f"{part}.port{kind}"
-        for part in ("s3", "master", "volume", "filer")
-        for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(parts, free_ports(len(parts)), strict=True))
-    command = [_WEED, "server", "-ip=127.0.0.1", f"-dir={folder}", "-s3", "-s3.config=s3.json"]
-    command += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=64"]
-    command += ["-volume.max=40", "-master.raftHashicorp"]
-    command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    address = f"http://127.0.0.1:{ports['s3.port']}"
-    client = botocore.session.get_session().create_client(
-        "s3",
-        "us-east-1",
-        endpoint_url=address,
-        aws_access_key_id=S3_KEY,
-        aws_secret_access_key=S3_SECRET,
-    )
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
-    ):
-        try:
-            deadline = time.monotonic() + 120
-            while True:
-                with suppress(BotoCoreError, ClientError):
-                    for bucket in ("zoo", "public"):
-                        with suppress(ClientError):
-                            client.create_bucket(Bucket=bucket)
-                        client.put_object(Bucket=bucket, Key="ready", Body=b"yes")
-                    break
-                assert process.poll() is None, (folder / "log").read_text()
-                assert time.monotonic() < deadline, (folder / "log").read_text()
-                time.sleep(0.5)
-            yield address, client
-        finally:
-            process.kill()

@@ -1,30 +1,23 @@
 """The sink that fills the planned files from where the journal says, and marks the way in it."""
 
 import errno
-import os
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
-from pathlib import Path
-from typing import Self
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from streamvit.engine import plan
 from streamvit.engine.budget import Budget
-from streamvit.engine.journal import Journal, Mark
+from streamvit.engine.journal import Journal, Mark, Writer
 from streamvit.engine.sinks import Sink, Slab
-from streamvit.io import system
-from streamvit.io.system import write_at, write_rows
 from streamvit.io.workspace import Buffer, allocate
 from streamvit.sizes import KIB
 from streamvit.tensor import boxes
 from streamvit.tensor.device import Device
 from streamvit.tensor.reader import stored_bytes
 
-_STEPS_AHEAD = 8
-_PAGE = 4096
 _SMALLEST_WINDOW = 32 * KIB  # Less is quicker to read than to map.
 
 
@@ -36,13 +29,14 @@ class FileSink(Sink[int]):
         self._budget = budget
         self._device = device
         self._start = start = journal.begin()
-        files = journal.plan
+        files = journal.files
         self.sides = [list(plan.tensors_of(files))]
         self.slab_size = budget.slab
-        self.scratch_folder = journal.folder.new
+        self.scratch_folder = journal.folder
         self.checksums_passed = start.checksums
         self.resumed = sum(tensor.nbytes for tensor in plan.tensors_of(files[: start.file]))
-        self.resumed += sum(unit.size for unit in islice(files[start.file].units(), start.units))
+        for file in files[start.file :][:1]:
+            self.resumed += sum(unit.size for unit in islice(file.units(), start.units))
         self._unmarked_bytes = 0
         self._is_mapping = True
 
@@ -50,27 +44,20 @@ class FileSink(Sink[int]):
         return self._device.allocate(size) if self._device else allocate(size)
 
     def sections(self) -> Generator[Iterable[plan.Unit], None, None]:
-        for number, file in islice(enumerate(self._journal.plan), self._start.file, None):
+        for number, file in islice(enumerate(self._journal.files), self._start.file, None):
             start = self._start if number == self._start.file else Mark(number)
-            path = self._journal.folder.new / file.name
-            path.parent.mkdir(exist_ok=True)
-            with _Writer(path, self._budget.unwritten, resuming=start.units > 0) as writer:
-                self._begin(number, writer, start)
+            with self._journal.writer(start, self._budget, self.stopping) as writer:
+                self._begin(file, writer, start)
                 yield islice(file.units(), start.units, None)
                 for offset, late in file.late:
                     writer.write(offset, late.render(self._crcs))
-                writer.sync()
 
-    def _begin(self, number: int, writer: "_Writer", start: Mark) -> None:
-        file = self._journal.plan[number]
-        self._number, self._writer, self._wants_crcs = number, writer, bool(file.late)
+    def _begin(self, file: plan.PlannedFile, writer: Writer, start: Mark) -> None:
+        self._number, self._writer, self._wants_crcs = start.file, writer, bool(file.late)
         self._extents = {each.tensor.name: each.extents for each in file.placements}
         self._crcs = defaultdict(int, start.crcs)
         self._unmarked_crcs: dict[str, int] = {}
         self._unit: plan.Unit | None = None
-        writer.reserve(file.size)
-        for offset, literal in file.literals:
-            writer.write(offset, literal)
 
     def take(self, slab: Slab, memory: Buffer) -> int:
         # For a CRC, our own code would have to touch the window.
@@ -160,44 +147,3 @@ def _crc_of_rows(rows: Buffer, step: int) -> int:
 
 def _shift(crc: int, following: int) -> int:
     return zlib_ng.crc32_combine(crc, 0, following)
-
-
-class _Writer:
-    """One output file: written at any offset from any thread, and sent to disk as it grows."""
-
-    def __init__(self, path: Path, unwritten: int, *, resuming: bool) -> None:
-        """About `unwritten` bytes may wait for the disk."""
-        self._step = max(unwritten // _STEPS_AHEAD // _PAGE, 1) * _PAGE
-        if not resuming:
-            path.unlink(missing_ok=True)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        self._sent = self._settled = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        os.close(self._descriptor)
-
-    def reserve(self, size: int) -> None:
-        system.reserve(self._descriptor, size)
-        os.ftruncate(self._descriptor, size)
-
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        write_at(self._descriptor, offset, data)
-
-    def write_rows(self, offsets: range, rows: Buffer) -> None:
-        write_rows(self._descriptor, offsets, rows)
-
-    def complete_to(self, offset: int) -> None:
-        """Say that the file is written up to `offset`. This waits while the disk is far behind."""
-        offset -= offset % self._step
-        if offset > self._sent:
-            system.start_write_back(self._descriptor, self._sent, offset)
-            self._sent = offset
-        if (behind := offset - _STEPS_AHEAD * self._step) > self._settled:
-            system.finish_write_back(self._descriptor, self._settled, behind)
-            self._settled = behind
-
-    def sync(self) -> None:
-        os.fsync(self._descriptor)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from streamvit.dialects.fit import Fit
 from streamvit.errors import UsageError
 from streamvit.formats import Files, gguf
 from streamvit.formats.gguf import Items, Metadata
+from streamvit.io.remote.paths import Location
 from streamvit.jobs.describe import advise
 from streamvit.jobs.gguf.mixes import MIXES
 from streamvit.jobs.gguf.tensors import is_of_tower
@@ -33,7 +33,7 @@ def lay_out(
     tensors: Sequence[Tensor],
     source: Source,
     fit: Fit,
-    path: Path,
+    path: Location,
     options: Options,
     ledger: Ledger,
 ) -> OutputFiles:
@@ -79,7 +79,7 @@ def _typed(value: gguf.Value | list[float]) -> gguf.Value:
     return value
 
 
-def _in_splits(path: Path, splits: Sequence[Sequence[Tensor]], metadata: Metadata) -> Files:
+def _in_splits(path: Location, splits: Sequence[Sequence[Tensor]], metadata: Metadata) -> Files:
     """The first is the one to open, so it is written last."""
     if len(splits) == 1:
         return {path.name: gguf.lay_out(splits[0], metadata)}
@@ -97,9 +97,9 @@ def _in_splits(path: Path, splits: Sequence[Sequence[Tensor]], metadata: Metadat
     }
 
 
-def _older(path: Path, folder: Path) -> list[Path]:
+def _older(path: Location, folder: Location) -> list[Location]:
     """An mmproj or a split that stayed would be loaded with the new model."""
     split = re.compile(rf"{re.escape(path.stem)}-\d{{5}}-of-\d{{5}}\.gguf")
     named = (path.name, f"mmproj-{path.name}")
     found = (each for each in folder.iterdir() if each.name in named or split.fullmatch(each.name))
-    return sorted(found, key=lambda each: (each.name == named[1], each))
+    return sorted(found, key=lambda each: (each.name == named[1], each.name))

@@ -26,6 +26,7 @@ def in_its_architecture(source: Source, options: Options) -> Options:
         return options
     dialect, wanted = options.catalogue[TARGET], _READ_AS.get(str(architecture), architecture)
     if tables := [each for each in dialect.tables if each.facts.get("gguf_architecture") == wanted]:
+        tables = [replace(each, types={}) for each in tables]
         return replace(options, source_dialect=replace(dialect, tables=tables))
     known = dict.fromkeys(
         filter(None, (each.facts.get("gguf_architecture") for each in dialect.tables))

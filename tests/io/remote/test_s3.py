@@ -8,49 +8,22 @@ import pytest
 
 import streamvit
 from streamvit.engine import budget
-from streamvit.io.remote import s3
 from streamvit.jobs.convert import convert
 from streamvit.jobs.options import parse_options
 from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, llava, read, refusal, save, save_shards
 from tests.support.formats import ONE_OF_EACH, saved
-from tests.support.servers import S3_KEY, S3_SECRET, free_ports, seaweed
+from tests.support.s3 import S3_SECRET
+from tests.support.servers import free_ports
 
 pytestmark = pytest.mark.conda
 
 WEIGHTS = filled({"a": (3000, 1000), "b": (7,), "c": (300, 200)})
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with seaweed(tmp_path_factory.mktemp("weed")) as started:
-        yield started
-
-
 @pytest.fixture
-def upload(server, monkeypatch, request):
-    address, client = server
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in {
-        "ENDPOINT_URL": address,
-        "ACCESS_KEY_ID": S3_KEY,
-        "SECRET_ACCESS_KEY": S3_SECRET,
-        "EC2_METADATA_DISABLED": "true",
-        "CONFIG_FILE": "absent",
-        "SHARED_CREDENTIALS_FILE": "absent",
-    }.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    s3._system.cache_clear()
-
-    def put(path, bucket="zoo"):
-        for file in filter(Path.is_file, [path, *path.rglob("*")]):
-            client.put_object(
-                Bucket=bucket, Key=f"{Path.cwd().name}/{file}", Body=file.read_bytes()
-            )
-        return f"s3://{bucket}/{Path.cwd().name}/{path}"
-
-    return put
+def upload(s3):
+    return s3.put
 
 
 @pytest.mark.parametrize("saver", [*ONE_OF_EACH, "orbax plain"])

@@ -4,25 +4,24 @@ import errno
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from streamvit.engine import work_folder
-from streamvit.engine.journal import Journal
+from streamvit.engine.destination import Destination, Older, say_work_is_kept, spoils_work
+from streamvit.engine.disk import work_folder
+from streamvit.engine.disk.journal import DiskJournal
+from streamvit.engine.disk.work_folder import WorkFolder
+from streamvit.engine.journal import Journal, Mark
 from streamvit.engine.plan import Plan, check_unchanged, stamp_sources
-from streamvit.engine.work_folder import WorkFolder
 from streamvit.errors import Error, ExistsError, ExternalError, UsageError, explaining
 from streamvit.io.system import sync_folder
 from streamvit.sizes import show_size
 
-# The entries of a folder that make up an older checkpoint.
-Older = Callable[[Path], Sequence[Path]]
-
 
 @dataclass(frozen=True)
-class Destination:
+class DiskDestination(Destination):
     path: Path
     home: Path  # The folder that its files lie in: the output itself, or else its parent.
     older: Older | None  # None for one file. In the home, what it does not list stays.
@@ -43,90 +42,91 @@ class Destination:
         is_inside = self.is_folder and self.path.is_dir()
         return self.path / ".streamvit-00000000" if is_inside else self.beside
 
+    def check(self, plan: Plan) -> None:
+        with explaining(f"write {self.path}"):
+            work = WorkFolder(self.work_path())
+            nearest = _nearest_folder(work.path.parent)
+            if not os.access(nearest, os.W_OK | os.X_OK):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            _replaced(self, plan)
+            _check_space(self.path, nearest, work, plan)
 
-def check_destination(destination: Destination, plan: Plan) -> None:
-    """Refuse what `publishing` would refuse, and touch nothing."""
-    with explaining(f"write {destination.path}"):
-        work = WorkFolder(destination.work_path())
-        nearest = _nearest_folder(work.path.parent)
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        _replaced(destination, plan)
-        _check_space(destination.path, nearest, work, plan)
+    @contextmanager
+    def publishing(self, plan: Plan) -> Iterator[Journal]:
+        stamps = stamp_sources(plan)
+        with explaining(f"write {self.path}"):
+            with self._working() as work:
+                _replaced(self, plan)
+                _check_space(self.path, work.path, work, plan)
+                journal = DiskJournal(work, plan, stamps)
+                with _keeping_sound_work(work):
+                    yield journal
+                    check_unchanged(stamps)
+                if work.path == self.work_path():
+                    return _publish(self, plan, work)
+                journal.record(Mark(len(plan)))
+            # The output's folder was made meanwhile, and the files go into it from inside.
+            with self._working() as work:
+                if DiskJournal(work, plan, stamps).begin().file < len(plan):
+                    raise ExternalError(f"{self.path} was made during the run. Run it again.")
+                _publish(self, plan, work)
 
+    @contextmanager
+    def _working(self) -> Iterator[WorkFolder]:
+        path = self.work_path()
+        with _parents_of(path.parent), work_folder.locked(path, self.path) as work:
+            if path != self.beside and os.path.isdir(self.beside):
+                with work_folder.locked(self.beside, self.path) as earlier:
+                    work.take_over(earlier)  # It is from before the folder existed.
+            yield work
 
-@contextmanager
-def publishing(destination: Destination, plan: Plan) -> Iterator[Journal]:
-    """The journal of a work folder for the plan's files. They are published if all ends well."""
-    output, stamps = destination.path, stamp_sources(plan)
-    with explaining(f"write {output}"):
-        path = destination.work_path()
-        if path != destination.beside:  # One beside is from before the folder existed.
-            _clear(destination.beside, output)
-        with _parents_of(path.parent), work_folder.locked(path, output) as work:
-            _replaced(destination, plan)
-            _check_space(output, work.path, work, plan)
-            with _keeping_sound_work(work):
-                yield Journal(work, plan, stamps)
-                check_unchanged(stamps)
-            _publish(destination, plan, work)
-            work.journal.unlink(missing_ok=True)
+    def clear_work(self) -> None:
+        with explaining(f"write {self.path}"):
+            for path in filter(os.path.isdir, (self.beside, self.work_path())):
+                with work_folder.locked(path, self.path) as stale:
+                    stale.give_up()
 
-
-def clear_work(destination: Destination) -> None:
-    """Remove what a run has left that was killed once its output was published."""
-    with explaining(f"write {destination.path}"):
-        for path in (destination.beside, destination.work_path()):
-            _clear(path, destination.path)
-
-
-def _clear(path: Path, output: Path) -> None:
-    if os.path.isdir(path):
-        with work_folder.locked(path, output) as stale:
-            stale.journal.unlink(missing_ok=True)
-
-
-def present_files(destination: Destination) -> list[Path]:
-    """Those that publishing would replace."""
-    home, older = destination.home, destination.older
-    entries = older(home) if older and home.is_dir() else [destination.path]
-    return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
+    def present_files(self) -> list[Path]:
+        entries = self.older(self.home) if self.older and self.home.is_dir() else [self.path]
+        return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
 
 
 @contextmanager
 def _keeping_sound_work(work: WorkFolder) -> Iterator[None]:
-    """A fault of the input would only come again. After any other, the next run goes on."""
     try:
         yield
     except BaseException as error:
-        if isinstance(error, Error) and not isinstance(error, ExternalError):
-            work.journal.unlink(missing_ok=True)
-        elif work.holds_work():
-            error.add_note(f"The same command goes on from the work that is kept in {work.path}.")
+        if spoils_work(error):
+            work.give_up()
+        elif work.is_held() and work.holds_work():
+            say_work_is_kept(error, work.path)
         raise
 
 
-def _publish(destination: Destination, plan: Plan, work: WorkFolder) -> None:
+def _publish(destination: DiskDestination, plan: Plan, work: WorkFolder) -> None:
     output = destination.path
     replaced = _replaced(destination, plan)
-    for path in replaced:
+    work.check_held()
+    for path in filter(Path.is_file, replaced):
         with suppress(OSError):
             shutil.copymode(path, work.new / path.name)
     for folder in {(work.new / file.name).parent for file in plan} | {work.new}:
         sync_folder(folder)
     is_one_file = {*_entries(plan), *(path.name for path in replaced)} == {output.name}
+    work.check_held()  # Again, since the disk may have taken long.
     if work.path == destination.beside if destination.is_folder else is_one_file:
         (work.new if destination.is_folder else work.new / output.name).replace(output)
         sync_folder(output.parent)
     else:
         work.swap([path.name for path in replaced], _entries(plan))
+    work.give_up()
 
 
 def _entries(plan: Plan) -> list[str]:
     return list(dict.fromkeys(Path(file.name).parts[0] for file in plan))
 
 
-def _replaced(destination: Destination, plan: Plan) -> Sequence[Path]:
+def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
     """What publishing would replace, if it may."""
     output, older, protected = destination.path, destination.older, destination.protected
     if not os.path.lexists(destination.home):

@@ -13,12 +13,13 @@ exchange two names, takes the same steps, and meanwhile shows entries as missing
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from streamvit.errors import Error, TransientError
+from streamvit.errors import Error, ExternalError, LockedError
 from streamvit.io import system
 
 _OLDER = ".older"  # Marks the folder of the older entries, under whichever name it has.
@@ -27,6 +28,7 @@ _OLDER = ".older"  # Marks the folder of the older entries, under whichever name
 @dataclass(frozen=True)
 class WorkFolder:
     path: Path
+    holder: str = ""  # The name of an empty file, by which the run that has locked it knows it.
 
     @property
     def new(self) -> Path:
@@ -40,21 +42,54 @@ class WorkFolder:
     def lock(self) -> Path:
         return self.path / "lock"
 
+    @property
+    def shares(self) -> Path:
+        """Those of a cluster's workers, each a work folder of its own."""
+        return self.path / "shares"
+
+    def is_held(self) -> bool:
+        """Someone may have deleted it, and another run made it anew."""
+        return (self.path / self.holder).is_file()
+
+    def check_held(self) -> None:
+        if not self.is_held():
+            raise ExternalError(
+                f"{self.path} was deleted while this run was writing in it. Run it again.",
+                kind="not-found",
+            )
+
     def holds_work(self) -> bool:
-        return self.journal.is_file() and any(path.exists() for path in self.new.glob("*"))
+        has_own = self.journal.is_file() and any(path.exists() for path in self.new.glob("*"))
+        return has_own or any(self.shares.glob("*/*/journal"))
+
+    def give_up(self) -> None:
+        """`tidy` will then keep nothing."""
+        if self.is_held():
+            self.journal.unlink(missing_ok=True)
+            remove_tree(self.shares)
+
+    def take_over(self, other: "WorkFolder") -> None:
+        """Its work, if this has none and they lie on one disk. The journal comes last."""
+        if other.holds_work() and not self.holds_work():
+            for path in (other.new, other.shares, other.journal):
+                with suppress(OSError):
+                    path.rename(self.path / path.name)
+        other.give_up()
 
     def size_on_disk(self) -> int:
-        return sum(path.lstat().st_blocks * 512 for path in self.new.rglob("*"))
+        paths = (*self.new.rglob("*"), *self.shares.rglob("*"))
+        return sum(path.lstat().st_blocks * 512 for path in paths)
 
     def tidy(self) -> None:
         """Remove all but the work that a later run can go on with."""
         self._settle()
-        kept = {self.lock, self.journal, self.new} if self.holds_work() else {self.lock}
+        work = (self.journal, self.new, self.shares) if self.holds_work() else ()
+        kept = {self.lock, self.path / self.holder, *work}
         for path in sorted(self.path.iterdir()):
             if path.is_symlink() or (path not in kept and not path.is_dir()):
                 path.unlink()
             elif path not in kept:
-                shutil.rmtree(path, ignore_errors=True)
+                remove_tree(path)
 
     def swap(self, leaving: Sequence[str], arriving: Sequence[str]) -> None:
         """The entry that lists the others must be the first to leave and the last to arrive."""
@@ -133,27 +168,40 @@ def _move(origin: Path, destination: Path) -> None:
         origin.rename(destination)
 
 
+def remove_tree(path: Path) -> None:
+    """An older output may have had folders that are read-only."""
+    for folder, _, _ in () if path.is_symlink() else os.walk(path):
+        with suppress(OSError):
+            os.chmod(folder, stat.S_IRWXU)
+    shutil.rmtree(path, ignore_errors=True)
+
+
 @contextmanager
-def locked(path: Path, output: Path) -> Iterator[WorkFolder]:
-    busy = TransientError(
-        f"Another run is writing {output}. Wait for it, or choose another output.", kind="exists"
-    )
-    folder = WorkFolder(path)
+def locked(path: Path, output: object) -> Iterator[WorkFolder]:
+    folder = WorkFolder(path, f"run-{os.urandom(8).hex()}")
     path.mkdir(exist_ok=True)
     if path.is_symlink():
         raise Error(
             f"{path} is a link, where streamvit needs a folder of its own. Remove it.",
             kind="exists",
         )
-    with folder.lock.open("ab") as lock:
-        # Without a link, its owner removed it a moment ago.
-        if not system.try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_nlink == 0:
-            raise busy
-        try:
-            folder.tidy()
-            yield folder
-        finally:
-            folder.tidy()
-            folder.lock.unlink(missing_ok=True)
-            with suppress(OSError):
-                path.rmdir()
+    try:
+        with folder.lock.open("ab") as lock:
+            # Without a link, its owner removed it a moment ago.
+            if not system.try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_nlink == 0:
+                raise LockedError(
+                    f"Another run is writing {output}. Wait for it, or choose another output."
+                )
+            (path / folder.holder).touch()
+            try:
+                folder.tidy()
+                yield folder
+            finally:
+                if folder.is_held():
+                    folder.tidy()
+                    (path / folder.holder).unlink()
+                    folder.lock.unlink(missing_ok=True)
+    finally:
+        # Only now, since NFS keeps a deleted file under another name for as long as it is open.
+        with suppress(OSError):
+            path.rmdir()

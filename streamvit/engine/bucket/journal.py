@@ -1,0 +1,85 @@
+"""The journal of some open uploads. It lies in the bucket, so any machine can go on from it."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import numpy as np
+
+from streamvit.engine.bucket.parts import PartWriter, parts_of
+from streamvit.engine.budget import Budget
+from streamvit.engine.journal import Journal, Mark, Share, last_of, line_of, marks_in, vouched_for
+from streamvit.engine.plan import DIGEST_VERSION, Plan, PlannedFile
+from streamvit.io.remote import uploads
+from streamvit.io.remote.paths import RemotePath
+from streamvit.io.remote.uploads import Upload
+
+_HEADING = {"version": DIGEST_VERSION}  # Its path names the uploads, and so the plan.
+
+
+@dataclass
+class BucketJournal(Journal):
+    path: RemotePath
+    plan: Plan
+    uploads: Sequence[Upload]
+    _marks: list[Mark] = field(default_factory=list)
+    _kept: dict[int, int] = field(default_factory=dict)  # The parts, of the file that is resumed.
+
+    @property
+    def files(self) -> Plan:
+        return self.plan
+
+    def begin(self) -> Mark:
+        lines = uploads.get(self.path).splitlines(keepends=True)
+        marks = list(vouched_for(marks_in(lines, lambda version: _HEADING), self.plan))
+        last = last_of(marks)
+        if last.units:
+            # The part that the mark lies in was never sent, so all that reaches it is made again.
+            file = self.plan[last.file]
+            spans = _spans_of(file)
+            parts = [*takewhile(lambda it: it.stop <= spans[last.units].start, parts_of(file))]
+            self._kept = {last.file: len(parts)}
+            safe = sum(1 for _ in takewhile(lambda it: it.stop <= sum(map(len, parts)), spans))
+            marks = [mark for mark in marks if (mark.file, mark.units) <= (last.file, safe)]
+            if (earlier := last_of(marks)).file < last.file:
+                marks.append(Mark(last.file, 0, earlier.checksums))
+        self._marks = marks
+        return last_of(marks)
+
+    def record(self, mark: Mark) -> None:
+        self._marks.append(mark)
+        uploads.put(self.path, line_of(_HEADING) + b"".join(map(line_of, self._marks)))
+
+    @contextmanager
+    def writer(
+        self, start: Mark, budget: Budget, stopping: threading.Event
+    ) -> Iterator[PartWriter]:
+        file, upload = self.plan[start.file], self.uploads[start.file]
+        with closing(PartWriter(file, upload, self._kept.get(start.file, 0), stopping)) as writer:
+            yield writer
+            writer.finish()
+
+    def share(self, number: int) -> Share:
+        path = self.path.parent / f"{self.path.name}-{number}"
+        return BucketJournal(path, [self.plan[number]], [self.uploads[number]])._opened
+
+    def _opened(self) -> AbstractContextManager[Journal]:
+        return nullcontext(self)
+
+    def gather(self, number: int) -> None:
+        """Its parts are in the one upload that the file has."""
+
+
+def _spans_of(file: PlannedFile) -> list[range]:
+    """Each unit's bytes lie within its span, and the spans start in rising order."""
+    extents = {each.tensor.name: each.extents for each in file.placements}
+    spans = []
+    for unit in file.units():
+        [tensor], ends = unit.tensors, []
+        for corner in ([axis[end] for axis in unit.box] for end in (0, -1)):
+            place = int(np.ravel_multi_index(corner, tensor.shape)) * tensor.dtype.size
+            ends.append(next(extents[tensor.name].spans(place, 1)).start)
+        spans.append(range(ends[0], ends[1] + tensor.dtype.size))
+    return spans

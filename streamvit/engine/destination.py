@@ -1,0 +1,49 @@
+"""Where an output goes, and what it may replace. `disk/` and `bucket/` each have one kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from streamvit.engine.journal import Journal
+from streamvit.engine.plan import Plan
+from streamvit.errors import Error, ExternalError
+from streamvit.io.remote.paths import Location
+
+# The entries of a folder that make up an older checkpoint, the one that lists the others first.
+Older = Callable[[Any], Sequence[Any]]
+
+
+class Destination(ABC):
+    @abstractmethod
+    def check(self, plan: Plan) -> None:
+        """Refuse what `publishing` would refuse, and touch nothing."""
+
+    @abstractmethod
+    def publishing(self, plan: Plan) -> AbstractContextManager[Journal]:
+        """A journal in which to make the plan's files. They are published if all ends well."""
+
+    @abstractmethod
+    def present_files(self) -> Sequence[Location]:
+        """Those that publishing would replace."""
+
+    @abstractmethod
+    def clear_work(self) -> None:
+        """Remove what a run has left that was killed once its output was published."""
+
+
+def spoils_work(error: BaseException) -> bool:
+    """A fault of the input would only come again. After any other, the next run goes on."""
+    return isinstance(error, Error) and not isinstance(error, ExternalError)
+
+
+def say_work_is_kept(error: BaseException, place: Location) -> None:
+    error.add_note(f"The same command goes on from the work that is kept in {place}.")
+
+
+def files_under(paths: Iterable[Location]) -> Iterator[Location]:
+    for path in paths:
+        if path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from files_under(path.iterdir())

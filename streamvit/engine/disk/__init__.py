@@ -1,0 +1,1 @@
+"""An output on a disk: made in a hidden folder, and renamed once it is whole."""

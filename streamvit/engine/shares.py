@@ -1,0 +1,45 @@
+"""One output over a cluster: each worker makes whole files of the plan, with a journal for each."""
+
+from collections.abc import Callable
+from functools import partial
+
+from streamvit.engine import cluster
+from streamvit.engine.journal import Journal, Mark, Share
+from streamvit.engine.loop import OnProgress, Progress
+from streamvit.engine.plan import tensors_of
+
+# Makes the files of a journal here, and returns the bytes that an earlier run had written.
+Make = Callable[[Journal, OnProgress], int]
+
+
+def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnProgress) -> int:
+    """As `make` does, which must be plain data."""
+    plan, first = journal.files, journal.begin().file
+    sizes = [sum(tensor.nbytes for tensor in tensors_of([file])) for file in plan]
+    done = [size * (number < first) for number, size in enumerate(sizes)]
+    resumed = done.copy()
+
+    def advance(number: int, progress: Progress) -> None:
+        done[number], resumed[number] = progress.done, progress.resumed
+        on_progress(Progress(sum(done), sum(sizes), progress.tensor, sum(resumed)))
+
+    numbers = range(first, len(plan))
+    if numbers:
+        with cluster.connected(address) as run:
+            works = {
+                number: partial(_make_share, journal.share(number), make) for number in numbers
+            }
+            for number, result in run(works, advance):
+                if isinstance(result, Exception):
+                    raise result
+                advance(number, Progress(sizes[number], sizes[number], plan[number].name, result))
+    for number in numbers:
+        journal.gather(number)
+    return sum(resumed)
+
+
+def _make_share(share: Share, make: Make, on_progress: OnProgress) -> int:
+    with share() as journal:
+        resumed = make(journal, on_progress)
+        journal.record(Mark(len(journal.files)))
+    return resumed

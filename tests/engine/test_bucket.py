@@ -1,0 +1,240 @@
+"""Output to S3, against SeaweedFS."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import streamvit
+from bench import samples
+from streamvit.engine import budget, plan
+from streamvit.engine.bucket import parts
+from streamvit.formats import Data
+from streamvit.io.remote.uploads import Upload
+from streamvit.jobs.convert import convert
+from streamvit.jobs.options import parse_options
+from tests.support import families, processes
+from tests.support.batches import batch, files_in, statuses, write_jobs
+from tests.support.checkpoints import filled, refusal, save, save_shards
+from tests.support.hub import serving_hub
+from tests.support.transformers import folder_of
+
+WEIGHTS = filled({"a": (1500, 1000), "b": (7,), "c": (2000, 1500), "d": (1100, 1000)})
+OLDER = filled(dict.fromkeys("xyz", (200,)))
+SHARDS = {"max_shard_size": 13_000_000}
+
+
+@pytest.fixture(autouse=True)
+def _the_smallest_parts(monkeypatch):
+    monkeypatch.setattr(parts, "_USUAL_PART", 5 << 20)
+    monkeypatch.setattr(plan, "UNIT", 2 << 20)
+    monkeypatch.setattr(budget, "_LARGEST_SLAB", 1 << 19)
+
+
+def transposed():
+    torch.save({name: torch.from_numpy(each).t() for name, each in WEIGHTS.items()}, "in.pth")
+    return "in.pth"
+
+
+def breaking_off(source, output, after, then=KeyboardInterrupt, **options):
+    def on_progress(progress):
+        if progress.done > after:
+            raise then
+
+    with pytest.raises(KeyboardInterrupt if then is KeyboardInterrupt else streamvit.Error):
+        convert(source, output, parse_options(options), on_progress)
+
+
+@pytest.mark.parametrize("size", [0, 1, 5 << 20, (5 << 20) + 1, 10**11, 10**12, 5 << 40])
+def test_parts_keep_to_the_limits_of_s3(size):
+    found = parts.parts_of(plan.PlannedFile("", size, [], [], []))
+    assert 1 <= len(found) <= 10_000
+    assert sum(map(len, found)) == size
+    assert all(5 << 20 <= len(part) <= 5 << 30 for part in found[:-1])
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 40)), max_size=8), st.randoms())
+def test_each_part_is_sent_once_and_whole_in_whatever_order_its_bytes_come(pieces, chance):
+    content, segments, writes, sent = b"", [], [], []
+    for number, (is_literal, size) in enumerate(pieces):
+        data = chance.randbytes(size)
+        segments.append(data if is_literal else Data(SimpleNamespace(name=str(number)), size))
+        writes += (
+            [] if is_literal else [(len(content) + n, data[n : n + 9]) for n in range(0, size, 9)]
+        )
+        content += data
+    chance.shuffle(writes)
+    upload = SimpleNamespace(
+        send=lambda n, part, _: sent.append((n, (part.seek(0), part.read())[1]))
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parts, "_USUAL_PART", 16)
+        patch.setattr(parts, "MIB", 1)
+        writer = parts.PartWriter(plan.plan_file("", segments), upload, 0, threading.Event())
+    for offset, data in writes:
+        writer.write(offset, data)
+        writer.complete_to(offset)
+    writer.finish()
+    assert b"".join(data for _, data in sorted(sent)) == content
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize(
+    ("output", "options"),
+    [
+        ("out/", SHARDS),
+        ("out/m.safetensors", {"dtype": "bf16"}),
+        ("out/m.ckpt", {}),
+        ("out/m.pkl", {}),
+    ],
+)
+def test_the_bytes_are_those_of_a_local_run_and_verify_reads_them(s3, output, options):
+    source, address = transposed(), s3.address(output)
+    streamvit.convert(source, output, **options)
+    assert streamvit.convert(source, address, dry_run=True, **options).files[0].startswith("s3://")
+    assert s3.names() == []
+    streamvit.convert(source, address, **options)
+    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert processes.streamvit("verify", source, address, *flags).returncode == 0
+
+
+@pytest.mark.conda
+def test_a_gguf_and_its_mmproj_and_a_folder_with_side_files(s3):
+    source = folder_of(families.smolvlm())
+    Path("in/LICENSE").touch()
+    for output in ("out/m.gguf", "out/folder/"):
+        streamvit.convert(source, output)
+        streamvit.convert(source, s3.address(output))
+    assert s3.files("out/") == files_in("out")
+
+
+@pytest.mark.conda
+def test_nothing_is_seen_until_all_is_whole_and_the_index_comes_last(s3, monkeypatch):
+    address, complete, seen = s3.address("out/"), Upload.complete, []
+    streamvit.convert(save_shards(OLDER, "old", {"model_type": "x"}), address, max_shard_size=900)
+    s3.client.put_object(Bucket="zoo", Key=f"{Path.cwd().name}/out/notes.txt", Body=b"mine")
+    older = s3.names("out/")
+    assert "--overwrite" in refusal(save(WEIGHTS), address)
+
+    def visible():
+        return [name for name in s3.names("out/") if not name.startswith(".")]
+
+    def on_progress(progress):
+        assert visible() == older
+
+    monkeypatch.setattr(Upload, "complete", lambda *a: (seen.append(visible()), complete(*a)))
+    convert("in.safetensors", address, parse_options(SHARDS | {"overwrite": True}), on_progress)
+    assert seen[0] == ["notes.txt"]
+    assert set(s3.names("out/")) - set(seen[-1]) == {"model.safetensors.index.json"}
+    assert "config.json" not in s3.names("out/")
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize("output", ["out/m.ckpt", "out/"])
+def test_a_rerun_resumes_from_the_bucket_alone(s3, output):
+    source = transposed()
+    streamvit.convert(source, output)
+    breaking_off(source, s3.address(output), 12_000_000)
+    breaking_off(source, s3.address(output), 21_000_000)
+    assert streamvit.convert(source, s3.address(output)).bytes_resumed > 5_000_000
+    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+
+
+@pytest.mark.conda
+def test_another_plan_or_a_lost_upload_begins_again_and_leaves_nothing_open(s3):
+    source, address = save(WEIGHTS), s3.address("out/")
+    streamvit.convert(source, "out/")
+    breaking_off(source, address, 15_000_000, **SHARDS)
+    breaking_off(source, address, 15_000_000)
+    [upload] = s3.open_uploads()
+    s3.client.abort_multipart_upload(Bucket="zoo", Key=upload["Key"], UploadId=upload["UploadId"])
+    assert streamvit.convert(source, address).bytes_resumed == 0
+    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+
+
+@pytest.mark.conda
+def test_a_run_that_another_has_overtaken_publishes_nothing(s3):
+    address, other = s3.address("m.safetensors"), []
+
+    def overtake(progress):
+        if not other:
+            other.append(streamvit.convert(save(OLDER, "other.safetensors"), address))
+
+    with pytest.raises(streamvit.Error, match="Another run"):
+        convert(save(WEIGHTS), address, parse_options({"overwrite": True}), overtake)
+    streamvit.convert("other.safetensors", "out/m.safetensors")
+    assert (s3.files(), s3.open_uploads()) == (files_in("out"), [])
+
+
+@pytest.mark.conda
+def test_a_refusal_leaves_no_upload_open(s3):
+    source = save(WEIGHTS | {"z": np.array([7e4], "f4")})
+    assert "infinite" in refusal(source, s3.address("out/"), dtype="fp16", max_shard_size=7 * 10**6)
+    assert "checksums of bytes that follow" in refusal(source, s3.address("m.pth"))
+    assert "no index" in refusal(source, s3.address("out/"), format="orbax")
+    assert "s3://" in refusal(source, "hf://org/model")
+    assert (s3.names(), s3.open_uploads()) == ([], [])
+    there = s3.put(source)
+    assert "is the source" in refusal(there, there, overwrite=True)
+    assert "own folder" in refusal(there, s3.address(""), overwrite=True)
+
+
+@pytest.mark.conda
+def test_a_batch_skips_what_it_has_uploaded(s3):
+    write_jobs(
+        [{"source": str(save(OLDER)), "output": s3.address(out)} for out in ("a/", "b.ckpt")]
+    )
+    assert set(statuses(batch()).values()) == {"converted"}
+    assert set(statuses(batch()).values()) == {"skipped"}
+    save(filled({"w": (3,)}))
+    assert set(statuses(batch()).values()) == {"converted"}
+
+
+@pytest.mark.conda
+def test_the_workers_of_a_cluster_upload_the_shards(s3):
+    source = save(WEIGHTS)
+    streamvit.convert(source, "out/", **SHARDS)
+    streamvit.convert(s3.put(source), s3.address("out/"), cluster="local", **SHARDS)
+    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+
+
+# No file of more than 32 MiB can be written, so there is no copy on the disk.
+_WITH_A_SMALL_DISK = ["bash", "-c", 'ulimit -f 32768 && exec "$@"', "-"]
+
+
+@pytest.mark.conda
+@pytest.mark.large
+def test_4_gb_go_from_the_hub_to_s3_through_an_expiry_and_a_restart(s3, monkeypatch):
+    model = samples.Llava(samples.Stack(9, 4096, 11008, 32), samples.Stack(2, 1024, 4096, 16))
+    samples.write_llava(Path("c0ffee"), model, shard_size=2 * 10**9)
+    job = ["hf://org/model", s3.address("out/"), "--dtype", "bf16", "--json"]
+    command = [*_WITH_A_SMALL_DISK, sys.executable, "-c", processes.MEASURE, *processes.COMMAND]
+    with (
+        serving_hub(monkeypatch, main="c0ffee") as hub,
+        subprocess.Popen([*command, "run", *job], stdout=subprocess.PIPE) as process,
+    ):
+        for sent, mishaps in [(1e9, [hub.expire_signatures]), (2e9, [s3.close, s3.start])]:
+            while hub.bytes_sent() < sent:
+                assert process.poll() is None
+                time.sleep(0.2)
+            for mishap in mishaps:
+                mishap()
+        report = json.loads(process.communicate(timeout=600)[0])
+    peak = int(Path("peak").read_text()) / 1024
+    print(f"Peak: {peak:.0f} MiB, in {report.get('seconds')} s")
+    assert report.get("bytes_written", 0) > 4e9, report
+    assert hub.storage.refusals > 0
+    assert peak <= 150
+    assert processes.streamvit("verify", "c0ffee", *job[1:]).returncode == 0
+    for name in s3.names():
+        s3.client.delete_object(Bucket="zoo", Key=f"{Path.cwd().name}/{name}")
