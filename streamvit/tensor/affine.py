@@ -14,7 +14,8 @@ from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.computed import Computed, Kernel
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.finite import check_finite
-from streamvit.tensor.kernels import cast, values_of
+from streamvit.tensor.kernels import values_of
+from streamvit.tensor.operations import Operations, Values
 
 GROUP = 64
 
@@ -60,9 +61,9 @@ class _OfGroups(Kernel):
         columns = range(box[-1].start * self.span, box[-1].stop * self.span)
         return [self.values.crop((*box[:-1], columns))]
 
-    def scales_and_biases(self, values: Buffer) -> tuple[Buffer, Buffer]:
+    def scales_and_biases(self, values: Values, xp: Operations) -> tuple[Buffer, Buffer]:
         """The end of the range that is further from zero is exact, and so is zero itself."""
-        lowest, highest = self._ranges(values)
+        lowest, highest = self._ranges(values, xp)
         steps = np.maximum((highest - lowest) / np.float32(2**self.bits - 1), _LEAST_STEP)
         is_rising = np.abs(lowest) > np.abs(highest)
         edges, scales = np.where(is_rising, lowest, highest), np.where(is_rising, steps, -steps)
@@ -72,19 +73,19 @@ class _OfGroups(Kernel):
         counts = np.rint(edges / scales)
         return np.where(counts, edges / counts, scales), np.where(counts, edges, np.float32(0))
 
-    def _ranges(self, values: Buffer) -> tuple[Buffer, Buffer]:
+    def _ranges(self, values: Values, xp: Operations) -> tuple[Buffer, Buffer]:
         """Found on the bits, which need no cast and compare faster.
 
         The largest as unsigned is the lowest negative, and as signed the highest positive.
         """
         dtype = self.values.dtype
-        groups = values.view(dtype.carrier).reshape(-1, GROUP)
-        starts, flat = np.arange(0, groups.size, GROUP), groups.reshape(-1)
-        lowest = np.maximum.reduceat(flat, starts)
-        highest = np.maximum.reduceat(flat.view(f"i{dtype.size}"), starts).view(flat.dtype)
+        groups = values.reshape(-1, GROUP)
+        signed = groups.view(getattr(xp, f"int{8 * dtype.size}"))
+        lowest = xp.of_each_row("maximum", groups.view(getattr(xp, dtype.carrier.name)))
+        highest = xp.of_each_row("maximum", signed).view(dtype.carrier)
         # With one sign alone, both are the furthest from zero.
         alike = np.flatnonzero(lowest == highest)
-        lowest[alike] = groups[alike].min(axis=1)
+        lowest[alike] = xp.download(signed[xp.upload(alike)]).min(axis=1).view(dtype.carrier)
         one, other = (values_of(each, dtype).astype(np.float32) for each in (lowest, highest))
         return np.minimum(one, other), np.maximum(one, other)
 
@@ -93,16 +94,18 @@ class _OfGroups(Kernel):
 class _Scales(_OfGroups):
     operation: ClassVar[str] = "affine scales"
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        return self.scales_and_biases(values[0])[0].reshape(*values[0].shape[:-1], -1)
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        scales, _ = self.scales_and_biases(values[0], xp)
+        return xp.upload(scales).reshape(*values[0].shape[:-1], -1)
 
 
 @dataclass(frozen=True)
 class _Biases(_OfGroups):
     operation: ClassVar[str] = "affine biases"
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        return self.scales_and_biases(values[0])[1].reshape(*values[0].shape[:-1], -1)
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        _, biases = self.scales_and_biases(values[0], xp)
+        return xp.upload(biases).reshape(*values[0].shape[:-1], -1)
 
 
 @dataclass(frozen=True)
@@ -124,22 +127,14 @@ class _Codes(_OfGroups):
     def grain(self) -> Shape:
         return (*super().grain[1:], GROUP // self.span)
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        scales, biases = self.scales_and_biases(values[0])
-        groups = _in_float32(values[0], self.values.dtype).reshape(-1, GROUP)
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        scales, biases = map(xp.upload, self.scales_and_biases(values[0], xp))
+        groups = xp.in_float32(values[0], self.values.dtype).reshape(-1, GROUP)
         groups -= biases[:, None]
         groups /= scales[:, None]
-        np.clip(np.rint(groups, out=groups), 0, 2**self.bits - 1, out=groups)
-        codes = groups.astype(np.uint8)
+        xp.clip(xp.round(groups, out=groups), 0, 2**self.bits - 1, out=groups)
+        codes = xp.astype(groups, xp.uint8)
         if self.bits == 4:
-            pairs = codes.view(np.uint16)
-            codes = (pairs | pairs >> 4).astype(np.uint8)
-        return codes.view(np.uint32).reshape(*values[0].shape[:-1], -1)
-
-
-def _in_float32(values: Buffer, dtype: DType) -> Buffer:
-    if dtype is DType.FLOAT32:
-        return values
-    bits = np.empty(values.size, np.uint32)
-    cast(values.view(dtype.carrier).reshape(-1), dtype, bits, DType.FLOAT32)
-    return bits.view(np.float32)
+            pairs = codes.view(xp.int16)
+            codes = xp.astype(pairs | pairs >> 4, xp.uint8)
+        return codes.view(xp.uint32).reshape(*values[0].shape[:-1], -1)

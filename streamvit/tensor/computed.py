@@ -19,6 +19,7 @@ from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Strided
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.kernels import copy
+from streamvit.tensor.operations import NUMPY, Operations, Values
 
 # What the inputs and temporaries of one piece may take, in each thread.
 PIECE_MEMORY = 5 * MIB
@@ -50,10 +51,10 @@ class Kernel(ABC):
         """The regions of other arrays that this box of the result is made from."""
 
     @abstractmethod
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         """The box, from the values of its inputs, which it may overwrite.
 
-        Types that NumPy lacks come as their bits.
+        They are contiguous arrays of `xp`'s library. Types that NumPy lacks come as their bits.
         """
 
     def storages(self) -> Iterator[Storage]:
@@ -103,7 +104,7 @@ class Computed:
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
         out = out.transpose(np.argsort(self.axes))
-        for piece in self._pieces():
+        for piece in self.pieces():
             shared = boxes.overlap(piece, self.box)
             values = self._compute(piece, workspace)[boxes.index_within(shared, piece)]
             copy(values.view(out.dtype), out[boxes.index_within(shared, self.box)])
@@ -111,7 +112,8 @@ class Computed:
     def storages(self) -> Iterator[Storage]:
         return self.kernel.storages()
 
-    def _pieces(self) -> Iterator[Box]:
+    def pieces(self) -> Iterator[Box]:
+        """The boxes to ask the kernel for. They may reach beyond this one."""
         kernel = self.kernel
         blocks = boxes.in_blocks(self.box, kernel.grain) if 0 not in self.shape else (range(0),)
         for each in boxes.cover(blocks, max(kernel.piece // prod(kernel.grain), 1), 0, 1):
@@ -120,13 +122,13 @@ class Computed:
     def _compute(self, piece: Box, workspace: Workspace) -> Buffer:
         values = [load(array, workspace) for array in self.kernel.inputs(piece)]
         with np.errstate(all="ignore"):
-            return self.kernel.compute(piece, values)
+            return np.asarray(self.kernel.compute(piece, values, NUMPY))
 
 
 def load(array: Array, workspace: Workspace) -> Buffer:
     """The values of a small array, in memory of their own."""
     # So that a chain of kernels holds one piece at a time, however long it is.
-    if isinstance(array, Computed) and [*array._pieces()] == [array.box]:
+    if isinstance(array, Computed) and [*array.pieces()] == [array.box]:
         return np.ascontiguousarray(array._compute(array.box, workspace).transpose(array.axes))
     bits = np.empty(array.shape, array.dtype.carrier)
     array.read(bits, workspace)

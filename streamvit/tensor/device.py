@@ -1,4 +1,4 @@
-"""Casts and rearrangements in torch, on a GPU or on its CPU device. The bits equal NumPy's.
+"""Casts, rearrangements and kernels in torch, on a GPU or its CPU device. The bits equal NumPy's.
 
 The host only reads, in the source's own order, into one half of a pinned buffer. Meanwhile the
 other half is on its way to the device, or being worked on there.
@@ -19,14 +19,18 @@ import numpy as np
 from streamvit.errors import Error, ExternalError, TransientError, UsageError, require
 from streamvit.io.workspace import Buffer, Workspace, allocate
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Cast, Joined, Strided
+from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Strided
+from streamvit.tensor.computed import Computed, is_computed
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.kernels import QUIET_NAN, CastOverflowError
+from streamvit.tensor.operations import TorchOperations, Values
 
 # A piece takes at most 40 bytes an element on the device, and a slab 8 MiB. With one of each in
 # every stream, that is under 200 MiB.
 _PIECE = 1 << 20
 _STREAMS = 4
+# To compute a view's gaps as well may take so many times its own elements.
+_WIDEST_SPAN = 4
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 # torch raises RuntimeError for nearly all of a GPU's faults. ROCm is "cuda" to it, and says "HIP".
@@ -42,6 +46,7 @@ class Device:
         self.is_cuda = self.device.type == "cuda"
         # Other accelerators lack some types or kernels, and so get finished values.
         self._working = self.device if self.is_cuda else torch.device("cpu")
+        self.operations = TorchOperations(torch, self._working)
         self._runtime = torch.cuda if self.is_cuda else torch.cpu
         self._streams: SimpleQueue[Any] = SimpleQueue()
         for _ in range(_STREAMS):
@@ -172,17 +177,53 @@ class _Piece:
                 return self.device.torch.cat([self.evaluate(part) for part in parts], axis)
             case Cast(inner, dtype):
                 return self._cast(self.evaluate(inner), inner.dtype, dtype)
+            case Computed():
+                return self._computed(array)
+            case Strided(Flattened(inner), _, shape, strides, offset) if is_computed(inner):
+                span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+                if 0 < span <= _WIDEST_SPAN * prod(shape):
+                    run = boxes.boxes_of_run(inner.shape, offset, offset + span)
+                    parts = [self.evaluate(inner.crop(box)).reshape(-1) for box in run]
+                    return self.device.torch.cat(parts).as_strided(shape, strides)
             case Strided(shape=shape, strides=strides):
                 order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
                 stored = self.device.upload(self._read_pinned(array.permute(order)))
                 return stored.permute([order.index(axis) for axis in range(len(shape))])
         return self.device.upload(self._read_pinned(array))
 
+    def _computed(self, array: Computed) -> Any:
+        xp, kernel = self.device.operations, array.kernel
+        carrier, result = getattr(xp, _CARRIERS[array.dtype.size]), None
+        for piece in array.pieces():
+            inputs = [self._values(each) for each in kernel.inputs(piece)]
+            with np.errstate(all="ignore"):
+                values = kernel.compute(piece, inputs, xp)
+            # Which NaN arithmetic gives depends on the processor, so the host's is taken.
+            if values.is_floating_point() and values.isnan().any():
+                break
+            if result is None:  # Only now, so that a chain of kernels holds one at a time.
+                result = xp.empty(boxes.shape_of(array.box), carrier)
+            shared = boxes.overlap(piece, array.box)
+            bits = values.view(carrier)[boxes.index_within(shared, piece)]
+            result[boxes.index_within(shared, array.box)] = bits
+        else:
+            if result is not None:
+                return result.permute(array.axes)
+        return self.device.upload(self._read_pinned(array))
+
+    def _values(self, array: Array) -> Values:
+        """As `computed.load` gives them."""
+        dtype = array.dtype.value if array.dtype.is_in_numpy else array.dtype.carrier.name
+        return self.evaluate(array).contiguous().view(getattr(self.device.torch, dtype))
+
     def _read_pinned(self, array: Array) -> Buffer:
         count, size = prod(array.shape), array.dtype.size
         start = len(self.pinned) % size  # Its end is aligned, and parts may differ in width.
-        bits = self.pinned[start:][: count * size].view(array.dtype.carrier).reshape(array.shape)
-        self.pinned = self.pinned[start + count * size :]
+        if start + count * size <= len(self.pinned):
+            memory, self.pinned = self.pinned[start:], self.pinned[start + count * size :]
+        else:  # A kernel's inputs may be larger than its result.
+            memory = allocate(count * size)
+        bits = memory[: count * size].view(array.dtype.carrier).reshape(array.shape)
         array.read(bits, self.workspace)
         return bits
 
@@ -212,7 +253,7 @@ def _is_plain(array: Array) -> bool:
     """Is there nothing to do but copy it?"""
     if isinstance(array, Joined):
         return all(map(_is_plain, array.parts))
-    return isinstance(array, Strided) and array.is_contiguous
+    return isinstance(array, Strided) and array.is_contiguous and not is_computed(array)
 
 
 def _available(torch: Any, name: Any) -> Any:

@@ -14,6 +14,7 @@ from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.computed import Computed, Kernel
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.kernels import has_special_values
+from streamvit.tensor.operations import Operations, Values
 
 _BEYOND_FLOAT16 = 65520
 
@@ -58,6 +59,6 @@ class _Checked(Kernel):
     def inputs(self, box: Box) -> Sequence[Array]:
         return [self.values.crop(box)]
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        check_finite(values[0], self.name, self.dtype)
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        check_finite(xp.download(values[0]), self.name, self.dtype)
         return values[0]

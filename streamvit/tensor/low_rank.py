@@ -1,4 +1,7 @@
-"""The arithmetic of LoRA and DoRA, on float32 matrices."""
+"""The arithmetic of LoRA and DoRA, on float32 matrices.
+
+Each library sums in an order of its own, so products and norms are the host's on every device.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +9,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from streamvit.io.workspace import Buffer
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.computed import Computed, Kernel
+from streamvit.tensor.operations import Operations, Values
 from streamvit.tensor.sums import column_sums
 
 HIGHEST_RANK = 1024  # The factors of one piece are held in memory.
@@ -58,12 +61,14 @@ class _WithProduct(_OfMatrix):
         (rows, columns), rank = box, range(self.left.shape[1])
         return self.matrix.crop(box), self.left.crop((rows, rank)), self.right.crop((rank, columns))
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        (matrix, left, right), (height, width) = values, self.grain
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        matrix, (height, width) = values[0], self.grain
+        left, right = map(xp.download, values[1:])
+        scale = float(np.float32(self.scale))
         for top in range(0, matrix.shape[0], height):
             for first in range(0, matrix.shape[1], width):
-                product = left[top : top + height] @ right[:, first : first + width]
-                product *= np.float32(self.scale)
+                product = xp.upload(left[top : top + height] @ right[:, first : first + width])
+                product *= scale
                 matrix[top : top + height, first : first + width] += product
         return matrix
 
@@ -81,10 +86,10 @@ class _RowsScaled(_OfMatrix):
     def inputs(self, box: Box) -> Sequence[Array]:
         return self.matrix.crop(box), self.lengths.crop(box[:1])
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        matrix, lengths = values
-        squares = np.einsum("ij,ij->i", matrix, matrix, dtype=np.float64).astype(np.float32)
-        matrix *= (lengths / np.sqrt(squares))[:, None]
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        matrix, (rows, lengths) = values[0], map(xp.download, values)
+        squares = np.einsum("ij,ij->i", rows, rows, dtype=np.float64).astype(np.float32)
+        matrix *= xp.upload(lengths / np.sqrt(squares))[:, None]
         return matrix
 
 
@@ -98,7 +103,7 @@ class _ColumnsScaled(_OfMatrix):
     def inputs(self, box: Box) -> Sequence[Array]:
         return self.matrix.crop(box), self.lengths.crop(box[1:]), self.squares.crop(box[1:])
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        matrix, lengths, squares = values
-        matrix *= lengths / np.sqrt(squares)
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        matrix, (lengths, squares) = values[0], map(xp.download, values[1:])
+        matrix *= xp.upload(lengths / np.sqrt(squares))
         return matrix

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import gcd
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from streamvit.errors import DamagedError
-from streamvit.io.workspace import Buffer
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Array, as_type
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.computed import Computed, Kernel
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.in_memory import held
+from streamvit.tensor.operations import Operations, Values
 
 Operator = Literal["add", "subtract", "multiply", "divide"]
 
@@ -83,18 +84,22 @@ class _Unpacked(Kernel):
         span = range(codes.start * self.bits // width, -(-codes.stop * self.bits // width))
         return [self.words.crop((*box[: self.axis], span, *box[self.axis + 1 :]))]
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
-        stream = np.ascontiguousarray(np.moveaxis(values[0], self.axis, -1)).view(np.uint8)
-        lead, count = stream.shape[:-1], len(box[self.axis])
-        if 8 % self.bits == 0:
-            shifts = range(0, 8, self.bits)
-            codes = np.stack([stream >> shift & (1 << self.bits) - 1 for shift in shifts], -1)
-        else:
-            flags = np.unpackbits(stream, -1, count * self.bits, "little")
-            codes = np.packbits(flags.reshape(*lead, count, self.bits), -1, "little")
-        if len(self.order) > 1:
-            codes = codes.reshape(*lead, -1, len(self.order))[..., self.order]
-        return np.moveaxis(codes.reshape(*lead, -1)[..., :count], -1, self.axis)
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        stream = xp.contiguous(xp.moveaxis(values[0], self.axis, -1)).view(xp.uint8)
+        lead, count, run = stream.shape[:-1], len(box[self.axis]), len(self.order)
+        codes = xp.empty((*lead, count + -count % run), xp.uint8)
+        # After so many codes, the next starts at a byte's edge again.
+        period = 8 // gcd(8, self.bits)
+        step = period * self.bits // 8
+        for place in range(period):
+            (byte, shift), out = divmod(place * self.bits, 8), codes[..., place::period]
+            found = stream[..., byte::step][..., : out.shape[-1]] >> shift
+            if shift + self.bits > 8:
+                found |= stream[..., byte + 1 :: step][..., : out.shape[-1]] << 8 - shift
+            out[...] = found & (1 << self.bits) - 1
+        if run > 1:
+            codes = codes.reshape(*lead, -1, run)[..., list(self.order)]
+        return xp.moveaxis(codes.reshape(*lead, -1)[..., :count], -1, self.axis)
 
 
 @dataclass(frozen=True)
@@ -117,16 +122,15 @@ class _LookedUp(Kernel):
         rank, rows = len(self.codes.shape), range(self.table.shape[0])
         return self.table.crop((rows, *box[rank:])), self.codes.crop(box[:rank])
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         table, codes = values
         try:
-            found: Buffer = table.take(codes.view(self.codes.dtype.carrier), axis=0)
+            return xp.take(table, codes.view(getattr(xp, self.codes.dtype.carrier.name)))
         except IndexError:
             raise DamagedError(
                 f"{self.name!r} has a number outside 0 to {len(table) - 1}, so the checkpoint is "
                 "damaged. Get it again."
             ) from None
-        return found
 
 
 @dataclass(frozen=True)
@@ -145,11 +149,12 @@ class _ByBlocks(Kernel):
     def inputs(self, box: Box) -> Sequence[Array]:
         return self.values.crop(box), self.operands.crop(boxes.in_blocks(box, self.block))
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         result, operands = values
         for axis, (indices, size) in reversed([*enumerate(zip(box, self.block, strict=True))]):
             if size > 1 and operands.shape[axis] > 1:
                 edges = (indices.start // size + np.arange(operands.shape[axis] + 1)) * size
-                operands = operands.repeat(np.diff(edges.clip(indices.start, indices.stop)), axis)
-        getattr(np, self.operator)(result, operands, out=result)
+                counts = np.diff(edges.clip(indices.start, indices.stop))
+                operands = xp.repeat(operands, counts, axis)
+        getattr(xp, self.operator)(result, operands, out=result)
         return result

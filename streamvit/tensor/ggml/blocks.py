@@ -15,9 +15,10 @@ from streamvit.tensor.dtypes import DType
 from streamvit.tensor.finite import check_finite, check_scales
 from streamvit.tensor.ggml import BlockType
 from streamvit.tensor.ggml.library import Library
+from streamvit.tensor.operations import Operations, Values
 
 _UNDER_A_HALF = 0x3EFF_FFFF  # Added with the value's sign, it makes truncation round halves away.
-_SIGN = 0x8000_0000
+_SIGN = -(1 << 31)
 
 
 def quantised(tensor: Tensor, type: BlockType, library: Library | None) -> Tensor:
@@ -59,59 +60,53 @@ class _Quantised(Kernel):
     def inputs(self, box: Box) -> Sequence[Array]:
         return [self.values.crop(_stretched(box, self.type.size, self.type.values))]
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         blocks = values[0].reshape(-1, self.type.values)
         if own := OWN_TYPES.get(self.type.name):
-            out = own(blocks, self.name)
+            out = own(blocks, self.name, xp)
         else:
             assert self.library
+            blocks = xp.download(blocks)
             check_finite(blocks, self.name)
             check_scales(np.array([blocks.max(), blocks.min()]) / 16, self.name)
             out = self.library.quantise(blocks, self.type)
-        return out.reshape(*values[0].shape[:-1], -1)
+        return xp.upload(out).reshape(*values[0].shape[:-1], -1)
 
 
 def _stretched(box: Box, old: int, new: int) -> Box:
     return (*box[:-1], range(box[-1].start // old * new, box[-1].stop // old * new))
 
 
-def _q8_0(blocks: Buffer, name: str) -> Buffer:
-    scratch = np.abs(blocks)
-    scales = _of_each_block(np.maximum, scratch) / np.float32(127)
+def _q8_0(blocks: Values, name: str, xp: Operations) -> Buffer:
+    scratch = xp.abs(blocks)
+    scales = xp.of_each_row("maximum", scratch) / np.float32(127)
     out = _with_scales(scales, 34, name)
-    blocks *= _inverses(scales)
-    bits = scratch.view(np.uint32)
-    np.bitwise_and(blocks.view(np.uint32), _SIGN, out=bits)
+    blocks *= xp.upload(_inverses(scales))
+    bits = scratch.view(xp.int32)
+    xp.bitwise_and(blocks.view(xp.int32), _SIGN, out=bits)
     bits |= _UNDER_A_HALF
     blocks += scratch
-    out[:, 2:].view("V32")[...] = blocks.astype(np.int8).view("V32")
+    out[:, 2:].view("V32")[...] = xp.download(xp.astype(blocks, xp.int8)).view("V32")
     return out
 
 
-def _q4_0(blocks: Buffer, name: str) -> Buffer:
-    highest, lowest = _of_each_block(np.maximum, blocks), _of_each_block(np.minimum, blocks)
+def _q4_0(blocks: Values, name: str, xp: Operations) -> Buffer:
+    highest, lowest = xp.of_each_row("maximum", blocks), xp.of_each_row("minimum", blocks)
     extremes = np.where(highest >= -lowest, highest, lowest) + np.float32(0)  # Never -0.
     # Of two that differ only in their sign, the first counts.
     tied = np.flatnonzero((highest == -lowest) & (highest != 0))
-    extremes[tied] = blocks[tied, np.abs(blocks[tied]).argmax(axis=1)]
+    rows = xp.download(blocks[xp.upload(tied)])
+    extremes[tied] = rows[np.arange(len(tied)), np.abs(rows).argmax(axis=1)]
     scales = extremes / np.float32(-8)
     out = _with_scales(scales, 18, name)
-    blocks *= _inverses(scales)
-    blocks += np.float32(8.5)
-    codes = np.minimum(blocks, 15, out=blocks).astype(np.uint8).view(np.uint64)
-    halves = np.empty((len(codes), 2), np.uint64)
+    blocks *= xp.upload(_inverses(scales))
+    blocks += 8.5
+    codes = xp.astype(xp.clip(blocks, None, 15, out=blocks), xp.uint8).view(xp.int64)
+    halves = xp.empty((len(codes), 2), xp.int64)
     for half in range(2):
         halves[:, half] = codes[:, half] | codes[:, half + 2] << 4
-    out[:, 2:].view("V16")[...] = halves.view("V16")
+    out[:, 2:].view("V16")[...] = xp.download(halves).view("V16")
     return out
-
-
-def _of_each_block(choose: np.ufunc, blocks: Buffer) -> Buffer:
-    """NumPy reduces short rows slowly, so this halves the whole again and again."""
-    flat = blocks.reshape(-1)
-    while len(flat) > len(blocks):
-        flat = choose(flat[0::2], flat[1::2])
-    return flat
 
 
 def _with_scales(scales: Buffer, size: int, name: str) -> Buffer:
@@ -150,11 +145,11 @@ class _Dequantised(Kernel):
     def inputs(self, box: Box) -> Sequence[Array]:
         return [self.blocks.crop(_stretched(box, self.type.values, self.type.size))]
 
-    def compute(self, box: Box, values: Sequence[Buffer]) -> Buffer:
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         import gguf  # Its import takes 8 MiB.
 
         # It takes a few rows at a time, so one long row is the quickest.
         flat = gguf.dequantize(
-            values[0].reshape(1, -1), gguf.GGMLQuantizationType(self.type.number)
+            xp.download(values[0]).reshape(1, -1), gguf.GGMLQuantizationType(self.type.number)
         )
-        return flat.reshape(*values[0].shape[:-1], -1)
+        return xp.upload(flat).reshape(*values[0].shape[:-1], -1)
