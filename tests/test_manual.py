@@ -121,7 +121,8 @@ def checkpoints(request):
         if commands(page)
     ],
 )
-def test_commands(page):
+def test_commands(page, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-cache")  # The Hub itself.
     for line in commands(page):
         arguments = shlex.split(line, comments=True)
         if arguments[0] == "run":  # A page's examples stand alone, and share their names.

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from streamvit.errors import Error, ExternalError
+from streamvit.errors import Error, ExternalError, Kind
 
 # What differs when a file's content does, by its kind, such as "ETag". The best comes first.
 Tags = Mapping[str, str]
@@ -51,7 +51,7 @@ class BusyError(Exception):
 class RefusedError(ExternalError):
     """A server will not serve this request. That says nothing against what it served before."""
 
-    kind = "network"
+    kind: Kind = "network"
 
 
 class Store(Protocol):

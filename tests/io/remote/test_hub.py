@@ -3,8 +3,10 @@ import os
 import pickle
 import signal
 import subprocess
+import sys
 import threading
 import time
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -293,6 +295,19 @@ def test_offline_only_the_cache_is_read(hub, monkeypatch):
     for absent in ("org/other", "org/model@v1", "org/model/a.pth", "buckets/org/model"):
         assert "HF_HUB_OFFLINE is set" in refusal(f"hf://{absent}")
     assert hub.requests == []
+
+
+@pytest.mark.network
+def test_the_oldest_libraries_that_the_remote_extra_allows(hub, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    oldest = [each.replace(">=", "==") for each in project["optional-dependencies"]["remote"]]
+    install = ["pip", "install", "--no-deps", "--no-compile", "--target", "oldest", *oldest]
+    subprocess.run([sys.executable, "-m", *install], check=True, timeout=300)
+    save_shards(llava(), "first")
+    environment = os.environ | {"PYTHONPATH": str(Path("oldest").absolute())}
+    result = processes.streamvit("run", "hf://org/model", "out.pth", env=environment)
+    assert result.returncode == 0, result.stderr
+    assert_same(read("out.pth"), llava())
 
 
 @pytest.mark.network
