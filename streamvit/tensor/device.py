@@ -183,8 +183,8 @@ class _Piece:
                 span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
                 if 0 < span <= _WIDEST_SPAN * prod(shape):
                     run = boxes.boxes_of_run(inner.shape, offset, offset + span)
-                    parts = [self.evaluate(inner.crop(box)).reshape(-1) for box in run]
-                    return self.device.torch.cat(parts).as_strided(shape, strides)
+                    flat = [self.evaluate(inner.crop(box)).reshape(-1) for box in run]
+                    return self.device.torch.cat(flat).as_strided(shape, strides)
             case Strided(shape=shape, strides=strides):
                 order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
                 stored = self.device.upload(self._read_pinned(array.permute(order)))
