@@ -24,6 +24,13 @@ from bench.tokenizer import GEMMA_TOKENS, write_tokenizer
 Shapes = dict[str, tuple[int, ...]]
 
 _POOL = 1 << 22
+# The peers need these stated.
+_AS_TRANSFORMERS_SAVES = {
+    "architectures": ["LlamaForCausalLM"],
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
 
 
 @dataclass(frozen=True)
@@ -234,9 +241,7 @@ def write_llava_and_adapter(folder: Path, model: Llava) -> None:
 def write_llama_and_adapter(folder: Path, stack: Stack, vocabulary: int = 32000) -> None:
     shapes = llama_shapes(stack, vocabulary)
     config = _config("llama", stack) | {"vocab_size": vocabulary}
-    _write_folder(
-        folder, shapes, config | {"architectures": ["LlamaForCausalLM"]}, 5 * 10**9, "BF16"
-    )
+    _write_folder(folder, shapes, config | _AS_TRANSFORMERS_SAVES, 5 * 10**9, "BF16")
     write_adapter(adapter_of(folder), shapes)
 
 

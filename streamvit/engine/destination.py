@@ -1,7 +1,7 @@
 """Where an output goes, and what it may replace. `disk/` and `bucket/` each have one kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -39,11 +39,3 @@ def spoils_work(error: BaseException) -> bool:
 
 def say_work_is_kept(error: BaseException, place: Location) -> None:
     error.add_note(f"The same command goes on from the work that is kept in {place}.")
-
-
-def files_under(paths: Iterable[Location]) -> Iterator[Location]:
-    for path in paths:
-        if path.is_file():
-            yield path
-        elif path.is_dir():
-            yield from files_under(path.iterdir())

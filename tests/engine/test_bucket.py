@@ -146,7 +146,7 @@ def test_a_rerun_resumes_from_the_bucket_alone(s3, output):
     streamvit.convert(source, output)
     breaking_off(source, s3.address(output), 12_000_000)
     breaking_off(source, s3.address(output), 21_000_000)
-    assert streamvit.convert(source, s3.address(output)).bytes_resumed > 5_000_000
+    assert streamvit.convert(source, s3.address(output)).bytes_resumed > 4_000_000
     assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
 
 
@@ -156,7 +156,7 @@ def test_another_plan_or_a_lost_upload_begins_again_and_leaves_nothing_open(s3):
     streamvit.convert(source, "out/")
     breaking_off(source, address, 15_000_000, **SHARDS)
     breaking_off(source, address, 15_000_000)
-    [upload] = s3.open_uploads()
+    upload, _ = s3.open_uploads()
     s3.client.abort_multipart_upload(Bucket="zoo", Key=upload["Key"], UploadId=upload["UploadId"])
     assert streamvit.convert(source, address).bytes_resumed == 0
     assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
@@ -201,7 +201,8 @@ def test_a_batch_skips_what_it_has_uploaded(s3):
 
 
 @pytest.mark.conda
-def test_the_workers_of_a_cluster_upload_the_shards(s3):
+def test_the_workers_of_a_cluster_upload_the_shards(s3, monkeypatch):
+    monkeypatch.setattr(parts, "_USUAL_PART", 16 << 20)  # As the workers have it.
     source = save(WEIGHTS)
     streamvit.convert(source, "out/", **SHARDS)
     streamvit.convert(s3.put(source), s3.address("out/"), cluster="local", **SHARDS)

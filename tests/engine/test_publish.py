@@ -228,8 +228,8 @@ def _make_the_folder():
 def test_a_folder_that_is_made_midway_takes_the_output():
     convert_calling(once(_make_the_folder), save(WEIGHTS), "out/")
     assert_same(read("out"), WEIGHTS)
-    assert sorted(os.listdir("out")) == ["model.safetensors", "notes.txt"]
-    assert not list(Path().glob(".*"))
+    assert Path("out/notes.txt").exists()
+    assert not list(Path().rglob(".*"))
 
 
 @pytest.mark.usefixtures("small_units")

@@ -8,7 +8,7 @@ old and new ones are never mixed. A run that is killed meanwhile is finished by 
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
@@ -17,7 +17,6 @@ from streamvit.engine.bucket.parts import check_fits, parts_of
 from streamvit.engine.destination import (
     Destination,
     Older,
-    files_under,
     say_work_is_kept,
     spoils_work,
 )
@@ -59,7 +58,10 @@ class BucketDestination(Destination):
 
     def present_files(self) -> list[RemotePath]:
         entries = self.older(afresh(self.home)) if self.older else [afresh(self.path)]
-        return [each for each in files_under(entries) if isinstance(each, RemotePath)]
+        # Beside one file, keys that only start with its name are not in its way.
+        return list(
+            _files_under(entries) if self.home == self.path else filter(RemotePath.is_file, entries)
+        )
 
     def check(self, plan: Plan) -> None:
         self._replaced(plan, _read(self._work / f"{digest_of(plan, stamp_sources(plan))}.json"))
@@ -73,14 +75,14 @@ class BucketDestination(Destination):
         record = self._work / f"{digest_of(plan, stamps)}.json"
         attempt = _read(record)
         self._replaced(plan, attempt)
-        if not (
-            attempt and all(map(self._is_alive, self._uploads(attempt), [attempt] * len(plan)))
-        ):
+        if not (attempt and self._is_alive(attempt)):
             attempt = self._begin(plan, record)
         journal = BucketJournal(self._work / attempt.maker, plan, self._uploads(attempt))
         try:
             yield journal
             check_unchanged(stamps)
+            if _read(record) != attempt:
+                raise journal.uploads[-1].lost()
             self._publish(journal, attempt)
         except BaseException as error:
             # The server may be the cause, and its second failure would say nothing new.
@@ -95,8 +97,11 @@ class BucketDestination(Destination):
     def _uploads(self, attempt: _Attempt) -> list[Upload]:
         return [Upload(self.home / name, id) for name, id in attempt.ids.items()]
 
-    def _is_alive(self, upload: Upload, attempt: _Attempt) -> bool:
-        return upload.parts() is not None or uploads.maker_of(upload.path) == attempt.maker
+    def _is_alive(self, attempt: _Attempt) -> bool:
+        """A bucket's rules may abort old uploads."""
+        still_open = {upload.id for upload in uploads.open_uploads(self.home)}
+        closed = (each for each in self._uploads(attempt) if each.id not in still_open)
+        return all(uploads.maker_of(each.path) == attempt.maker for each in closed)
 
     def _journals(self, attempt: _Attempt) -> list[RemotePath]:
         return [path for path in self._work.iterdir() if path.name.startswith(attempt.maker)]
@@ -165,6 +170,11 @@ class BucketDestination(Destination):
                 upload.complete(tags, attempt.maker)
 
 
+def _files_under(paths: Iterable[RemotePath]) -> Iterator[RemotePath]:
+    for path in paths:
+        yield from [path] if path.is_file() else _files_under(path.iterdir())
+
+
 def _read(record: RemotePath) -> _Attempt | None:
     with suppress(ValueError, TypeError):
         attempt = _Attempt(**json.loads(uploads.get(record)))
@@ -176,9 +186,9 @@ def _read(record: RemotePath) -> _Attempt | None:
 def _tags_of(file: PlannedFile, upload: Upload, attempt: _Attempt) -> list[str]:
     """Those of its parts, which must all be there. It has none once it is an object."""
     found, parts = upload.parts(), parts_of(file)
-    if found is None and uploads.maker_of(upload.path) == attempt.maker:
+    if not found and uploads.maker_of(upload.path) == attempt.maker:
         return []
-    if {n: size for n, (size, _) in (found or {}).items()} != dict(enumerate(map(len, parts))):
+    if {n: size for n, (size, _) in found.items()} != dict(enumerate(map(len, parts))):
         upload.abort()  # So that the next run begins again.
         raise upload.lost()
-    return [tag for _, (_, tag) in sorted((found or {}).items())]
+    return [tag for _, (_, tag) in sorted(found.items())]

@@ -109,6 +109,7 @@ class DiskJournal(Journal):
                 writer.write(offset, literal)
             yield writer
             writer.sync()
+            self.work.check_held()
         finally:
             os.close(descriptor)
 

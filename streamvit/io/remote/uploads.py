@@ -103,8 +103,8 @@ class Upload:
         if _request(self.path, send, may_be_absent=True, stopping=stopping) is None:
             raise self.lost()
 
-    def parts(self) -> dict[int, tuple[int, str]] | None:
-        """The size and the tag of each that has arrived. None once the upload is closed."""
+    def parts(self) -> dict[int, tuple[int, str]]:
+        """The size and the tag of each that has arrived. There are none once it is closed."""
         found, after = {}, 0
         while page := _call(
             self.path, "list_parts", may_be_absent=True, UploadId=self.id, PartNumberMarker=after
@@ -112,9 +112,9 @@ class Upload:
             for each in page.get("Parts", ()):
                 found[each["PartNumber"] - 1] = each["Size"], each["ETag"]
             if not page.get("IsTruncated"):
-                return found
+                break
             after = page["NextPartNumberMarker"]
-        return None
+        return found
 
     def complete(self, tags: list[str], maker: str) -> None:
         parts = {"Parts": [{"PartNumber": n, "ETag": tag} for n, tag in enumerate(tags, start=1)]}
