@@ -90,14 +90,15 @@ def read_part(whole: FileBytes) -> Iterator[Entry]:
 
     text = metadata.get(_CORNERS)
     corners = cache(partial(_corners, file, text))
-    position = 0
+    start, position = data.offset, 0
     while spans:
         begin, end, name, code, shape = spans.pop()
         if begin != position:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
         if metadata.get(name) == _INT4:
             code = metadata.pop(name)
-        describe = partial(_describe, name, code, shape, data.part(begin, end - begin))
+        part = FileBytes.at(file, start + begin, end - begin, data.checksum)
+        describe = partial(_describe, name, code, shape, part)
         share = partial(_share, file, name, describe, corners) if text else None
         yield Entry((name,), describe, share)
         position = end
@@ -181,7 +182,7 @@ def _span(file: File, name: str, entry: Any) -> _Span:
     # A match statement would take as long as all the parsing.
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        if type(shape) is list and headers.is_count(begin) and headers.is_count(end):
+        if type(shape) is list and type(begin) is type(end) is int and 0 <= begin <= end:
             return begin, end, name, sys.intern(code), tuple(shape)
     except (LookupError, TypeError, ValueError):
         pass

@@ -47,7 +47,7 @@ def read_json(file: File) -> dict[str, Any]:
 def read_fields(file: File, keys: Collection[str]) -> dict[str, Any]:
     """These members of a JSON object that may be large. A large one is left `Unread`."""
     root = json_documents.Unread(json_documents.in_utf8(FileBytes.whole(file)))
-    count = limits.Tally(file, "values in its JSON", limits.MOST_ENTRIES_IN_ALL)
+    count = limits.Tally(file, "values in its JSON", limits.MOST_JSON_VALUES)
     found: dict[str, Any] = {}
     for batch in json_documents.batches(root):
         count.add(len(batch))

@@ -60,7 +60,7 @@ def whole(value: Any) -> Any:
     if not isinstance(value, Unread):
         return value
     data = value.data
-    values = limits.Tally(data.file, "values in its JSON", limits.MOST_ENTRIES_IN_ALL)
+    values = limits.Tally(data.file, "values in its JSON", limits.MOST_JSON_VALUES)
     for marks in _marks(data):
         values.add(int(np.count_nonzero((marks.codes == _COMMA) | (_STEPS[marks.codes] > 0))))
     return _parse(data.file, b"".join(_pieces(data)))

@@ -10,6 +10,7 @@ MOST_ENTRIES = 500_000
 MOST_NAME_BYTES = 1024
 MOST_AXES = 32
 MOST_DEPTH = 100
+MOST_JSON_VALUES = 2_000_000  # In what is parsed whole.
 # Over all the files of a checkpoint.
 MOST_ENTRIES_IN_ALL = 2_000_000
 MOST_CHUNKS_IN_ALL = 4_000_000
