@@ -1,5 +1,6 @@
 """The manual's examples run, on small checkpoints under the names that they use."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 import streamvit
 from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes, write_zero
 from streamvit.cli.commands import app
+from tests.support import llama_cpp
 from tests.support.adapters import adapted
 from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
 from tests.support.llava import Release
@@ -31,6 +33,7 @@ _COMMAND = re.compile(
     r"(?:^    |`|- run: )streamvit ((?:run|inspect|verify|diff|batch|targets)\b[^`\n]*)", re.M
 )
 _NO_EXAMPLE = re.compile(r"SOURCE|\[|\.\.\.| A B|tcp://|^\w+$")
+_NEEDS_LLAMA_CPP = re.compile(r"--quantize q\d_k|run tuned\.gguf")  # Or what that has written.
 
 
 def commands(page):
@@ -123,7 +126,20 @@ def checkpoints(request):
 )
 def test_commands(page, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-cache")  # The Hub itself.
-    for line in commands(page):
+    _run(line for line in commands(page) if not _NEEDS_LLAMA_CPP.search(line))
+
+
+@pytest.mark.conda
+def test_commands_that_need_llama_cpp(monkeypatch):
+    monkeypatch.setenv("PATH", str(llama_cpp.HOME / "bin"), prepend=os.pathsep)
+    _base_and_adapter()
+    lines = [line for page in PAGES for line in commands(page) if _NEEDS_LLAMA_CPP.search(line)]
+    assert lines
+    _run(lines)
+
+
+def _run(lines):
+    for line in lines:
         arguments = shlex.split(line, comments=True)
         if arguments[0] == "run":  # A page's examples stand alone, and share their names.
             arguments.append("--overwrite")

@@ -10,7 +10,7 @@ from streamvit.formats.common import headers
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import Tensor
-from streamvit.tensor.dtypes import DType
+from streamvit.tensor.dtypes import DType, commonest_float
 
 _LONGEST_ROTARY = 4096
 
@@ -75,4 +75,7 @@ def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, An
     names = {tensor.name for tensor in tensors}
     biases = [f"blk.0.attn_{each}.bias" in names for each in ("q", "output")]
     shown = {"tied": "output.weight" not in names, "only_qkv_biases": biases == [True, False]}
-    return plain | rotary | shown
+    # Vectors are always float32, and so is what --dequantize makes beside them.
+    is_quantised = any(tensor.blocks for tensor in tensors)
+    matrices = (each.dtype for each in tensors if len(each.shape) > 1 and not is_quantised)
+    return plain | rotary | shown | {"matrix_dtype": commonest_float(matrices).value}

@@ -9,7 +9,7 @@ from streamvit.dialects.read import read
 from streamvit.dialects.rewrite import rewrite
 from streamvit.dialects.write import add_aside, resize_in_place, write
 from streamvit.jobs import gguf, mlx
-from streamvit.jobs.gguf.reading import in_its_architecture
+from streamvit.jobs.gguf.reading import in_its_architecture, warn_of_unknown_order
 from streamvit.jobs.gguf.tensors import for_llama_cpp
 from streamvit.jobs.options import Options
 from streamvit.jobs.survey import survey, with_part
@@ -84,4 +84,6 @@ def convert_tensors(
     edited = list(_edit_values(headers, options))
     with quantisation.explaining_misfit(layers if options.target else []):
         fit = survey(edited, source, options, ledger)
+    if fit:
+        warn_of_unknown_order(source, fit, ledger)
     return chain(headers, fit, layers, options, ledger), fit

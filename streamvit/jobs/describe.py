@@ -117,6 +117,8 @@ def _with_names_unchanged(
         if not model_types.is_foreign(documents.config):  # Its fields may mean something else.
             ledger.warn(str(error))
         own = None
+    if own and own.table.dialect == mlx.TARGET and options.dequantize and not options.target:
+        ledger.warn("The output keeps MLX's layout. For transformers, add --target hf.")
     form = registry.form_for(own.table) if own else None
     is_own_form = form is not None and form is registry.form_of(documents.config)
     # A config from elsewhere is written anew for these tensors, where their dialect has one.

@@ -370,7 +370,6 @@ def _lone_array():
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("model.gguf", b"GGUF\x03\x00\x00\x00", "a GGUF file, which streamvit does not read"),
         ("ggml-model.bin", b"tjgg\x03\x00\x00\x00", "a GGML file, which streamvit does not read"),
         ("model.onnx", ONNX, "an ONNX file, which streamvit does not read"),
         ("model.bin", ONNX[:2] + ONNX[19:], "an ONNX file, which streamvit does not read"),

@@ -369,6 +369,7 @@ def test_a_quantised_folder_needs_dequantising(bits, size):
     mlx_lm.convert("in", "packed", quantize=True, q_bits=bits, q_group_size=size)
     with pytest.raises(streamvit.Error, match="Add --dequantize"):
         streamvit.convert("packed", "back", target="hf")
+    assert "--target hf" in str(streamvit.convert("packed", "kept/", dequantize=True).warnings)
     streamvit.convert("packed", "back", target="hf", dequantize=True)
     assert not any("quantization" in key for key in config_in("back"))
     model = pretrained(transformers.Qwen3MoeForCausalLM, "back")

@@ -1,11 +1,14 @@
 """Tiny models with the settings that llama.cpp can hold, and GGUF files read by its own library."""
 
+import struct
+
 import gguf
 import tokenizers
 import transformers
 
-from tests.support.families import text
+from tests.support.families import build, text
 from tests.support.models import randomised
+from tests.support.transformers import IMAGE_TOKEN, LANGUAGE
 
 
 def _rope(kind, **scaling):
@@ -46,11 +49,34 @@ def language(name, **settings):
     return randomised(transformers.AutoModelForCausalLM.from_config(config))
 
 
+def qwen2_5_vl():
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 50.0}
+    text = LANGUAGE | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 2}
+    parts = {"text_config": text, "vision_config": dict(QWEN_TOWER)}
+    return build("Qwen2_5_VLForConditionalGeneration", **parts, image_token_id=IMAGE_TOKEN)
+
+
+class _Reader(gguf.GGUFReader):
+    """The library makes two arrays for each text, which takes seconds for a real vocabulary."""
+
+    def _get_field_parts(self, start, kind):
+        if kind == gguf.GGUFValueType.ARRAY:
+            inner, count = struct.unpack_from("<IQ", self.data, start)
+            end = start + 12
+            for _ in range(count):
+                if inner == gguf.GGUFValueType.STRING:
+                    end += 8 + struct.unpack_from("<Q", self.data, end)[0]
+                else:
+                    end += self.gguf_scalar_to_np[inner]().itemsize
+            return end - start, [], [], []
+        return super()._get_field_parts(start, kind)
+
+
 def tensors_in(path):
     """The type, the shape and the bytes of each."""
     return {
         each.name: (each.tensor_type.name, each.shape.tolist(), each.data.tobytes())
-        for each in gguf.GGUFReader(path).tensors
+        for each in _Reader(path).tensors
     }
 
 

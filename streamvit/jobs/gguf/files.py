@@ -8,7 +8,7 @@ import numpy as np
 
 from streamvit.checkpoint import folders, side_files, vocabulary
 from streamvit.checkpoint.source import Source
-from streamvit.dialects.configs.gguf import Keys, language, rotary, tower
+from streamvit.dialects.configs.gguf import ARCHITECTURE, Keys, language, rotary, tower
 from streamvit.dialects.fit import Fit
 from streamvit.errors import UsageError
 from streamvit.formats import Files, gguf
@@ -47,6 +47,11 @@ def lay_out(
         keys = tower.keys_of(model, fit.table, documents_of(source, ledger), ledger)
         files[f"mmproj-{path.name}"] = gguf.lay_out(of_tower, _metadata(keys, of_tower, None))
     keys = language.keys_of(model, fit.table)
+    if side.metadata.get(ARCHITECTURE) == "qwen2vl" != keys[ARCHITECTURE]:
+        ledger.warn(
+            "The output is a qwen2, where the source is a qwen2vl, so it is right for text alone. "
+            "To use it with an mmproj, convert the model's folder of transformers."
+        )
     words = vocabulary.for_gguf(side, model.facts[f"{scope}vocabulary"], ledger)
     metadata = {**_metadata(keys, of_text, options.quantize), **words}
     splits = (

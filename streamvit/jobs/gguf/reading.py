@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from streamvit.checkpoint.source import Source
 from streamvit.dialects.configs.gguf import ARCHITECTURE
+from streamvit.dialects.fit import Fit
 from streamvit.errors import Error, UsageError
 from streamvit.jobs.gguf import TARGET
 from streamvit.jobs.options import Options
+from streamvit.ledger import Ledger
 
 _READ_AS = {"qwen2vl": "qwen2"}  # Without its tower.
 
@@ -16,6 +18,17 @@ def refuse_blocks(source: Source) -> None:
     if tensor := next((each for each in source.tensors if each.blocks), None):
         raise UsageError(
             f"{source.name} holds quantised weights, such as {tensor.name!r}. Add --dequantize."
+        )
+
+
+def warn_of_unknown_order(source: Source, fit: Fit, ledger: Ledger) -> None:
+    """For llama.cpp's names in another format, which has lost the architecture."""
+    is_permuted = fit.source.table.facts.get("gguf_architecture") == "llama"
+    if is_permuted and not (source.side_files.config or fit.keeps_names):
+        ledger.warn(
+            "Nothing says which architecture these names of llama.cpp are from, so Q and K are "
+            "read as a Llama's, which is wrong for a Qwen2. Convert the GGUF itself, or give "
+            "the model's folder with --config."
         )
 
 

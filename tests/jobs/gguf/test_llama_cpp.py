@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 import streamvit
 from tests.support import families, llama_cpp
 from tests.support.adapters import adapted
-from tests.support.gguf import LANGUAGES, QWEN_TOWER, add_tokenizer, language, tensors_in
+from tests.support.gguf import LANGUAGES, add_tokenizer, language, qwen2_5_vl, tensors_in
 from tests.support.models import assert_close
-from tests.support.transformers import IMAGE_TOKEN, LANGUAGE, VISION, WORDS, edit_config, folder_of
+from tests.support.transformers import IMAGE_TOKEN, VISION, WORDS, edit_config, folder_of
 
 pytestmark = pytest.mark.conda
 
@@ -64,13 +64,6 @@ def _gemma3():
     return families.build("Gemma3ForConditionalGeneration", **parts, **fields)
 
 
-def _qwen2_5_vl():
-    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 50.0}
-    text = LANGUAGE | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 2}
-    parts = {"text_config": text, "vision_config": dict(QWEN_TOWER)}
-    return families.build("Qwen2_5_VLForConditionalGeneration", **parts, image_token_id=IMAGE_TOKEN)
-
-
 def _features(model, pixels):
     side = pixels.shape[-1]
     if model.config.model_type == "smolvlm":
@@ -99,7 +92,7 @@ VLMS = {
     ),
     "smolvlm": (families.smolvlm, VISION["image_size"]),
     "gemma3": (_gemma3, 16),
-    "qwen2_5_vl": (_qwen2_5_vl, 168),
+    "qwen2_5_vl": (qwen2_5_vl, 168),
 }
 
 
@@ -184,4 +177,4 @@ def test_the_real_smolvlm_describes_a_picture():
     asked = ["-p", "Describe the picture.", "-n", 16, "--temp", 0, "--no-warmup"]
     words = llama_cpp.run("llama-mtmd-cli", *files, *asked).lower()
     assert "red" in words
-    assert "circle" in words or "round" in words
+    assert any(each in words for each in ("circle", "circular", "round"))

@@ -11,13 +11,14 @@ from typer.testing import CliRunner
 
 import streamvit
 from streamvit.cli.commands import app
+from streamvit.dialects.configs.gguf import reading
 from streamvit.jobs.inspect import inspect
 from streamvit.jobs.options import Options
 from tests.support import families
 from tests.support.checkpoints import assert_same, read, refusal
-from tests.support.gguf import LANGUAGES, language, written_by_the_library
+from tests.support.gguf import LANGUAGES, language, qwen2_5_vl, written_by_the_library
 from tests.support.models import assert_close
-from tests.support.transformers import WORDS, folder_of, loaded_as_it_says
+from tests.support.transformers import WORDS, config_in, folder_of, loaded_as_it_says
 
 
 @pytest.mark.parametrize("name", LANGUAGES)
@@ -27,6 +28,41 @@ def test_it_goes_back_to_the_same_model(name):
     streamvit.convert(folder_of(model), "m.gguf")
     streamvit.convert("m.gguf", "out/")
     assert_close(loaded_as_it_says()(WORDS).logits, model(WORDS).logits, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("there", "back", "expected"),
+    [
+        ({"dtype": "bf16"}, {}, "bfloat16"),
+        ({"dtype": "bf16"}, {"dtype": "fp16"}, "float16"),
+        ({"quantize": "q8_0"}, {"dequantize": True}, "float32"),
+    ],
+)
+def test_the_config_has_the_dtype_of_the_matrices(there, back, expected):
+    streamvit.convert(folder_of(language("llama")), "m.gguf", **there)
+    streamvit.convert("m.gguf", "out/", **back)
+    assert config_in("out")["dtype"] == expected
+
+
+def test_a_rotary_strength_that_the_config_cannot_hold_is_a_warning():
+    streamvit.convert(folder_of(language("phi3, longrope")), "long.gguf")
+    assert "attn_factor" not in str(streamvit.convert("long.gguf", "out/").warnings)
+    metadata = {"general.architecture": "llama", "llama.rope.scaling.attn_factor": 1.2}
+    assert "attn_factor" in str(reading.warnings(metadata))
+
+
+def test_a_qwen2vl_that_loses_its_rotary_sections_is_a_warning():
+    streamvit.convert(folder_of(qwen2_5_vl()), "m.gguf")
+    assert "text alone" in str(streamvit.convert("m.gguf", "out.gguf").warnings)
+
+
+def test_its_names_without_its_architecture_are_a_warning():
+    streamvit.convert(folder_of(language("qwen2")), "m.gguf")
+    streamvit.convert("m.gguf", "bare.safetensors")
+    report = streamvit.convert("bare.safetensors", "guessed.safetensors", target="hf", heads=4)
+    assert "wrong for a Qwen2" in str(report.warnings)
+    assert not streamvit.convert("bare.safetensors", "out/", target="hf", config="in").warnings
+    assert_same(read("out"), read("in"))
 
 
 def test_a_quantised_one_needs_dequantize_and_then_has_the_values_that_its_library_gives():

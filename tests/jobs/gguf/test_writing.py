@@ -1,6 +1,8 @@
 """What needs no llama.cpp: its Python library reads the files, and quantises as a reference."""
 
 import json
+import multiprocessing
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -152,15 +154,20 @@ def test_a_model_and_its_mmproj_appear_together_whenever_the_run_is_killed(has_o
         return pair()
 
     def killed_at(step):
-        command = [sys.executable, faults.__file__, "kill", str(step), json.dumps(job)]
-        return subprocess.run(command, capture_output=True).stdout
+        process = forks.Process(target=faults.main, args=("kill", step, job))
+        process.start()
+        process.join()
+        return process.exitcode
 
+    forks = multiprocessing.get_context("forkserver")  # It imports once for all of the kills.
+    forks.set_forkserver_preload([faults.__name__, "streamvit.jobs.convert"])
     job = {"source": folder_of(families.smolvlm()), "output": "m.gguf", "overwrite": True}
-    older, steps, newer = start(), json.loads(killed_at(0)), pair()
+    unharmed = [sys.executable, faults.__file__, "kill", "0", json.dumps(job)]
+    older, steps, newer = start(), json.loads(subprocess.check_output(unharmed)), pair()
     assert all(newer)
     for step in (n for n, call in enumerate(steps, 1) if call in ("symlink", "exchange", "rename")):
         assert start() == older
-        killed_at(step)
+        assert killed_at(step) == -signal.SIGKILL
         assert pair() in (older, newer), step
 
 

@@ -14,14 +14,15 @@ from streamvit.errors import listing
 from streamvit.io import limits
 from streamvit.models.model import within
 
-TIED, _ONLY_QKV_BIASES = "tied", "only_qkv_biases"  # No key says these: the tensors show them.
+# No key says these: the tensors show them.
+TIED, _ONLY_QKV_BIASES, _DTYPE = "tied", "only_qkv_biases", "matrix_dtype"
 
 _TYPES = {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe", "qwen2vl": "qwen2"}
 _TOKENS = {"bos": "bos_token_id", "eos": "eos_token_id", "padding": "pad_token_id"}
 _READ_BY_RULE = {
     *("attention.value_length", "attention.sliding_window_pattern", "rope.dimension_count"),
     *("rope.dimension_sections", "rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
-    *("rope.scaling.original_context_length", "rope.scaling.attn_factor", "rope.scaling.finetuned"),
+    *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
 }
 _MOST_BLOCKS = 4096
 
@@ -47,6 +48,7 @@ def translated(metadata: Config) -> Config:
     config |= {
         "architectures": [model_types.class_of(config)],
         "tie_word_embeddings": metadata[TIED],
+        "dtype": metadata[_DTYPE],
     }
 
     width, heads = (positive(config, each, int) for each in ("hidden_size", "num_attention_heads"))
@@ -76,5 +78,7 @@ def translated(metadata: Config) -> Config:
 
 def warnings(metadata: Config) -> list[str]:
     keys = within(f"{metadata[ARCHITECTURE]}.", metadata).keys() - FIELDS.keys() - _READ_BY_RULE
+    if rotary.LONG in metadata or metadata.get(f"{metadata[ARCHITECTURE]}.{rotary.STRENGTH}") == 1:
+        keys -= {rotary.STRENGTH}  # transformers has it only beside long factors.
     names = listing(sorted(keys))
     return [f"streamvit does not know the GGUF's {names}, and leaves that out."] if names else []

@@ -8,14 +8,14 @@ from streamvit.dialects.configs import Config, positive, rotary, section
 from streamvit.dialects.configs.gguf import Keys, refuse
 from streamvit.errors import ConfigError, Error
 
-TENSORS = FREQUENCIES, _LONG, _SHORT = (
+TENSORS = FREQUENCIES, LONG, _SHORT = (
     "rope_freqs.weight",
     "rope_factors_long.weight",
     "rope_factors_short.weight",
 )
 _ORIGINAL = "original_max_position_embeddings"
 _TYPE, _FACTOR = "rope.scaling.type", "rope.scaling.factor"
-_CONTEXT, _STRENGTH = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
+_CONTEXT, STRENGTH = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 # llama.cpp's YaRN has just these.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _YARN_LACKS = ("attention_factor", "mscale", "mscale_all_dim")
@@ -44,7 +44,7 @@ def keys_of(fields: Config, base: float, context: int, width: int) -> Keys:
             usual = sqrt(1 + log(factor) / log(max(original, 2))) if factor > 1 else 1
             long, short = (_factors(scaling, key, width) for key in ("long_factor", "short_factor"))
             strength = positive(scaling, "attention_factor", float, usual)
-            return {_CONTEXT: original, _STRENGTH: strength, _LONG: long, _SHORT: short}
+            return {_CONTEXT: original, STRENGTH: strength, LONG: long, _SHORT: short}
     return {}
 
 
@@ -68,9 +68,9 @@ def fields_of(keys: Config, base: float, width: int) -> Keys:
     original = {_ORIGINAL: keys[_CONTEXT]} if _CONTEXT in keys else {}
     if divisors := keys.get(FREQUENCIES):
         return {"rope_scaling": _llama3(divisors, base, width)}
-    if _LONG in keys:
-        factors = {"long_factor": keys[_LONG], "short_factor": keys.get(_SHORT)}
-        strength = {"attention_factor": keys.get(_STRENGTH, 1.0)}
+    if LONG in keys:
+        factors = {"long_factor": keys[LONG], "short_factor": keys.get(_SHORT)}
+        strength = {"attention_factor": keys.get(STRENGTH, 1.0)}
         return original | {"rope_scaling": {"rope_type": "longrope", **factors, **strength}}
     kind, factor = keys.get(_TYPE, "linear"), keys.get(_FACTOR, keys.get("rope.scale_linear"))
     if kind == "none" or factor in (None, 0, 1):
