@@ -69,6 +69,14 @@ JOBS = {
     "vit-jax": Job(
         "ViT-H/14, JAX to mmseg", "vit.npz", 2.5, "out.pth", "--target mmseg", _USUAL[:1]
     ),
+    "many": Job(
+        "90,000 small tensors in 160 shards, to one file",
+        "experts",
+        0.4,
+        "out.safetensors",
+        "",
+        ("safetensors",),
+    ),
     "matrix": Job(
         "one matrix, transposed and cast", "matrix.pth", 4.3, "out.pth", "--dtype float16", _USUAL
     ),

@@ -84,6 +84,15 @@ def mindspore_converter(job: str, source: Path, folder: Path) -> None:
         mindspore.safetensors_to_ckpt(str(shard), str(folder))
 
 
+def safetensors_library(job: str, source: Path, folder: Path) -> None:
+    """Through NumPy, which starts much sooner than torch."""
+    from safetensors.numpy import load_file, save_file
+
+    shards = sorted(source.glob("*.safetensors"))
+    state = {name: each for shard in shards for name, each in load_file(shard).items()}
+    save_file(state, folder / "out.safetensors")
+
+
 def peft_merge(job: str, source: Path, folder: Path) -> None:
     import peft
     import transformers
@@ -128,6 +137,7 @@ PEERS = {
     "load-everything": load_everything,
     "mmap": mapped,
     "safetensors_to_ckpt": mindspore_converter,
+    "safetensors": safetensors_library,
     "peft": peft_merge,
     "zero_to_fp32.py": zero_to_fp32,
     "llama.cpp": llama_cpp,

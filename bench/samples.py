@@ -250,6 +250,17 @@ def write_tuned_llama(folder: Path, stack: Stack, vocabulary: int = 32000) -> No
     write_tokenizer(folder, vocabulary)
 
 
+def write_experts(folder: Path, depth: int) -> None:
+    """Tensors of 4 KiB, as many as a large mixture of experts has: 1,500 to a block."""
+    names = (
+        f"model.layers.{block}.mlp.experts.{expert}.{matrix}_proj.weight"
+        for block in range(depth)
+        for expert in range(500)
+        for matrix in ("gate", "up", "down")
+    )
+    _write_folder(folder, dict.fromkeys(names, (32, 64)), {}, 563 * 4096, "F16")
+
+
 def _config(model_type: str, stack: Stack) -> dict[str, object]:
     return {
         "model_type": model_type,
@@ -341,6 +352,8 @@ SAMPLES = {
     "q4_k_m-tenth": lambda path: write_tuned_llama(path, LLAMA_700M),
     "mlx-full": lambda path: write_tuned_llama(path, LLAMA_7B),
     "mlx-tenth": lambda path: write_tuned_llama(path, LLAMA_700M),
+    "many-full": lambda path: write_experts(path, 60),
+    "many-tenth": lambda path: write_experts(path, 6),
     "vit-timm-full": lambda path: write_torch(path, timm_vit_shapes(VIT_H)),
     "vit-timm-tenth": lambda path: write_torch(path, timm_vit_shapes(VIT_TENTH)),
     "vit-jax-full": lambda path: write_npz(path, jax_vit_shapes(VIT_H)),

@@ -55,8 +55,9 @@ class Ledger:
         for tensor in tensors:
             self.written.append(tensor)
             yield tensor
-        known = self._uses().keys() | self.dropped.keys() | self.merged.keys()
-        if lost := listing(tensor.name for tensor in self.read if tensor.name not in known):
+        uses, unwritten = self._uses(), self.dropped.keys() | self.merged.keys()
+        names = (tensor.name for tensor in self.read)
+        if lost := listing(name for name in names if name not in uses and name not in unwritten):
             raise Error(
                 f"streamvit would lose {lost}. This is its bug: please report it.", kind="internal"
             )

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from streamvit.engine.plan import DIGEST_VERSION
 from streamvit.errors import Error, explaining
-from streamvit.io.system import try_lock
+from streamvit.io.system import sync_file, try_lock
 
 FileStamps = Mapping[str, str]  # Each file's size and time of modification.
 
@@ -74,7 +74,7 @@ class Recorder:
             end = self.file.seek(0, os.SEEK_END)
             is_torn = end > 0 and os.pread(self.file.fileno(), 1, end - 1) != b"\n"
             self.file.write(b"\n" * is_torn + lines.encode())
-            os.fsync(self.file.fileno())
+            sync_file(self.file.fileno())
 
 
 @contextmanager

@@ -122,7 +122,7 @@ def _read_files(
 
     entries = list(headers.bounded(path, found()))
     if placed:
-        entries = _as_indexed(path, list(zip(entries, shards, strict=True)), placed, format, ledger)
+        entries = _as_indexed(path, entries, shards, placed, format, ledger)
     if (numbered := folders.NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
         ledger.warn(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
     if _is_index(named[0]) and path != named[0]:
@@ -136,34 +136,33 @@ def _read_files(
 
 def _as_indexed(
     path: Location,
-    found: Sequence[tuple[Entry, str]],
+    found: Sequence[Entry],
+    shards: Sequence[str],
     placed: Mapping[str, str],
     format: Format,
     ledger: Ledger,
 ) -> list[Entry]:
-    """Each entry comes with its shard's name. Of two copies, the index settles which counts."""
-    names = [("/" if format.is_tree else ".").join(entry.keys) for entry, _ in found]
+    """`shards` names each entry's. Of two copies, the index settles which counts."""
+    names = [("/" if format.is_tree else ".").join(entry.keys) for entry in found]
     counts = Counter(names)
     if absent := [name for name in placed if name not in counts]:
         raise DamagedError(
             f"The index of {path} lists {listing(absent)}, which no shard holds. "
             "Check that the index and the shards come from one checkpoint."
         )
-    pairs = list(zip(names, found, strict=True))
     settled = {
         name
-        for name, (_, shard) in pairs
+        for name, shard in zip(names, shards, strict=True)
         if counts[name] > 1 and PurePosixPath(placed.get(name, "")).name == shard
     }
     entries = []
-    for name, (entry, shard) in pairs:
+    for name, entry, shard in zip(names, found, shards, strict=True):
         if name in settled and PurePosixPath(placed[name]).name != shard:
             ledger.left_out[f"{name} in {shard}"] = f"the index names the copy in {placed[name]}"
         else:
             entries.append(entry)
-    if unlisted := listing(
-        name for name, (each, _) in pairs if each.describe and name not in placed
-    ):
+    pairs = zip(names, found, strict=True)
+    if unlisted := listing(name for name, each in pairs if each.describe and name not in placed):
         ledger.note(
             f"The index does not list {unlisted}. They are read, as their shards hold them."
         )

@@ -68,7 +68,8 @@ def choose_weights(
         elif array := _array(entry):
             limits.check_name(source, name)
             name = name if entry.keys else "tensor"  # A file that is one bare tensor.
-            tensors.append(Tensor(name, array, (name,), blocks=entry.blocks))
+            origins = entry.keys if entry.keys == (name,) else (name,)  # It spares the memory.
+            tensors.append(Tensor(name, array, origins, blocks=entry.blocks))
         else:
             not_weights.append(name)
     if not tensors:
@@ -167,6 +168,8 @@ def _training_state(entries: Sequence[Entry]) -> set[Keys]:
 
 def _find_wrapper(tensors: Sequence[Entry], is_tree: bool, depth: int = 0) -> Keys:
     """The keys to go down, from `depth` on, to reach the weights."""
+    if all(len(tensor.keys) <= depth + 1 for tensor in tensors):
+        return ()
     branches: dict[str, list[Entry]] = {}
     for tensor in tensors:
         if len(tensor.keys) > depth:

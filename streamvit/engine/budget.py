@@ -23,7 +23,7 @@ _PER_THREAD = 2 * MIB  # Its stack, and the temporaries of a cast.
 # For all that comes after planning: code that runs for the first time, the display, the check
 # of a finished header and the report.
 _RESERVE = 4 * MIB
-_RESERVE_PER_TENSOR = 1 * KIB
+_RESERVE_PER_TENSOR = 256
 _CONNECTIONS = 16 * MIB  # The buffers of their sockets, and of TLS.
 
 

@@ -26,7 +26,7 @@ from streamvit.errors import (
     require,
 )
 from streamvit.io import system
-from streamvit.io.remote.addresses import without_secrets
+from streamvit.io.remote.secrets import without_secrets
 
 Result = TypeVar("Result")
 Work = Callable[[OnProgress], Result]

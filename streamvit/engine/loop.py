@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from math import inf
+from math import inf, prod
 from typing import Any, TypeVar
 
 from streamvit.engine.budget import Budget
@@ -22,6 +22,9 @@ from streamvit.tensor.kernels import CastOverflowError
 from streamvit.tensor.reader import Reader
 
 Result = TypeVar("Result")
+
+_LONGEST_RUN = 128
+_FEWEST_RUNS = 512  # So that the threads share the work evenly.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +53,7 @@ def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -
     done, total = sink.resumed, sum(tensor.nbytes for tensor in sink.sides[0])
     workers = Workers(budget, sink.allocate, sink.stopping)
     readers = [
-        Reader({each.name: each.array for each in side}, sink.scratch_folder, workers.stopping)
+        Reader(((each.name, each.array) for each in side), sink.scratch_folder, workers.stopping)
         for side in sink.sides
     ]
 
@@ -61,6 +64,11 @@ def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -
         except CastOverflowError:
             raise _SlabOverflowError(slab) from None
 
+    def take_all(slabs: Sequence[Slab], memory: Buffer) -> Sequence[Result]:
+        are_small = len(slabs) > 1 and all(slab.is_whole and not slab.turn for slab in slabs)
+        together = sink.take_together(slabs, memory) if are_small else None
+        return together or [take(slab, memory) for slab in slabs]
+
     try:
         with ExitStack() as stack:
             sections = stack.enter_context(closing(sink.sections()))
@@ -70,12 +78,13 @@ def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -
             stack.enter_context(workers)
             checksums = _Checksums(sink, readers, workers)
             for units in sections:
-                for slab, outcome in workers.in_order(take, _slabs(units, sink, readers, workers)):
-                    result = outcome.result()
-                    checksums.reach(slab.tensor.name)
-                    sink.record(slab, result)
-                    done += slab.size
-                    on_progress(Progress(done, total, slab.tensor.name, sink.resumed))
+                runs = _in_runs(_slabs(units, sink, readers, workers), sink)
+                for slabs, outcome in workers.in_order(take_all, runs):
+                    for slab, result in zip(slabs, outcome.result(), strict=True):
+                        checksums.reach(slab.tensor.name)
+                        sink.record(slab, result)
+                        done += slab.size
+                    on_progress(Progress(done, total, slabs[-1].tensor.name, sink.resumed))
             checksums.finish()
     except _SlabOverflowError as overflow:
         tensors = overflow.slab.unit.tensors
@@ -87,11 +96,33 @@ def _slabs(
 ) -> Iterator[Slab]:
     for unit in units:
         first = unit.tensors[0]
-        capacity = sink.slab_size // sum(tensor.dtype.size for tensor in unit.tensors)
-        fast_axis = min(tensor.array.fast_axis for tensor in unit.tensors)
+        capacity = sink.slab_size // sum([tensor.dtype.size for tensor in unit.tensors])
         takes_turns = any(reader.takes_turns(first.name) for reader in readers)
-        for box in boxes.tiles(first.shape, capacity, fast_axis, unit.box):
-            yield Slab(unit, box, readers, workers.next_turn() if takes_turns else None)
+        tiles: Iterable[tuple[boxes.Box, int]] = [(unit.box, count := prod(map(len, unit.box)))]
+        if not 0 < count <= capacity:
+            fast_axis = min(tensor.array.fast_axis for tensor in unit.tensors)
+            found = boxes.tiles(first.shape, capacity, fast_axis, unit.box)
+            tiles = ((box, prod(map(len, box))) for box in found)
+        for box, count in tiles:
+            turn = workers.next_turn() if takes_turns else None
+            yield Slab(unit, box, readers, turn, count * first.dtype.size)
+
+
+def _in_runs(slabs: Iterable[Slab], sink: Sink[Any]) -> Iterator[list[Slab]]:
+    """To hand a thread its work costs more than a small tensor does, so those go in company."""
+    longest = min(len(sink.sides[0]) // _FEWEST_RUNS, _LONGEST_RUN)
+    run, size = list[Slab](), 0
+    for slab in slabs:
+        if run and size + slab.size > sink.slab_size // 2:
+            yield run
+            run, size = [], 0
+        run.append(slab)
+        size += slab.size
+        if len(run) >= longest:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
 
 
 class _Checksums:
@@ -104,11 +135,9 @@ class _Checksums:
     def __init__(self, sink: Sink[Any], readers: Sequence[Reader], workers: Workers) -> None:
         self._sink = sink
         self._workers = workers
-        self._places: dict[str, int] = {}
         self._running: deque[Future[None]] = deque()
         due: dict[Checksum, tuple[int, Reader]] = {}
         for place, tensors in enumerate(zip(*sink.sides, strict=True)):
-            self._places[tensors[0].name] = place
             for tensor, reader in zip(tensors, readers, strict=True):
                 for checksum in checksums_of(tensor.array.storages()):
                     if checksum.file.is_remote:
@@ -118,12 +147,14 @@ class _Checksums:
         if not sink.verifies_checksums:
             due.clear()
         self._waiting = deque(islice(due.items(), sink.checksums_passed, None))
+        self._places = {each.name: n for n, each in enumerate(sink.sides[0] if due else ())}
         if sink.checksums_first:
             self._advance(0, wait=True)
 
     def reach(self, name: str) -> None:
         """All tensors before this one have been taken."""
-        self._advance(self._places[name], wait=False)
+        if self._waiting or self._running:
+            self._advance(self._places[name], wait=False)
 
     def finish(self) -> None:
         self._advance(inf, wait=True)

@@ -1,16 +1,18 @@
 """The plan: the offset of every byte of the output, known before the first is written."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
+from functools import cache, lru_cache
 from hashlib import blake2b
-from itertools import count
+from itertools import count, repeat
 from math import prod
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from streamvit.errors import changed_error
-from streamvit.formats import Data, Late, Segment, size_of
+from streamvit.formats import Late, Segment, size_of
 from streamvit.io.files import Extents, File, files_of
 from streamvit.io.workspace import Storage
 from streamvit.sizes import MIB
@@ -34,7 +36,11 @@ Stamps = Mapping[File, str]
 @dataclass(frozen=True, slots=True)
 class Placement:
     tensor: Tensor
-    extents: Extents
+    place: int | Extents  # Its offset, unless the format cuts it into pieces.
+
+    @property
+    def extents(self) -> Extents:
+        return Extents.at(self.place, self.tensor.nbytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +50,7 @@ class Unit:
     tensors: tuple[Tensor, ...]
     box: boxes.Box
     number: int  # In its file, or in its comparison.
+    placement: Placement | None = None  # In that file.
 
     @property
     def size(self) -> int:
@@ -60,11 +67,14 @@ class PlannedFile:
 
     def units(self) -> Iterator[Unit]:
         numbers = count()
-        for tensor in (placement.tensor for placement in self.placements):
-            array = tensor.array
-            box, capacity = boxes.whole(array.shape), UNIT // array.dtype.size
-            for part in boxes.cover(box, capacity, array.fast_axis, _UNIT_THICKNESS):
-                yield Unit((tensor,), part, next(numbers))
+        for placement in self.placements:
+            tensor = placement.tensor
+            array, box = tensor.array, boxes.whole(tensor.shape)
+            parts: Iterable[boxes.Box] = [box]
+            if not 0 < tensor.nbytes <= UNIT:
+                parts = boxes.cover(box, UNIT // array.dtype.size, array.fast_axis, _UNIT_THICKNESS)
+            for part in parts:
+                yield Unit((tensor,), part, next(numbers), placement)
 
 
 Plan = Sequence[PlannedFile]
@@ -80,18 +90,24 @@ def storages_of(plan: Plan) -> Iterator[Storage]:
 
 def plan_file(name: str, segments: Sequence[Segment]) -> PlannedFile:
     literals, late = [], []
-    pieces: dict[str, tuple[Tensor, list[tuple[int, int]]]] = {}
+    placements: list[Placement] = []
+    pieces: dict[str, tuple[int, list[tuple[int, int]]]] = {}  # With its place among those.
     offset = 0
     for segment in segments:
-        match segment:
-            case bytes():
-                literals.append((offset, segment))
-            case Late():
-                late.append((offset, segment))
-            case Data(tensor, size):
-                pieces.setdefault(tensor.name, (tensor, []))[1].append((offset, size))
+        if isinstance(segment, bytes):
+            literals.append((offset, segment))
+        elif isinstance(segment, Late):
+            late.append((offset, segment))
+        elif segment.size == segment.tensor.nbytes:
+            placements.append(Placement(segment.tensor, offset))
+        else:
+            number, places = pieces.setdefault(segment.tensor.name, (len(placements), []))
+            if not places:
+                placements.append(Placement(segment.tensor, offset))
+            places.append((offset, segment.size))
         offset += size_of(segment)
-    placements = [Placement(tensor, Extents.of(places)) for tensor, places in pieces.values()]
+    for number, places in pieces.values():
+        placements[number] = Placement(placements[number].tensor, Extents.of(places))
     return PlannedFile(name, offset, literals, placements, late)
 
 
@@ -108,36 +124,59 @@ def check_unchanged(stamps: Stamps) -> None:
 def digest_of(plan: Plan, stamps: Stamps, version: int = DIGEST_VERSION) -> str:
     """Of all that decides the output's bytes: the layout, each tensor's making, the sources."""
     digest = blake2b(digest_size=32)
-    unnamed = _UNNAMED_IN_VERSION_1 if version == 1 else set()
+    spell = _speller(stamps, _UNNAMED_IN_VERSION_1 if version == 1 else set())
     for file in plan:
-        placed = [(each.tensor.name, each.tensor.array, each.extents) for each in file.placements]
-        for token in _tokens((file.name, file.size, file.literals, placed), stamps, unnamed):
-            digest.update(b"%d:%s" % (len(token), token))
+        # As `spell` would have a tuple of these four, but in pieces.
+        digest.update(b"".join(map(spell, (4, file.name, file.size, len(file.literals)))))
+        for offset, literal in file.literals:
+            digest.update(b"%s%s%d:" % (spell(2), spell(offset), len(literal)))
+            digest.update(literal)
+        digest.update(spell(len(file.placements)))
+        for each in file.placements:
+            digest.update(spell((each.tensor.name, each.tensor.array, each.extents)))
     return digest.hexdigest()
 
 
-def _tokens(node: Any, stamps: Stamps, unnamed: Set[str]) -> Iterator[bytes]:
-    """No name of a class or a field is among them, so that a digest outlives a renaming."""
-    match node:
-        case bytes():
-            yield node
-        case str() | int() | float() | None:
-            yield str(node).encode(errors="surrogatepass")
-        case tuple() | list():
-            yield b"%d" % len(node)
-            for item in node:
-                yield from _tokens(item, stamps, unnamed)
-        case range():
-            yield from _tokens((node.start, node.stop, node.step), stamps, unnamed)
-        case File():
-            yield from _tokens(stamps.get(node), stamps, unnamed)
-        case np.ndarray():
-            yield from _tokens((node.shape, node.tobytes()), stamps, unnamed)
-        case _:
-            # Arrays and storages are what has `storages`. The rest are their plain arguments.
-            if hasattr(node, "storages") and node.operation not in unnamed:
-                yield node.operation.encode()
-            yield b"%d" % len(fields(node))
-            for each in fields(node):
-                if each.metadata.get("digested", True):
-                    yield from _tokens(getattr(node, each.name), stamps, unnamed)
+def _speller(stamps: Stamps, unnamed: Set[str]) -> Callable[[Any], bytes]:
+    """No name of a class or a field is in its spelling, so that a digest outlives a renaming."""
+
+    def spell(node: Any) -> bytes:
+        return speller_of(node.__class__)(node)
+
+    def token(text: bytes) -> bytes:
+        return b"%d:%s" % (len(text), text)
+
+    @lru_cache(maxsize=1024, typed=True)
+    def plain(node: object) -> bytes:
+        return token(str(node).encode(errors="surrogatepass"))
+
+    @cache
+    def speller_of(kind: Any) -> Callable[[Any], bytes]:
+        if issubclass(kind, bytes):
+            return token
+        if issubclass(kind, float):  # A cache would take -0.0 for 0.0.
+            return lambda node: plain(str(node))
+        if issubclass(kind, str | int | NoneType):
+            return plain
+        if issubclass(kind, tuple | list):
+            return lambda node: plain(len(node)) + b"".join(map(spell, node))
+        if kind is range:
+            return lambda node: spell((node.start, node.stop, node.step))
+        if kind is File:
+            return lambda node: plain(stamps.get(node))
+        if issubclass(kind, np.ndarray):
+            return lambda node: spell((node.shape, node.tobytes()))
+        if hasattr(kind, "digested"):
+            return lambda node: name_of(node) + spell(node.digested())
+        names = [each.name for each in fields(kind) if each.metadata.get("digested", True)]
+        size = plain(len(fields(kind)))
+        return lambda node: (
+            name_of(node) + size + b"".join(map(spell, map(getattr, repeat(node), names)))
+        )
+
+    def name_of(node: Any) -> bytes:
+        """Arrays and storages are what has `storages`. The rest are their plain arguments."""
+        is_named = hasattr(node, "storages") and node.operation not in unnamed
+        return plain(node.operation) if is_named else b""
+
+    return spell

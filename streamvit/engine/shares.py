@@ -6,7 +6,7 @@ from functools import partial
 from streamvit.engine import cluster
 from streamvit.engine.journal import Journal, Mark, Share
 from streamvit.engine.loop import OnProgress, Progress
-from streamvit.engine.plan import tensors_of
+from streamvit.engine.plan import check_unchanged, stamp_sources, tensors_of
 
 # Makes the files of a journal here, and returns the bytes that an earlier run had written.
 Make = Callable[[Journal, OnProgress], int]
@@ -40,6 +40,8 @@ def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnP
 
 def _make_share(share: Share, make: Make, on_progress: OnProgress) -> int:
     with share() as journal:
+        stamps = stamp_sources(journal.files)
         resumed = make(journal, on_progress)
+        check_unchanged(stamps)  # Only the process that has read from a server knows its doubts.
         journal.record(Mark(len(journal.files)))
     return resumed

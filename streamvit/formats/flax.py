@@ -52,7 +52,7 @@ def _describe(file: File, name: str, node: Any) -> Array:
         if len({dtype for _, dtype, _ in chunks}) != 1:
             raise _invalid(file, name)
         dtype = chunks[0][1]
-        data = FileBytes(file, Extents.of((each.offset, each.size) for *_, each in chunks))
+        data = FileBytes.in_pieces(file, Extents.of((it.offset, it.size) for *_, it in chunks))
     else:
         shape, dtype, data = _unpack(file, name, node)
     return headers.dense(name, dtype, shape, data)

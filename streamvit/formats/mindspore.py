@@ -143,7 +143,7 @@ def _join(file: File, slices: Sequence[_Slice], checksum: Checksum | None) -> Ar
     # Older releases give a scalar the shape [0].
     shape = () if first.shape == (0,) and extents.size else first.shape
     return headers.dense(
-        first.name, _DTYPES[first.dtype], shape, FileBytes(file, extents, checksum)
+        first.name, _DTYPES[first.dtype], shape, FileBytes.in_pieces(file, extents, checksum)
     )
 
 

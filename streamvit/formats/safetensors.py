@@ -6,8 +6,9 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from io import BytesIO
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -22,6 +23,7 @@ from streamvit.formats.common.named_checksum import NamedChecksum, NamedPart
 from streamvit.io import documents, json_documents, limits
 from streamvit.io.files import Checksum, File, FileBytes, HeldBytes
 from streamvit.io.json_documents import Unread
+from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.dtypes import DType
@@ -55,6 +57,9 @@ _CORNERS = "DCP_SHARDING_INFO"
 # From MindSpore's metadata: a key, and the value under the name of a tensor that passes for int8.
 _CRC, _INT4 = "crc_num", "Int4"
 _SHORTEST_ENTRY = len('"":{"dtype":"","shape":[],"data_offsets":[0,0]}')
+
+_MOST_VALIDATED = 1 * MIB  # Of header. The library takes six times that to parse it.
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 _Span = tuple[int, int, str, str, tuple[Any, ...]]  # Its offsets, name, dtype and shape.
 
@@ -97,8 +102,7 @@ def read_part(whole: FileBytes) -> Iterator[Entry]:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
         if metadata.get(name) == _INT4:
             code = metadata.pop(name)
-        part = FileBytes.at(file, start + begin, end - begin, data.checksum)
-        describe = partial(_describe, name, code, shape, part)
+        describe = _Stored(name, code, shape, data, start + begin, *_shared(end - begin))
         share = partial(_share, file, name, describe, corners) if text else None
         yield Entry((name,), describe, share)
         position = end
@@ -155,10 +159,22 @@ def _mindspore_checksum(data: FileBytes, spans: Sequence[_Span], stated: object)
     return NamedChecksum(data.file, data.offset, data.size, int(stated), "its data", parts)
 
 
-def _describe(name: str, code: str, shape: Sequence[Any], data: FileBytes) -> Array:
-    if code not in _DTYPES:
-        raise headers.unknown_dtype(data.file, name, code)
-    return headers.dense(name, _DTYPES[code], shape, data)
+@dataclass(slots=True)
+class _Stored:
+    """A partial would take four times the memory, and there may be 100,000."""
+
+    name: str
+    code: str
+    shape: Sequence[Any]
+    data: FileBytes  # That of all the file's tensors.
+    offset: int
+    size: int
+
+    def __call__(self) -> Array:
+        if self.code not in _DTYPES:
+            raise headers.unknown_dtype(self.data.file, self.name, self.code)
+        own = FileBytes(self.data.file, self.offset, self.size, self.data.checksum)
+        return headers.dense(self.name, _DTYPES[self.code], self.shape, own)
 
 
 def _corners(file: File, text: Any) -> dict[str, Any]:
@@ -183,44 +199,52 @@ def _span(file: File, name: str, entry: Any) -> _Span:
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         if type(shape) is list and type(begin) is type(end) is int and 0 <= begin <= end:
-            return begin, end, name, sys.intern(code), tuple(shape)
+            return begin, end, name, sys.intern(code), _shared(*shape)
     except (LookupError, TypeError, ValueError):
         pass
     raise file.damaged(f"the entry for {name!r} lacks a valid dtype, shape or data_offsets")
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _shared(*sizes: Any) -> tuple[Any, ...]:
+    """Tensors mostly repeat these, and need no copy each."""
+    return sizes
 
 
 def lay_out(tensors: Sequence[Tensor], library: str = "pt") -> list[Segment]:
     # Widest dtype first keeps every tensor aligned. MindSpore needs the keys in the data's order,
     # and transformers 4 the metadata.
     ordered = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
-    entries = [f'"{_METADATA}":{{"format":"{library}"}}']
-    position = 0
+    text, position = BytesIO(), 0
+    text.write(f'{{"{_METADATA}":{{"format":"{library}"}}'.encode())
     for tensor in ordered:
         if tensor.name == _METADATA:
             raise Error(f"safetensors reserves the name {_METADATA!r}. Choose another format.")
-        entry = {
-            "dtype": _CODES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [position, position + tensor.nbytes],
-        }
-        entries.append(f"{_compact(tensor.name)}:{_compact(entry)}")
-        position += tensor.nbytes
-    header = f"{{{','.join(entries)}}}".encode()
-    header += b" " * (-len(header) % 8)
+        shape, end = ",".join(map(str, tensor.shape)), position + tensor.nbytes
+        text.write(
+            f',{_quoted(tensor.name)}:{{"dtype":"{_CODES[tensor.dtype]}","shape":[{shape}],'
+            f'"data_offsets":[{position},{end}]}}'.encode()
+        )
+        position = end
+    text.write(b"}" + b" " * (-(text.tell() + 1) % 8))
+    header = text.getvalue()
     if len(header) > limits.MOST_HEADER_BYTES:
         raise Error(
             f"{len(tensors):,} tensors are too many for one safetensors header. "
             "Write a folder, with a lower --max-shard-size."
         )
-    return [_LENGTH.pack(len(header)), header, *(Data(each, each.nbytes) for each in ordered)]
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return [
+        _LENGTH.pack(len(header)),
+        header,
+        *(Data(each, *_shared(each.nbytes)) for each in ordered),
+    ]
 
 
 def validate(path: Path) -> None:
     """Have the reference implementation check the header against the file."""
+    with path.open("rb") as file:
+        if _LENGTH.unpack(file.read(_LENGTH.size))[0] > _MOST_VALIDATED:
+            return
     try:
         # It maps the whole file, which a limit on address space or the file system may forbid.
         with suppress(MemoryError, OSError), safe_open(path, framework="numpy"):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
@@ -154,6 +154,10 @@ class Extents:
         offsets, lengths = zip(*pieces, strict=True)
         return cls(offsets, tuple(accumulate(lengths)))
 
+    @classmethod
+    def at(cls, place: "int | Extents", size: int) -> "Extents":
+        return cls((place,), (size,)) if isinstance(place, int) else place
+
     @property
     def size(self) -> int:
         return self.ends[-1]
@@ -216,20 +220,30 @@ class FileBytes:
     operation: ClassVar[str] = "file"
 
     file: File
-    extents: Extents
+    place: int | Extents  # Their offset, unless they lie in pieces. A model may have 100,000.
+    size: int
     checksum: Checksum | None = None  # One that covers these bytes, and perhaps more.
 
     @classmethod
     def at(cls, file: File, offset: int, size: int, checksum: Checksum | None = None) -> Self:
-        return cls(file, Extents((offset,), (size,)), checksum)
+        return cls(file, offset, size, checksum)
+
+    @classmethod
+    def in_pieces(cls, file: File, extents: Extents, checksum: Checksum | None = None) -> Self:
+        place = extents if len(extents.offsets) > 1 else extents.offsets[0]
+        return cls(file, place, extents.size, checksum)
 
     @classmethod
     def whole(cls, file: File) -> Self:
         return cls.at(file, 0, file.size)
 
     @property
-    def size(self) -> int:
-        return self.extents.size
+    def extents(self) -> Extents:
+        return Extents.at(self.place, self.size)
+
+    def digested(self) -> tuple[object, ...]:
+        """Its fields as the digests that users have on disk spell them."""
+        return self.file, self.extents, self.checksum
 
     @property
     def offset(self) -> int:
@@ -325,7 +339,9 @@ def checksums_of(storages: Iterable[Storage]) -> list[Checksum]:
 
 
 def files_of(storages: Iterable[Storage]) -> list[File]:
-    return list(dict.fromkeys(each.file for each in storages if isinstance(each, Seekable)))
+    files = (each.file for each in storages if isinstance(each, Seekable))
+    # A path is slow to hash, and the tensors of one file mostly come in a row.
+    return list(dict.fromkeys(next(same) for _, same in groupby(files, id)))
 
 
 def are_remote(storages: Iterable[Storage]) -> bool:

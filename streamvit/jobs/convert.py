@@ -51,6 +51,7 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
         options = options.implying("hf")  # Nothing loads a folder with llama.cpp's names.
     converted, fit = convert_tensors(source, options, ledger)
     tensors = list(converted)  # A file's header lists them all, so the plan needs them all.
+    system.return_free_memory()  # With 100,000 tensors, the stages' tables have left much.
     if fit and output.format is gguf.FORMAT:
         files = gguf_files.lay_out(tensors, source, fit, output.path, options, ledger)
     else:

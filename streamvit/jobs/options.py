@@ -21,8 +21,9 @@ from streamvit.dialects.syntax import Document
 from streamvit.errors import UsageError, choose, listing
 from streamvit.formats import Format
 from streamvit.formats.registry import SUFFIXES, WRITABLE
-from streamvit.io.remote.addresses import is_address, parse_address, without_secrets
+from streamvit.io.remote.addresses import parse_address
 from streamvit.io.remote.paths import Location
+from streamvit.io.remote.secrets import is_address, without_secrets
 from streamvit.jobs.gguf.mixes import MIXES
 from streamvit.models import frames
 from streamvit.models.family import PARTS

@@ -55,7 +55,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.size
+        return prod(self.array.shape) * self.array.dtype.size
 
     def altered(self, array: Array, how: str) -> "Tensor":
         return replace(self, array=array, changed="; ".join(filter(None, [self.changed, how])))
@@ -97,7 +97,7 @@ class Tensor:
     @contextmanager
     def _reading(self, allocate: Callable[[int], Buffer]) -> Iterator[Workspace]:
         try:
-            with Reader({self.name: self.array}) as reader:
+            with Reader([(self.name, self.array)]) as reader:
                 yield reader.workspace(self.name, allocate(8 * MIB))
         except CastOverflowError:
             raise overflow_error([self]) from None
@@ -135,7 +135,7 @@ def overflow_error(
 
 def _overflows(tensor: Tensor, scratch_folder: Path | None) -> Iterator[float]:
     array = tensor.array
-    with Reader({tensor.name: array}, scratch_folder) as reader:
+    with Reader([(tensor.name, array)], scratch_folder) as reader:
         workspace = reader.workspace(tensor.name, allocate(1 * MIB))
         # Small enough to be cast in one go, so that no overflow hides a later one.
         for box in boxes.tiles(array.shape, 32 * KIB, array.fast_axis):

@@ -77,8 +77,11 @@ class Strided:
 
     @property
     def is_contiguous(self) -> bool:
-        steps = zip(self.shape, self.strides, boxes.c_strides(self.shape), strict=True)
-        return all(size == 1 or stride == dense for size, stride, dense in steps)
+        dense = boxes.c_strides(self.shape)
+        return self.strides == dense or all(
+            size == 1 or stride == wanted
+            for size, stride, wanted in zip(self.shape, self.strides, dense, strict=True)
+        )
 
     def crop(self, box: Box) -> Array:
         pairs = list(zip(box, self.strides, strict=True))

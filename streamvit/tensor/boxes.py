@@ -1,6 +1,7 @@
 """Arithmetic on shapes and boxes. A box is one range of indices for each axis."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from math import isqrt, prod
 from operator import mul
@@ -12,8 +13,11 @@ Box = tuple[range, ...]
 # Each stripe of a transposed matrix reads through all of its source. Up to this many passes,
 # that is cheaper than square tiles, which take a read and a write for each row.
 _MOST_STRIPES = 16
+# A model has few shapes and may have 100,000 tensors, which then share these results.
+_remembered = lru_cache(maxsize=1024)
 
 
+@_remembered
 def whole(shape: Shape) -> Box:
     return tuple(range(size) for size in shape)
 
@@ -50,6 +54,7 @@ def of_blocks(numbers: Box, block: Shape, shape: Shape) -> Box:
     return tuple(range(at.start * size, min(at.stop * size, end)) for at, size, end in axes)
 
 
+@_remembered
 def c_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

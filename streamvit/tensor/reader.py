@@ -5,9 +5,11 @@ They share one decoder, and the data of remote files, of which no byte may be fe
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
+from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
@@ -26,16 +28,21 @@ class Reader:
 
     def __init__(
         self,
-        arrays: Mapping[str, Array],
+        arrays: Iterable[tuple[str, Array]],
         folder: Path | None = None,
         stopping: threading.Event | None = None,
     ) -> None:
         self.fetcher = Fetcher(folder, stopping)
         self._decoder = Decoder(folder, self.fetcher)
         self._current: str | None = None
-        remote = {name: each for name, each in arrays.items() if are_remote(each.storages())}
+        remote, encoded = {}, []
+        for name, array in arrays:
+            storages = list(array.storages())
+            if are_remote(storages):
+                remote[name] = array
+            if any(encodings_of(storages)):
+                encoded.append(name)
         self._regions = _regions_to_hold(remote)
-        encoded = (name for name, each in arrays.items() if any(encodings_of(each.storages())))
         self._taking_turns = {*self._regions, *encoded}
         self._places = {name: place for place, name in enumerate(remote)}
         self._last_uses = {
@@ -69,12 +76,38 @@ class Reader:
         self._decoder.close()
 
 
+def read_together(arrays: Iterable[Array], memory: Buffer) -> Buffer | None:
+    """Their bytes in a row, with one read for all that are neighbours in a file.
+
+    None unless each lies in a local file just as it is.
+    """
+    stretches: list[tuple[File, range]] = []
+    for array in arrays:
+        if not (found := stored_bytes(array)):
+            return None
+        for file, span in found:
+            if stretches and stretches[-1][0] is file and stretches[-1][1].stop == span.start:
+                span = range(stretches.pop()[1].start, span.stop)
+            stretches.append((file, span))
+    if any(file.is_remote for file, _ in stretches):
+        return None
+    size = 0
+    for file, own in groupby(stretches, itemgetter(0)):
+        with file.open() as read:
+            for _, span in own:
+                read(span.start, memory[size : size + len(span)].data)
+                size += len(span)
+    return memory[:size]
+
+
 def stored_bytes(array: Array) -> list[tuple[File, range]] | None:
     """The stretches of files that hold the array as it is, in C order. None if it needs work."""
     match array:
-        case Strided(FileBytes(file, extents), dtype, shape, _, offset) if array.is_contiguous:
-            spans = extents.spans(offset * dtype.size, prod(shape) * dtype.size)
-            return [(file, span) for span in spans]
+        case Strided(FileBytes() as data, dtype, shape, _, offset) if array.is_contiguous:
+            start, size = offset * dtype.size, prod(shape) * dtype.size
+            if isinstance(data.place, int) and size:
+                return [(data.file, range(data.place + start, data.place + start + size))]
+            return [(data.file, span) for span in data.extents.spans(start, size)]
         case Strided(Flattened(inner), _, shape, _, offset) if len(inner.shape) == 1:
             run = inner.crop((range(offset, offset + prod(shape)),))
             return stored_bytes(run) if array.is_contiguous else None
@@ -142,7 +175,7 @@ def _stretches(array: Array) -> Iterator[tuple[Region, bool]]:
 
 def _stretches_of(storage: Storage, span: range) -> Iterator[tuple[Region, bool]]:
     match storage:
-        case FileBytes(file, extents):
+        case FileBytes(file=file, extents=extents):
             for part in extents.spans(span.start, len(span)):
                 if isinstance(file.path, RemotePath):
                     yield Region(file.path, part), True

@@ -24,7 +24,7 @@ def stored(values, cuts=()):
         pieces.append((len(content) + 3, stop - start))
         content += b"gap" + raw[start:stop]
     Path("data").write_bytes(content)
-    source = FileBytes(File.at(Path("data")), Extents.of(pieces))
+    source = FileBytes.in_pieces(File.at(Path("data")), Extents.of(pieces))
     return Strided.in_c_order(source, DType(values.dtype.name), values.shape)
 
 

@@ -74,12 +74,12 @@ class BucketJournal(Journal):
 
 def _spans_of(file: PlannedFile) -> list[range]:
     """Each unit's bytes lie within its span, and the spans start in rising order."""
-    extents = {each.tensor.name: each.extents for each in file.placements}
     spans = []
     for unit in file.units():
+        assert unit.placement
         [tensor], ends = unit.tensors, []
         for corner in ([axis[end] for axis in unit.box] for end in (0, -1)):
             place = int(np.ravel_multi_index(corner, tensor.shape)) * tensor.dtype.size
-            ends.append(next(extents[tensor.name].spans(place, 1)).start)
+            ends.append(next(unit.placement.extents.spans(place, 1)).start)
         spans.append(range(ends[0], ends[1] + tensor.dtype.size))
     return spans

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -13,7 +12,7 @@ from streamvit.engine.plan import Unit
 from streamvit.engine.workers import Turn
 from streamvit.errors import DamagedError
 from streamvit.io.workspace import Buffer, allocate
-from streamvit.tensor import Tensor, boxes
+from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Box
 from streamvit.tensor.device import Device
 from streamvit.tensor.reader import Reader
@@ -29,14 +28,15 @@ class Slab:
     box: Box
     readers: Sequence[Reader]  # One for each of the unit's tensors.
     turn: Turn | None  # Slabs that share the decoder, or a scratch file, read one after another.
+    size: int  # In its first tensor, in bytes.
 
     @property
     def tensor(self) -> Tensor:
         return self.unit.tensors[0]
 
     @property
-    def size(self) -> int:
-        return prod(boxes.shape_of(self.box)) * self.tensor.dtype.size
+    def is_whole(self) -> bool:
+        return self.size == self.unit.tensors[0].nbytes
 
     def read(self, memory: Buffer, device: Device | None = None) -> list[Buffer]:
         """The bits of the box in each tensor. It ends its turn, so the rest is done in parallel."""
@@ -77,6 +77,10 @@ class Sink(ABC, Generic[Result]):
     @abstractmethod
     def take(self, slab: Slab, memory: Buffer) -> Result:
         """Put the slab where it goes. Several threads do so at once, each with its own memory."""
+
+    def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> Sequence[Result] | None:
+        """Many small ones, if it has a quicker way for them than one by one."""
+        return None
 
     def record(self, slab: Slab, result: Result) -> None:
         """On the caller's thread and in order, once this slab and all before it are taken."""

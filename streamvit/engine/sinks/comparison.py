@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from streamvit.io.workspace import Buffer
 from streamvit.tensor import Tensor, boxes
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.kernels import has_special_values, values_of
+from streamvit.tensor.reader import read_together
 
 _PIECE = 1 << 14  # Elements at a time, so that the temporaries fit in a thread's allowance.
 _SKIMMED = 1 << 18  # Elements at a time, while the bits are equal.
@@ -47,6 +49,9 @@ class Deviation:
         )
 
 
+_NONE = Deviation()
+
+
 class ComparisonSink(Sink[Deviation]):
     """The two sides pair up, and each pair has one name and shape. Damage is a finding here."""
 
@@ -59,7 +64,7 @@ class ComparisonSink(Sink[Deviation]):
     ) -> None:
         self.sides = first, second
         self.slab_size = budget.slab
-        self.deviations = [Deviation()] * len(first)
+        self.deviations = [_NONE] * len(first)
         self.damage: set[str] = set()
         self._tolerance = tolerance
         self._unreadable: set[int] = set()
@@ -82,8 +87,24 @@ class ComparisonSink(Sink[Deviation]):
         first, second = slab.unit.tensors
         return measure(left, first.dtype, right, second.dtype, self._tolerance)
 
+    def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> list[Deviation] | None:
+        """It only shows that all are equal. Anything else is then looked for one by one."""
+        dtype, *others = {tensor.dtype for slab in slabs for tensor in slab.unit.tensors}
+        sides = zip(*(slab.unit.tensors for slab in slabs), strict=True)
+        with suppress(DamagedError):
+            left, right = (
+                None if others else read_together((each.array for each in side), half)
+                for side, half in zip(sides, np.split(memory, 2), strict=True)
+            )
+            if left is not None and right is not None:
+                bits = left.view(dtype.carrier), right.view(dtype.carrier)
+                if _is_surely_finite(bits[0], dtype) and np.array_equal(*bits):
+                    return [_NONE] * len(slabs)
+        return None
+
     def record(self, slab: Slab, result: Deviation) -> None:
-        self.deviations[slab.unit.number] += result
+        if result is not _NONE:
+            self.deviations[slab.unit.number] += result
 
     def on_damage(self, error: DamagedError) -> None:
         self.damage.add(str(error))
@@ -93,7 +114,7 @@ def measure(
     first: Buffer, first_dtype: DType, second: Buffer, second_dtype: DType, tolerance: Tolerance
 ) -> Deviation:
     """Both are flat and contiguous, and of their dtype's carrier."""
-    total = Deviation()
+    total = _NONE
     is_alike = first_dtype is second_dtype
     for start in range(0, len(first), _SKIMMED):
         left, right = first[start : start + _SKIMMED], second[start : start + _SKIMMED]

@@ -2,7 +2,7 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -12,13 +12,16 @@ from streamvit.engine import plan
 from streamvit.engine.budget import Budget
 from streamvit.engine.journal import Journal, Mark, Writer
 from streamvit.engine.sinks import Sink, Slab
+from streamvit.io.files import Extents
 from streamvit.io.workspace import Buffer, allocate
 from streamvit.sizes import KIB
 from streamvit.tensor import boxes
 from streamvit.tensor.device import Device
-from streamvit.tensor.reader import stored_bytes
+from streamvit.tensor.reader import read_together, stored_bytes
 
 _SMALLEST_WINDOW = 32 * KIB  # Less is quicker to read than to map.
+_MANY_TENSORS, _DIGEST_COST = 10_000, 8 * KIB  # For each tensor beyond those.
+_SMALLEST_ANNOUNCED = 256 * KIB
 
 
 class FileSink(Sink[int]):
@@ -37,7 +40,9 @@ class FileSink(Sink[int]):
         self.resumed = sum(tensor.nbytes for tensor in plan.tensors_of(files[: start.file]))
         for file in files[start.file :][:1]:
             self.resumed += sum(unit.size for unit in islice(file.units(), start.units))
-        self._unmarked_bytes = 0
+        # The first mark needs the plan's digest, which takes as long as to copy this much.
+        self._unmarked_bytes = -_DIGEST_COST * max(len(self.sides[0]) - _MANY_TENSORS, 0)
+        self._unannounced = 0
         self._is_mapping = True
 
     def allocate(self, size: int) -> Buffer:
@@ -54,7 +59,6 @@ class FileSink(Sink[int]):
 
     def _begin(self, file: plan.PlannedFile, writer: Writer, start: Mark) -> None:
         self._number, self._writer, self._wants_crcs = start.file, writer, bool(file.late)
-        self._extents = {each.tensor.name: each.extents for each in file.placements}
         self._crcs = defaultdict(int, start.crcs)
         self._unmarked_crcs: dict[str, int] = {}
         self._unit: plan.Unit | None = None
@@ -65,6 +69,22 @@ class FileSink(Sink[int]):
             return 0
         [bits] = slab.read(memory, self._device)
         return self._write_bits(slab, bits)
+
+    def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> list[int] | None:
+        places = [slab.unit.placement and slab.unit.placement.place for slab in slabs]
+        offsets = [place for place in places if isinstance(place, int)]
+        arrays = (slab.tensor.array for slab in slabs)
+        if len(offsets) < len(slabs) or (data := read_together(arrays, memory)) is None:
+            return None
+        if not self._wants_crcs and offsets[-1] + slabs[-1].size - offsets[0] == len(data):
+            self._writer.write(offsets[0], data.data)
+            return [0] * len(slabs)
+        crcs, rest = [], data.data
+        for slab, offset in zip(slabs, offsets, strict=True):
+            own, rest = rest[: slab.size], rest[slab.size :]
+            self._writer.write(offset, own)
+            crcs.append(zlib_ng.crc32(own))
+        return crcs
 
     def record(self, slab: Slab, result: int) -> None:
         name = slab.tensor.name
@@ -77,8 +97,11 @@ class FileSink(Sink[int]):
         self._unmarked_bytes += slab.size
         if self._wants_crcs:
             self._crcs[name] = self._unmarked_crcs[name] = self._crcs[name] ^ result
-        starts, _ = next(_byte_runs(slab))
-        self._writer.complete_to(next(self._extents[name].spans(starts[0], 1)).start)
+        self._unannounced += slab.size
+        if self._unannounced >= _SMALLEST_ANNOUNCED:
+            starts, _ = next(_byte_runs(slab))
+            self._writer.complete_to(next(_extents_of(slab).spans(starts[0], 1)).start)
+            self._unannounced = 0
 
     def _write_windows(self, slab: Slab) -> bool:
         """Bytes that pass unchanged go straight from the mapped source. False if these cannot."""
@@ -111,7 +134,7 @@ class FileSink(Sink[int]):
         return True
 
     def _write_bits(self, slab: Slab, bits: Buffer) -> int:
-        extents = self._extents[slab.tensor.name]
+        extents = _extents_of(slab)
         share, rest = 0, bits.reshape(-1).view(np.uint8)
         for starts, width in _byte_runs(slab):
             count = len(starts)
@@ -127,8 +150,13 @@ class FileSink(Sink[int]):
 
     def _write_run(self, slab: Slab, start: int, data: memoryview) -> None:
         """`start` counts the tensor's bytes, which a format may have cut into several pieces."""
-        for offset, part in self._extents[slab.tensor.name].locate(start, len(data)):
+        for offset, part in _extents_of(slab).locate(start, len(data)):
             self._writer.write(offset, data[part])
+
+
+def _extents_of(slab: Slab) -> Extents:
+    assert slab.unit.placement
+    return slab.unit.placement.extents
 
 
 def _byte_runs(slab: Slab) -> Iterator[tuple[range, int]]:

@@ -81,7 +81,8 @@ def path_inside(folder: Location, name: object, named_by: File) -> Location:
 
 
 def check_shape(file: File, name: str, dtype: DType, shape: Sequence[Any]) -> None:
-    limits.check_limit(file, f"axes in {name!r}", len(shape), limits.MOST_AXES)
+    if len(shape) > limits.MOST_AXES:
+        limits.check_limit(file, f"axes in {name!r}", len(shape), limits.MOST_AXES)
     # An empty tensor's other sizes are bounded by nothing else.
     if not all(map(is_count, shape)) or prod(filter(None, shape)) * dtype.size >= 1 << 63:
         raise file.damaged(f"{name!r} has an impossible shape")

@@ -7,25 +7,7 @@ from urllib.parse import unquote, urlsplit
 from streamvit.errors import UsageError, require
 from streamvit.io.remote import Store
 from streamvit.io.remote.paths import RemotePath, Site
-
-_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
-_PASSWORD = re.compile(r"^[^/:\[]*:(?!\d*[/?#]).*?@", re.DOTALL)
-_ON_THE_WEB = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
-_QUERY = re.compile(r"\?.*=.*", re.DOTALL)  # A bare ? may be a glob's.
-
-
-def is_address(text: str) -> bool:
-    return _SCHEME.match(text.lstrip()) is not None
-
-
-def without_secrets(text: str) -> str:
-    """An address may hold a password before its host, or a signature after its path."""
-    if not is_address(text):
-        return text
-    scheme, _, rest = text.strip().partition("://")
-    # A password may hold any character, which makes the address invalid and no less secret.
-    secrets = _ON_THE_WEB if scheme.lower().startswith("http") else _QUERY
-    return f"{scheme}://{secrets.sub('', _PASSWORD.sub('', rest))}"
+from streamvit.io.remote.secrets import QUERY, without_secrets
 
 
 def parse_address(text: str) -> RemotePath:
@@ -37,7 +19,7 @@ def parse_address(text: str) -> RemotePath:
             f"streamvit reads hf://, https:// and s3://, not {scheme}://. Download it."
         )
     try:
-        if not scheme.lower().startswith("http") and _QUERY.search(rest):
+        if not scheme.lower().startswith("http") and QUERY.search(rest):
             raise ValueError
         store, key = parsers[scheme.lower()](text, rest)
     except ValueError:

@@ -7,7 +7,7 @@ from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 
 from streamvit.io.remote import BusyError, RefusedError, Tags
-from streamvit.io.remote.addresses import without_secrets
+from streamvit.io.remote.secrets import without_secrets
 
 Headers = Mapping[str, str]
 

@@ -21,7 +21,7 @@ import streamvit
 from bench import samples
 from streamvit.engine import budget, plan
 from streamvit.io.remote import fetcher, paths
-from streamvit.io.remote.addresses import without_secrets
+from streamvit.io.remote.secrets import without_secrets
 from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, llava, read, refusal, save, save_shards
 from tests.support.formats import FILE_SAVERS, saved
