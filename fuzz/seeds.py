@@ -138,7 +138,7 @@ def _mindspore() -> Iterator[bytes]:
 def _gguf() -> Iterator[bytes]:
     blocks = np.ones((2, 34), "u1"), gguf.GGMLQuantizationType.Q8_0
     yield _taken(written_by_the_library("in.gguf", {"w": (_SMALL["w"], None), "q": blocks}))
-    sizes = {"hidden_size": 8, "intermediate_size": 2, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 8, "intermediate_size": 2, "num_hidden_layers": 2, "head_dim": 16}
     for name in ("llama, llama3", "qwen3_moe", "gemma3_text"):
         language(name, **sizes).save_pretrained("in")
         add_tokenizer("in")

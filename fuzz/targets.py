@@ -45,7 +45,8 @@ def files(data: bytes, folder: Path) -> None:
 
 def gguf(data: bytes, folder: Path) -> None:
     (folder / "input").write_bytes(data)
-    if _read(streamvit.stream(folder / "input", dequantize=True)):
+    tensors = list(streamvit.stream(folder / "input", dequantize=True))
+    if _read(tensors) and any(tensor.name == "token_embd.weight" for tensor in tensors):
         streamvit.convert(folder / "input", folder / "output", dequantize=True, threads=1)
 
 

@@ -65,6 +65,7 @@ def test_json_has_these_fields():
         "renamed": 26,
         "fused": 4,
         "split": 0,
+        "merged": 0,
         "cast": 0,
         "generated": {},
         "changed": {},

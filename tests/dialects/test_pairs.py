@@ -50,6 +50,8 @@ HELD_BY = {
 # These keep only the tower of a CLIP, so it then goes where a tower does.
 TAKE_THE_TOWER = {"mmpretrain", "mmseg", "timm"}
 REFUSAL = "has no |which this model lacks"
+# A GGUF needs a config and a format of its own, and tests/jobs/gguf takes it there and back.
+TARGETS = [name for name in targets(built_in()) if name != "gguf"]
 
 
 def options(target):
@@ -79,14 +81,14 @@ def convert(source, output, target):
     return streamvit.convert(source, output, overwrite=True, **options(target))
 
 
-@pytest.mark.parametrize("target", targets(built_in()))
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_dialect_refuses_the_models_that_it_cannot_hold(target):
     for model in (model for model in MODELS if target not in HELD_BY[model]):
         with pytest.raises(streamvit.Error, match=REFUSAL):
             read(MODELS[model], **options(target))
 
 
-@pytest.mark.parametrize(("home", "away"), list(permutations(targets(built_in()), 2)))
+@pytest.mark.parametrize(("home", "away"), list(permutations(TARGETS, 2)))
 def test_what_both_hold_returns_and_the_rest_is_reported(home, away):
     for model in (model for model in MODELS if home in HELD_BY[model]):
         start = read(MODELS[model], **options(home))

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import streamvit
+from bench.samples import Stack, write_llama_and_adapter
 from streamvit.cli.commands import app
 from streamvit.jobs.options import OPTIONS, TensorOptions, names_of
 from tests.support.batches import batch, write_jobs
@@ -19,16 +20,20 @@ TAKING_TEXT = [name for name, option in OPTIONS.items() if str in option.value.t
 
 @pytest.mark.parametrize("name", TAKING_TEXT)
 def test_a_bad_value_gets_the_same_refusal_everywhere(name):
-    source = str(save(clip()).absolute())
+    source, output = str(save(clip()).absolute()), "out.pth"
     keywords = {"target": "timesformer", "image_size": "16", "frames": "2", name: "/?"}
     keywords |= {"lora": "adapter"} if name == "lora_scale" else {}
-    message = refusal(source, "out.pth", **keywords)
+    if name == "ggml":
+        write_llama_and_adapter(Path("base"), Stack(1, 32, 32, 2), vocabulary=8)
+        source, output = str(Path("base").absolute()), "out.gguf"
+        keywords = {"quantize": "q6_k", name: "/?"}
+    message = refusal(source, output, **keywords)
     assert "?" in message
 
     flags = [f"{OPTIONS[key].flag}={value}" for key, value in keywords.items()]
-    result = CliRunner().invoke(app, ["run", source, "out.pth", *flags])
+    result = CliRunner().invoke(app, ["run", source, output, *flags])
     assert (result.exit_code, result.stderr.splitlines()[-1]) == (2, f"error: {message}")
-    [job] = batch(write_jobs([{"source": source, "output": "out.pth", **keywords}]))["jobs"]
+    [job] = batch(write_jobs([{"source": source, "output": output, **keywords}]))["jobs"]
     assert job["error"].endswith(message.removeprefix("--"))
 
 
