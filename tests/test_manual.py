@@ -32,7 +32,7 @@ PAGES = {
 _COMMAND = re.compile(
     r"(?:^    |`|- run: )streamvit ((?:run|inspect|verify|diff|batch|targets)\b[^`\n]*)", re.M
 )
-_NO_EXAMPLE = re.compile(r"SOURCE|\[|\.\.\.| A B|tcp://|^\w+$")
+_NO_EXAMPLE = re.compile(r"SOURCE|\[|\.\.\.| A B|tcp://|s3://bucket|^\w+$")
 _NEEDS_LLAMA_CPP = re.compile(r"--quantize q\d_k|run tuned\.gguf")  # Or what that has written.
 
 

@@ -122,7 +122,7 @@ def _plan(
 ) -> Iterator[tuple[Task, Planned | Failure]]:
     yield from ((task, Failure(task.mistake)) for task in tasks if task.mistake)
     # One that would replace files waits until all sources are known.
-    readers: dict[Path, Task] = {}
+    readers: dict[str, Task] = {}
     replacing = []
     for task, result in runner(plan, [task for task in tasks if not task.mistake], watcher.advance):
         if isinstance(result, Planned):

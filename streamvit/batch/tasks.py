@@ -10,10 +10,10 @@ from typing import Any, Protocol, Self, TypeVar
 from streamvit.batch import version_1
 from streamvit.batch.ledger import FileStamps, Record
 from streamvit.engine.loop import OnProgress, Progress
-from streamvit.engine.plan import DIGEST_VERSION, digest_of, stamp_sources, tensors_of
+from streamvit.engine.plan import DIGEST_VERSION, digest_of, stamp_sources, storages_of, tensors_of
 from streamvit.errors import DamagedError, ExistsError, Kind, explaining, kind_of, message_of
 from streamvit.io import system
-from streamvit.io.files import File
+from streamvit.io.files import File, files_of
 from streamvit.io.remote.paths import Location, RemotePath
 from streamvit.jobs.convert import carry_out, prepare
 from streamvit.jobs.options import parse_options
@@ -32,14 +32,14 @@ class Task:
     keywords: Mapping[str, Any]  # The source, the output and the options, with absolute paths.
     mistake: str | None = None  # That the file itself shows.
     record: Record = field(default_factory=Record)
-    reads: Set[Path] = frozenset()  # As planned.
+    reads: Set[str] = frozenset()  # As planned.
 
 
 @dataclass(frozen=True)
 class Planned:
     size: int
-    reads: Set[Path]
-    replaces: Set[Path] = frozenset()
+    reads: Set[str]
+    replaces: Set[str] = frozenset()
     warnings: Sequence[str] = ()
     is_finished: bool = False
     report: Report | None = None  # Of a job that is a dry run.
@@ -86,8 +86,7 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     report = carry_out(_with(conversion, dry_run=True, overwrite=may_replace))
     if report.like and not is_dry:
         report.like.insist(conversion.options.like)
-    present = conversion.destination.present_files()
-    replaces = {path.resolve() for path in present if isinstance(path, Path)}
+    replaces = set(map(_name_of, conversion.destination.present_files()))
     return Planned(
         size, _reads(conversion), replaces, report.warnings, report=report if is_dry else None
     )
@@ -130,8 +129,13 @@ def _with(conversion: Conversion, *, dry_run: bool, overwrite: bool) -> Conversi
     return replace(conversion, options=options)
 
 
-def _reads(conversion: Conversion) -> set[Path]:
-    return {path.resolve() for path in conversion.source.parts}
+def _reads(conversion: Conversion) -> set[str]:
+    remote = (file.path for file in files_of(storages_of(conversion.plan)) if file.is_remote)
+    return set(map(_name_of, [*conversion.source.parts, *remote]))
+
+
+def _name_of(path: Location) -> str:
+    return str(path.resolve() if isinstance(path, Path) else path)
 
 
 def _digest(conversion: Conversion, version: int = DIGEST_VERSION) -> str:

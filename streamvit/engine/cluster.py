@@ -50,7 +50,10 @@ class Run(Protocol):
 
 @contextmanager
 def connected(address: str) -> Iterator[Run]:
-    distributed = require("distributed", "cluster", "--cluster")
+    try:
+        distributed = require("distributed", "cluster", "--cluster")
+    except Error as error:  # An earlier run's work is none the worse for it.
+        raise ExternalError(str(error), kind=error.kind) from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Each failure is reported once.
     with ExitStack() as stack:
         try:
@@ -60,7 +63,7 @@ def connected(address: str) -> Iterator[Run]:
             client = distributed.Client(cluster, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
             stack.enter_context(client)
         except (OSError, ValueError, RuntimeError, TypeError) as error:
-            raise Error(
+            raise ExternalError(
                 f"Cannot use the cluster at {without_secrets(address)}: {error}. Name a running "
                 "scheduler, as tcp://host:8786, or use --cluster local.",
                 kind="network",

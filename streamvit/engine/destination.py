@@ -34,7 +34,9 @@ class Destination(ABC):
 
 def spoils_work(error: BaseException) -> bool:
     """A fault of the input would only come again. After any other, the next run goes on."""
-    return isinstance(error, Error) and not isinstance(error, ExternalError)
+    if not isinstance(error, Error) or isinstance(error, ExternalError):
+        return False
+    return error.kind in ("damaged", "unsupported")
 
 
 def say_work_is_kept(error: BaseException, place: Location) -> None:

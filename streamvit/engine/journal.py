@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from streamvit.engine.budget import Budget
 from streamvit.engine.plan import DIGEST_VERSION, Plan, storages_of
-from streamvit.io.files import checksums_of
+from streamvit.io.files import Checksum, checksums_of
 from streamvit.io.workspace import Buffer
 
 
@@ -78,8 +78,17 @@ class Journal(ABC):
         """For a worker of a cluster, who makes that file alone."""
 
     @abstractmethod
-    def gather(self, number: int) -> None:
-        """Take that file from its worker. All before it have been taken."""
+    def gather(self, number: int, mark: Mark) -> None:
+        """Take that file from its worker. All before it have been taken, which `mark` says."""
+
+
+def marks_between(plan: Plan) -> list[Mark]:
+    """Before each file and after the last, where all so far is whole and has been verified."""
+    marks, passed = [Mark()], set[Checksum]()
+    for number, file in enumerate(plan, start=1):
+        passed.update(checksums_of(storages_of([file])))
+        marks.append(Mark(number, checksums=len(passed)))
+    return marks
 
 
 def line_of(entry: Mark | Mapping[str, Any]) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from streamvit.engine import cluster
-from streamvit.engine.journal import Journal, Mark, Share
+from streamvit.engine.journal import Journal, Share, marks_between
 from streamvit.engine.loop import OnProgress, Progress
 from streamvit.engine.plan import check_unchanged, stamp_sources, tensors_of
 
@@ -14,7 +14,10 @@ Make = Callable[[Journal, OnProgress], int]
 
 def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnProgress) -> int:
     """As `make` does, which must be plain data."""
-    plan, first = journal.files, journal.begin().file
+    plan, start = journal.files, journal.begin()
+    marks = marks_between(plan)
+    # A worker verifies only its own file's sources, so one whose checksums are due is made again.
+    first = max(mark.file for mark in marks[: start.file + 1] if mark.checksums <= start.checksums)
     sizes = [sum(tensor.nbytes for tensor in tensors_of([file])) for file in plan]
     done = [size * (number < first) for number, size in enumerate(sizes)]
     resumed = done.copy()
@@ -34,7 +37,7 @@ def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnP
                     raise result
                 advance(number, Progress(sizes[number], sizes[number], plan[number].name, result))
     for number in numbers:
-        journal.gather(number)
+        journal.gather(number, marks[number + 1])
     return sum(resumed)
 
 
@@ -43,5 +46,5 @@ def _make_share(share: Share, make: Make, on_progress: OnProgress) -> int:
         stamps = stamp_sources(journal.files)
         resumed = make(journal, on_progress)
         check_unchanged(stamps)  # Only the process that has read from a server knows its doubts.
-        journal.record(Mark(len(journal.files)))
+        journal.record(marks_between(journal.files)[-1])
     return resumed

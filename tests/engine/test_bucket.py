@@ -1,6 +1,7 @@
 """Output to S3, against SeaweedFS."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -19,6 +20,8 @@ from bench import samples
 from streamvit.engine import budget, plan
 from streamvit.engine.bucket import parts
 from streamvit.formats import Data
+from streamvit.io.remote import uploads
+from streamvit.io.remote.s3 import _system
 from streamvit.io.remote.uploads import Upload
 from streamvit.jobs.convert import convert
 from streamvit.jobs.options import parse_options
@@ -176,6 +179,79 @@ def test_a_run_that_another_has_overtaken_publishes_nothing(s3):
     assert (s3.files(), s3.open_uploads()) == (files_in("out"), [])
 
 
+def interrupted_at(monkeypatch, owner, name, is_due, *job, **options):
+    """Just before the first call of that function for which `is_due` holds."""
+    real = getattr(owner, name)
+
+    def call(*arguments):
+        if is_due(*arguments):
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, call)
+        streamvit.convert(*job, **options)
+
+
+def is_the_index(upload, *_):
+    return upload.path.name.endswith(".index.json")
+
+
+@pytest.mark.conda
+def test_a_rerun_finishes_the_publishing_of_a_remote_source_with_checksums(s3, monkeypatch):
+    torch.save({name: torch.from_numpy(each) for name, each in OLDER.items()}, "in.pth")
+    job = s3.put(Path("in.pth")), s3.address("out/")
+    streamvit.convert("in.pth", "out/", max_shard_size=900)
+    Path("out/tokenizer.json").write_text("{}")  # The user's own, and of no older checkpoint.
+    s3.put(Path("out/tokenizer.json"))
+    interrupted_at(monkeypatch, Upload, "complete", is_the_index, *job, max_shard_size=900)
+    assert streamvit.convert(*job, max_shard_size=900).bytes_resumed == 2400
+    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+
+
+@pytest.mark.conda
+def test_no_older_side_file_outlasts_a_kill_among_the_deletions(s3, monkeypatch):
+    def is_the_config(path):
+        return path.name == "config.json"
+
+    job = save(OLDER), s3.address("out/")
+    streamvit.convert(save_shards(OLDER, "old", {"model_type": "x"}), job[1], max_shard_size=900)
+    interrupted_at(monkeypatch, uploads, "delete", is_the_config, *job, overwrite=True)
+    streamvit.convert(*job, overwrite=True)
+    streamvit.convert(job[0], "out/")
+    assert s3.files("out/") == files_in("out")
+
+
+@pytest.mark.conda
+def test_only_the_uploads_that_a_sound_record_names_are_aborted(s3):
+    def begin(name):
+        key = f"{Path.cwd().name}/{name}"
+        return s3.client.create_multipart_upload(Bucket="zoo", Key=key)["UploadId"]
+
+    foreign, outside = begin("out/model.safetensors.index.json"), begin("other")
+    begin("out/orphan")  # Its run was killed before it could store the id.
+    work = Path("out/.streamvit-00000000")
+    work.mkdir(parents=True)
+    for number, (maker, ids) in enumerate(
+        [("a", {"orphan": ""}), ("b", {f"/{Path.cwd().name}/other": outside}), (1, {}), ("c", [])]
+    ):
+        (work / f"{number}.json").write_text(json.dumps({"maker": maker, "ids": ids}))
+    streamvit.convert(save(OLDER), s3.put(Path("out")), max_shard_size=900)
+    assert {each["UploadId"] for each in s3.open_uploads()} == {foreign, outside}
+    assert not s3.names("out/.streamvit")
+
+
+@pytest.mark.conda
+def test_a_part_has_an_md5_and_no_checksum_that_its_upload_has_not_announced(s3):
+    sent, address = [], s3.address("m.safetensors")
+    streamvit.convert(save(OLDER), address)
+    events = _system(os.getpid(), False).s3.meta.events
+    events.register("before-send.s3.UploadPart", lambda request, **_: sent.extend(request.headers))
+    streamvit.convert("in.safetensors", address, overwrite=True)
+    assert "Content-MD5" in sent
+    assert not [name for name in sent if "checksum" in name.lower()]
+
+
 @pytest.mark.conda
 def test_a_refusal_leaves_no_upload_open(s3):
     source = save(WEIGHTS | {"z": np.array([7e4], "f4")})
@@ -198,6 +274,15 @@ def test_a_batch_skips_what_it_has_uploaded(s3):
     assert set(statuses(batch()).values()) == {"skipped"}
     save(filled({"w": (3,)}))
     assert set(statuses(batch()).values()) == {"converted"}
+
+
+@pytest.mark.conda
+def test_a_batch_replaces_no_object_that_it_reads(s3):
+    Path("a").mkdir()
+    there = s3.put(save(OLDER, "a/model.safetensors"))
+    replacing = {"source": str(save(OLDER)), "output": s3.address("a/"), "overwrite": True}
+    write_jobs([replacing, {"source": there, "output": "b.ckpt"}])
+    assert f"It would replace {there}" in batch()["jobs"][0]["error"]
 
 
 @pytest.mark.conda

@@ -6,16 +6,21 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from distributed import LocalCluster
 
 import streamvit
 from streamvit.engine import cluster, plan
 from streamvit.engine.disk import work_folder
+from streamvit.engine.disk.journal import DiskJournal
 from streamvit.engine.sinks.files import FileSink
+from streamvit.io.files import Checksum
 from streamvit.jobs.convert import convert
 from streamvit.jobs.options import parse_options
 from tests.support import processes
@@ -88,6 +93,45 @@ def test_a_rerun_keeps_the_shards_that_are_whole(two_workers):
     assert on(two_workers, "in.safetensors", "there/", **SHARDS).bytes_resumed >= 400_000
     assert files_in("there") == files_in("here")
     assert not list(Path().glob(".streamvit*"))
+
+
+@pytest.fixture
+def _workers_in_this_thread(monkeypatch):
+    def run(works, on_progress):
+        return ((number, work(lambda progress: None)) for number, work in works.items())
+
+    monkeypatch.setattr(cluster, "connected", lambda address: nullcontext(run))
+
+
+def broken_off(source, monkeypatch):
+    def interrupt(progress):
+        if progress.done > 900_000:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(plan, "UNIT", 100_000)
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, "out/", parse_options(SHARDS), interrupt)
+
+
+def test_a_cluster_that_cannot_be_used_costs_no_work(monkeypatch):
+    broken_off(save(WEIGHTS), monkeypatch)
+    assert "Cannot use the cluster" in refusal("in.safetensors", "out/", cluster="typo", **SHARDS)
+    assert streamvit.convert("in.safetensors", "out/", **SHARDS).bytes_resumed >= 800_000
+
+
+@pytest.mark.usefixtures("_workers_in_this_thread")
+def test_a_cluster_verifies_the_checksums_that_a_broken_run_had_not(monkeypatch):
+    torch.save({name: torch.from_numpy(each) for name, each in WEIGHTS.items()}, "in.pth")
+    whole, first = Path("in.pth").read_bytes(), WEIGHTS["a"].tobytes()[:64]
+    Path("in.pth").write_bytes(whole.replace(first, bytes(64)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Checksum, "verify", lambda *_: None)
+        record = DiskJournal.record  # As if the first were still running.
+        patch.setattr(DiskJournal, "record", lambda it, mark: record(it, replace(mark, checksums=0)))
+        broken_off("in.pth", monkeypatch)
+    with pytest.raises(streamvit.Error) as caught:
+        streamvit.convert("in.pth", "out/", cluster="local", **SHARDS)
+    assert caught.value.kind == "damaged"
 
 
 def test_a_lock_that_is_still_held_is_waited_for(two_workers):

@@ -68,7 +68,7 @@ class BucketJournal(Journal):
     def _opened(self) -> AbstractContextManager[Journal]:
         return nullcontext(self)
 
-    def gather(self, number: int) -> None:
+    def gather(self, number: int, mark: Mark) -> None:
         """Its parts are in the one upload that the file has."""
 
 

@@ -11,7 +11,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from pathlib import PurePosixPath
 
+from streamvit.checkpoint.folders import INDEX_ENDING
 from streamvit.engine.bucket.journal import BucketJournal
 from streamvit.engine.bucket.parts import check_fits, parts_of
 from streamvit.engine.destination import (
@@ -20,10 +22,11 @@ from streamvit.engine.destination import (
     say_work_is_kept,
     spoils_work,
 )
-from streamvit.engine.journal import Journal, Mark
+from streamvit.engine.journal import Journal, marks_between
 from streamvit.engine.plan import (
     Plan,
     PlannedFile,
+    Stamps,
     check_unchanged,
     digest_of,
     stamp_sources,
@@ -41,7 +44,7 @@ class _Attempt:
     """The uploads of one plan. It is stored under the plan's digest."""
 
     maker: str  # It names their journals, and is in the metadata of the objects that they become.
-    ids: Mapping[str, str]  # By the name of each file.
+    ids: Mapping[str, str]  # By the name of each file. Empty until all have begun.
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class BucketDestination(Destination):
         )
 
     def check(self, plan: Plan) -> None:
-        self._replaced(plan, _read(self._work / f"{digest_of(plan, stamp_sources(plan))}.json"))
+        self._replaced(plan, self._resumable(plan, self._record(plan, stamp_sources(plan))))
 
     def clear_work(self) -> None:
         """`publishing` knows its own objects, so nothing is in its way."""
@@ -72,11 +75,10 @@ class BucketDestination(Destination):
     @contextmanager
     def publishing(self, plan: Plan) -> Iterator[Journal]:
         stamps = stamp_sources(plan)
-        record = self._work / f"{digest_of(plan, stamps)}.json"
-        attempt = _read(record)
+        record = self._record(plan, stamps)
+        attempt = self._resumable(plan, record)
         self._replaced(plan, attempt)
-        if not (attempt and self._is_alive(attempt)):
-            attempt = self._begin(plan, record)
+        attempt = attempt or self._begin(plan, record)
         journal = BucketJournal(self._work / attempt.maker, plan, self._uploads(attempt))
         try:
             yield journal
@@ -87,7 +89,7 @@ class BucketDestination(Destination):
         except BaseException as error:
             # The server may be the cause, and its second failure would say nothing new.
             with suppress(Error):
-                if spoils_work(error) or not self._journals(attempt):
+                if spoils_work(error) or _read(record) != attempt or not self._journals(attempt):
                     self._give_up(record, attempt)
                 else:
                     say_work_is_kept(error, self._work)
@@ -97,44 +99,56 @@ class BucketDestination(Destination):
     def _uploads(self, attempt: _Attempt) -> list[Upload]:
         return [Upload(self.home / name, id) for name, id in attempt.ids.items()]
 
-    def _is_alive(self, attempt: _Attempt) -> bool:
+    def _record(self, plan: Plan, stamps: Stamps) -> RemotePath:
+        return self._work / f"{digest_of(plan, stamps)}.json"
+
+    def _resumable(self, plan: Plan, record: RemotePath) -> _Attempt | None:
         """A bucket's rules may abort old uploads."""
+        attempt = _read(record)
+        if not attempt or [*attempt.ids] != [file.name for file in plan]:
+            return None
         still_open = {upload.id for upload in uploads.open_uploads(self.home)}
         closed = (each for each in self._uploads(attempt) if each.id not in still_open)
-        return all(uploads.maker_of(each.path) == attempt.maker for each in closed)
+        return attempt if all(uploads.maker_of(it.path) == attempt.maker for it in closed) else None
 
     def _journals(self, attempt: _Attempt) -> list[RemotePath]:
         return [path for path in self._work.iterdir() if path.name.startswith(attempt.maker)]
 
     def _begin(self, plan: Plan, record: RemotePath) -> _Attempt:
-        """Whatever earlier runs have left open would be paid for, and never used."""
-        for path in self._work.iterdir():
-            if path.suffix == ".json" and (stale := _read(path)):
-                self._give_up(path, stale)
-            uploads.delete(path)
-        paths = {file.name: self.home / file.name for file in plan}
-        for upload in [*uploads.open_uploads(self.home)]:
-            if upload.path in paths.values():
-                upload.abort()
-        maker = os.urandom(8).hex()
-        attempt = _Attempt(maker, ids := dict[str, str]())
+        self._clear_others(None)
+        maker, ids = os.urandom(8).hex(), {file.name: "" for file in plan}
+        attempt = _Attempt(maker, ids)
         try:
-            for name, path in paths.items():
-                ids[name] = Upload.begin(path, maker).id
-            uploads.put(record, json.dumps(asdict(attempt)).encode())
+            _write(record, attempt)  # So that a kill leaves no upload that nothing names.
+            for name in ids:
+                ids[name] = Upload.begin(self.home / name, maker).id
+            _write(record, attempt)
+            self._clear_others(record)  # Of two runs that start together, one at most goes on.
         except BaseException:
             with suppress(Error):
                 self._give_up(record, attempt)
             raise
         return attempt
 
+    def _clear_others(self, own: RemotePath | None) -> None:
+        """Whatever earlier runs have left open would be paid for, and never used."""
+        for path in self._work.iterdir():
+            if own is None or path.name != own.name:
+                if path.suffix == ".json" and (stale := _read(path)):
+                    self._give_up(path, stale)
+                uploads.delete(path)
+
     def _give_up(self, record: RemotePath, attempt: _Attempt) -> None:
-        for upload in self._uploads(attempt):
+        doomed = [upload for upload in self._uploads(attempt) if upload.id]
+        # S3 does not say who began an upload, so without its id only its key is known.
+        if keys := {upload.path for upload in self._uploads(attempt) if not upload.id}:
+            doomed += [each for each in uploads.open_uploads(self.home) if each.path in keys]
+        for upload in doomed:
             upload.abort()
         self._forget(record, attempt)
 
     def _forget(self, record: RemotePath, attempt: _Attempt) -> None:
-        if _read(record) == attempt:
+        if (stored := _read(record)) and stored.maker == attempt.maker:
             uploads.delete(record)
         for path in self._journals(attempt):
             uploads.delete(path)
@@ -143,9 +157,16 @@ class BucketDestination(Destination):
         """What publishing would replace, if it may. An attempt's own objects stay."""
         for file in plan:
             check_fits(file)
-        paths = self.present_files()
-        if attempt:
-            paths = [path for path in paths if uploads.maker_of(path) != attempt.maker]
+        home = afresh(self.home)
+        planned = {str(path): path for path in (home / file.name for file in plan)}
+        found = {str(path): path for path in self.present_files()}
+        # A folder within may be no part of the older checkpoint.
+        found |= {key: it for key, it in planned.items() if it.parent != home and it.is_file()}
+        paths = [
+            it for it in found.values() if not attempt or uploads.maker_of(it) != attempt.maker
+        ]
+        if len(paths) < len(found):  # The older ones are gone, and what is left was never theirs.
+            paths = [path for path in paths if str(path) in planned]
         sources = [file.path for file in files_of(storages_of(plan))]
         if self.home == self.path and str(self.path) in (str(each.parent) for each in sources):
             raise UsageError(f"{self.path} is the source's own folder. Choose another output.")
@@ -160,10 +181,11 @@ class BucketDestination(Destination):
     def _publish(self, journal: BucketJournal, attempt: _Attempt) -> None:
         plan, pairs = journal.plan, zip(journal.plan, journal.uploads, strict=True)
         whole = {upload: _tags_of(file, upload, attempt) for file, upload in pairs}
-        journal.record(Mark(len(plan)))
+        journal.record(marks_between(plan)[-1])
         replaced = self._replaced(plan, attempt)
         if len(plan) > 1 or [*map(str, replaced)] != [str(journal.uploads[0].path)]:
-            for path in replaced:
+            # The weights go last, since by them the next run would know the older side files.
+            for path in sorted(replaced[::-1], key=lambda it: not it.name.endswith(INDEX_ENDING)):
                 uploads.delete(path)
         for upload, tags in whole.items():
             if tags:
@@ -175,10 +197,18 @@ def _files_under(paths: Iterable[RemotePath]) -> Iterator[RemotePath]:
         yield from [path] if path.is_file() else _files_under(path.iterdir())
 
 
+def _write(record: RemotePath, attempt: _Attempt) -> None:
+    uploads.put(record, json.dumps(asdict(attempt)).encode())
+
+
 def _read(record: RemotePath) -> _Attempt | None:
-    with suppress(ValueError, TypeError):
+    """None also for one that we cannot have written, whose names might lead out of the output."""
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
         attempt = _Attempt(**json.loads(uploads.get(record)))
-        if attempt.maker.isalnum():
+        paths = [PurePosixPath(name) for name in attempt.ids]
+        are_inside = all(it.name and not it.root and ".." not in it.parts for it in paths)
+        are_ids = all(isinstance(id, str) for id in attempt.ids.values())
+        if attempt.maker.isalnum() and are_inside and are_ids:
             return attempt
     return None
 

@@ -128,11 +128,11 @@ class DiskJournal(Journal):
         path.parent.mkdir(parents=True, exist_ok=True)
         return partial(_opened, path, self.plan[number])
 
-    def gather(self, number: int) -> None:
+    def gather(self, number: int, mark: Mark) -> None:
         file = self.plan[number]
         (WorkFolder(self._share_of(number)).new / file.name).rename(place := self._place_of(file))
         system.sync_folder(place.parent)
-        self.record(Mark(number + 1))
+        self.record(mark)
 
 
 @contextmanager

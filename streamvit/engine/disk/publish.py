@@ -13,7 +13,7 @@ from streamvit.engine.destination import Destination, Older, say_work_is_kept, s
 from streamvit.engine.disk import work_folder
 from streamvit.engine.disk.journal import DiskJournal
 from streamvit.engine.disk.work_folder import WorkFolder
-from streamvit.engine.journal import Journal, Mark
+from streamvit.engine.journal import Journal, marks_between
 from streamvit.engine.plan import Plan, check_unchanged, stamp_sources
 from streamvit.errors import Error, ExistsError, ExternalError, UsageError, explaining
 from streamvit.io.system import sync_folder
@@ -64,7 +64,7 @@ class DiskDestination(Destination):
                     check_unchanged(stamps)
                 if work.path == self.work_path():
                     return _publish(self, plan, work)
-                journal.record(Mark(len(plan)))
+                journal.record(marks_between(plan)[-1])
             # The output's folder was made meanwhile, and the files go into it from inside.
             with self._working() as work:
                 if DiskJournal(work, plan, stamps).begin().file < len(plan):

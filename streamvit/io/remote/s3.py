@@ -149,6 +149,9 @@ def _tags_of(answer: Mapping[str, Any]) -> Tags:
 def _system(process: int, is_anonymous: bool) -> Any:
     """A forked process needs its own."""
     settings = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    settings = {"retries": {"total_max_attempts": 1}} | settings
+    # We send MD5s. botocore's own checksum is one that the upload has not announced, in a chunked
+    # encoding that not every server knows.
+    ours = {"retries": {"total_max_attempts": 1}, "request_checksum_calculation": "when_required"}
+    settings = ours | settings
     options = {"anon": True} if is_anonymous else {}
     return fsspec.filesystem("s3", config_kwargs=settings, skip_instance_cache=True, **options)

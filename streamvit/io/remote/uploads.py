@@ -54,7 +54,8 @@ def _call(path: RemotePath, method: str, *, may_be_absent: bool = False, **argum
 
 
 def put(path: RemotePath, content: bytes) -> None:
-    _call(path, "put_object", Body=content)
+    md5 = hashlib.md5(content, usedforsecurity=False)
+    _call(path, "put_object", Body=content, ContentMD5=b64encode(md5.digest()).decode())
 
 
 def get(path: RemotePath) -> bytes:
