@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,15 +31,31 @@ PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
-_COMMAND = re.compile(
-    r"(?:^    |`|- run: )streamvit ((?:run|inspect|verify|diff|batch|targets)\b[^`\n]*)", re.M
-)
-_NO_EXAMPLE = re.compile(r"SOURCE|\[|\.\.\.| A B|tcp://|s3://bucket|^\w+$")
-_NEEDS_LLAMA_CPP = re.compile(r"--quantize q\d_k|run tuned\.gguf")  # Or what that has written.
+_COMMAND = re.compile(r"(?:^    |`|- run: )streamvit ([^`\n]+)", re.M)
+_NAME_ALONE = {"run", "inspect", "verify", "diff", "batch"}  # A sentence may name a command.
+_SCHEDULER, _BUCKET = "tcp://scheduler:8786", "s3://bucket/"
+
+# The commands that have a test of their own, for what they need.
+_NEEDS = {
+    "llama.cpp": re.compile(r"--quantize q\d_k|run tuned\.gguf"),  # Or what that has written.
+    "a cluster": re.compile("tcp://"),
+    "S3": re.compile("s3://"),
+    "a shell": re.compile("-completion"),
+}
 
 
-def commands(page):
-    return [line for line in _COMMAND.findall(PAGES[page]) if not _NO_EXAMPLE.search(line)]
+def commands(page, needing=None):
+    def need(line):
+        return next((name for name, sign in _NEEDS.items() if sign.search(line)), None)
+
+    lines = _COMMAND.findall(PAGES[page])
+    return [line for line in lines if line not in _NAME_ALONE and need(line) == needing]
+
+
+def commands_that_need(what):
+    lines = [line for page in PAGES for line in commands(page, what)]
+    assert lines
+    return lines
 
 
 def blocks(page, language):
@@ -70,7 +88,8 @@ def _base_and_adapter():
 
 # These take longer, so each is made only for the pages that name it.
 _TRAINED = {
-    "adapter/": _base_and_adapter,
+    "base/": _base_and_adapter,
+    "quantised/": _base_and_adapter,
     "checkpoint-5000": lambda: write_zero(
         Path("checkpoint-5000"), Stack(2, 8, 16, 2), vocabulary=40, ranks=2
     ),
@@ -80,16 +99,13 @@ _TRAINED = {
 
 @pytest.fixture
 def checkpoints(request):
-    wanted = str(
-        [
-            commands(each) if each in PAGES else each
-            for each in request.node.callspec.params.values()
-        ]
-    )
+    cases = request.node.callspec.params.values() if hasattr(request.node, "callspec") else []
+    wanted = str([commands(each) if each in PAGES else each for each in cases])
     stack = Stack(12, 24, 48, 12)
     vit = filled(timm_vit_shapes(stack, image=64, patch=16, classes=5))
     llava = Llava(Stack(8, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
-    save_shards(filled(llava_shapes(llava)), "llava-hf", config={"model_type": "llava"})
+    heads = {part: {"num_attention_heads": 2} for part in ("vision_config", "text_config")}
+    save_shards(filled(llava_shapes(llava)), "llava-hf", config={"model_type": "llava", **heads})
     save(vit, "vit.safetensors")
     torch.save(to_torch(vit), "vit.pth")
     torch.save({"model": to_torch(vit), "model_ema": to_torch(vit)}, "last.pth")
@@ -126,16 +142,38 @@ def checkpoints(request):
 )
 def test_commands(page, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-cache")  # The Hub itself.
-    _run(line for line in commands(page) if not _NEEDS_LLAMA_CPP.search(line))
+    _run(commands(page))
 
 
 @pytest.mark.conda
 def test_commands_that_need_llama_cpp(monkeypatch):
     monkeypatch.setenv("PATH", str(llama_cpp.HOME / "bin"), prepend=os.pathsep)
     _base_and_adapter()
-    lines = [line for page in PAGES for line in commands(page) if _NEEDS_LLAMA_CPP.search(line)]
-    assert lines
-    _run(lines)
+    _run(commands_that_need("llama.cpp"))
+
+
+@pytest.mark.usefixtures("checkpoints")
+def test_commands_that_need_a_cluster(two_workers):
+    lines = commands_that_need("a cluster")
+    assert all(_SCHEDULER in line for line in lines)
+    _run(line.replace(_SCHEDULER, two_workers.scheduler.address) for line in lines)
+
+
+@pytest.mark.conda
+@pytest.mark.usefixtures("checkpoints")
+def test_commands_that_need_s3(s3):
+    lines = commands_that_need("S3")
+    assert all(line.count("://") == line.count(_BUCKET) for line in lines)
+    _run(line.replace(_BUCKET, s3.address("")) for line in lines)
+    assert s3.names()
+
+
+def test_commands_that_need_a_shell():
+    environment = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HOME": str(Path.cwd())}
+    for line in commands_that_need("a shell"):
+        # typer asks which shell is its parent, so bash must not hand its process over.
+        subprocess.run(["bash", "-c", f"streamvit {line} && true"], env=environment, check=True)
+    assert "streamvit" in Path(".bashrc").read_text()
 
 
 def _run(lines):
@@ -143,7 +181,7 @@ def _run(lines):
         arguments = shlex.split(line, comments=True)
         if arguments[0] == "run":  # A page's examples stand alone, and share their names.
             arguments.append("--overwrite")
-        if arguments[0] == "verify" and not Path(arguments[2]).exists():
+        if arguments[0] == "verify" and "://" not in line and not Path(arguments[2]).exists():
             CliRunner().invoke(app, ["run", *arguments[1:]])
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, f"{line}\n{result.output}"
