@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 Body = Callable[..., None]
 
 app = typer.Typer(
-    help="Convert vision and vision-language checkpoints between frameworks, in about 100 MiB.",
+    help="Convert, merge and quantise checkpoints of vision and language models, in little memory.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
