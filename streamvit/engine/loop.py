@@ -15,6 +15,7 @@ from streamvit.engine.plan import Unit
 from streamvit.engine.sinks import Sink, Slab
 from streamvit.engine.workers import Workers
 from streamvit.errors import DamagedError
+from streamvit.io import system
 from streamvit.io.files import Checksum, checksums_of
 from streamvit.io.workspace import Buffer
 from streamvit.tensor import boxes, overflow_error
@@ -52,6 +53,7 @@ class _SlabOverflowError(Exception):
 def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -> None:
     done, total = sink.resumed, sum(tensor.nbytes for tensor in sink.sides[0])
     workers = Workers(budget, sink.allocate, sink.stopping)
+    system.keep_free_memory()
     readers = [
         Reader(((each.name, each.array) for each in side), sink.scratch_folder, workers.stopping)
         for side in sink.sides

@@ -203,6 +203,14 @@ def address_space_error(limit: int) -> Error:
     )
 
 
+def keep_free_memory() -> None:
+    """Or a kernel's temporaries would go back to the system, and be faulted in for each piece.
+
+    glibc learns from a freed block: it then keeps smaller ones, up to twice its size in all.
+    """
+    bytes(8 * MIB)
+
+
 def return_free_memory() -> None:
     if malloc_trim := getattr(_LIBC, "malloc_trim", None):
         malloc_trim(0)

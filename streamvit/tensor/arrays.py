@@ -4,9 +4,10 @@ Cropping, permuting and reshaping give a new description and read nothing. They 
 to the strided leaves, so reading a region touches only the bytes that it needs.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +25,7 @@ from streamvit.tensor.dtypes import DType
 from streamvit.tensor.kernels import cast, copy, gather
 
 Adjustment = Literal["swap bytes", "negate", "conjugate"]
+Put = Callable[[Buffer, Buffer], None]  # From bits to a region of their shape.
 
 _GATHERED_AT_ONCE = 1 * MIB
 
@@ -52,6 +54,16 @@ class Array(Protocol):
         """Fill `out`, of this shape and this dtype's carrier, within the workspace."""
 
     def storages(self) -> Iterator[Storage]: ...
+
+
+class Piecewise(ABC):
+    """An array that makes its values in pieces of its own choice, and in memory of their own."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def deliver(self, out: Buffer, workspace: Workspace, put: Put) -> None:
+        """As `read`, but each piece goes into its region of `out` by way of `put`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,6 +234,9 @@ class Cast:
         return Cast(self.array.reshape(shape), self.dtype)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
+        if isinstance(self.array, Piecewise):
+            self.array.deliver(out, workspace, self._put)
+            return
         # In the storage's own order, so that a transpose comes last and moves the new type.
         fast = self.fast_axis
         axes = tuple(sorted(range(out.ndim), key=lambda axis: axis == fast))
@@ -236,6 +251,12 @@ class Cast:
             cast(bits.reshape(-1), old, result.reshape(-1), self.dtype)
             if result is not region:
                 copy(result, region)
+
+    def _put(self, bits: Buffer, region: Buffer) -> None:
+        result = region if region.flags.c_contiguous else np.empty(region.shape, region.dtype)
+        cast(bits.ravel(), self.array.dtype, result.reshape(-1), self.dtype)
+        if result is not region:
+            copy(result, region)
 
     def storages(self) -> Iterator[Storage]:
         return self.array.storages()

@@ -15,7 +15,7 @@ import numpy as np
 from streamvit.io.workspace import Buffer, Storage, Workspace
 from streamvit.sizes import MIB
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Strided
+from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Piecewise, Put, Strided
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.kernels import copy
@@ -62,7 +62,7 @@ class Kernel(ABC):
 
 
 @dataclass(frozen=True, slots=True)
-class Computed:
+class Computed(Piecewise):
     """A `box` of the kernel's result, with its `axes` in this order."""
 
     operation: ClassVar[str] = "compute"
@@ -103,11 +103,15 @@ class Computed:
         return Strided.in_c_order(Flattened(self), self.dtype, shape)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
+        self.deliver(out, workspace, copy)
+
+    def deliver(self, out: Buffer, workspace: Workspace, put: Put) -> None:
         out = out.transpose(np.argsort(self.axes))
         for piece in self.pieces():
             shared = boxes.overlap(piece, self.box)
             values = self._compute(piece, workspace)[boxes.index_within(shared, piece)]
-            copy(values.view(out.dtype), out[boxes.index_within(shared, self.box)])
+            put(values.view(self.dtype.carrier), out[boxes.index_within(shared, self.box)])
+            del values  # Before the next piece is made.
 
     def storages(self) -> Iterator[Storage]:
         return self.kernel.storages()

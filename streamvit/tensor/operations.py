@@ -64,12 +64,12 @@ class Operations:
     def of_each_row(self, extreme: Extreme, rows: Values) -> Buffer:
         """On the host. The rows are contiguous, and their length is a small power of two."""
         choose, flat = getattr(np, extreme), rows.reshape(-1)
-        # NumPy reduces short rows slowly. For floats, it is quickest to halve again and again.
-        if flat.dtype.kind != "f":
-            return np.asarray(choose.reduceat(flat, np.arange(0, len(flat), rows.shape[1])))
-        while len(flat) > len(rows):
-            flat = choose(flat[0::2], flat[1::2])
-        return np.asarray(flat)
+        # NumPy reduces short rows slowly, and has vectors only for contiguous values. So each
+        # round makes one value of four, and the first of its two steps compares all neighbours.
+        while len(flat) > 2 * len(rows):
+            pairs = choose(flat[:-1], flat[1:])
+            flat = choose(pairs[0::4], pairs[2::4])
+        return np.asarray(choose(flat[0::2], flat[1::2]) if len(flat) > len(rows) else flat)
 
 
 NUMPY = Operations()

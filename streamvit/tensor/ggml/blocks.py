@@ -8,17 +8,18 @@ import numpy as np
 
 from streamvit.io.workspace import Buffer
 from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import Array, recast
+from streamvit.tensor.arrays import Array, Cast, recast
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.computed import Computed, Kernel
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.finite import check_finite, check_scales
 from streamvit.tensor.ggml import BlockType
 from streamvit.tensor.ggml.library import Library
+from streamvit.tensor.kernels import cast, values_of
 from streamvit.tensor.operations import Operations, Values
 
-_UNDER_A_HALF = 0x3EFF_FFFF  # Added with the value's sign, it makes truncation round halves away.
-_SIGN = -(1 << 31)
+_HALVES = (DType.FLOAT16, DType.BFLOAT16)
+_CACHED = 1 << 12  # The blocks that stay in the cache as float32, from one step to the next.
 
 
 def quantised(tensor: Tensor, type: BlockType, library: Library | None) -> Tensor:
@@ -38,7 +39,7 @@ def dequantised(tensor: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class _Quantised(Kernel):
     operation: ClassVar[str] = "to ggml"
-    piece: ClassVar[int] = 1 << 17
+    piece: ClassVar[int] = 1 << 19
 
     values: Array
     type: BlockType
@@ -57,16 +58,24 @@ class _Quantised(Kernel):
     def grain(self) -> Shape:
         return (*super().grain[1:], self.type.size)
 
+    @property
+    def _source(self) -> Array:
+        """Floats of 16 bits come as they are, since their extremes are found sooner so."""
+        values = self.values
+        return (
+            values.array if isinstance(values, Cast) and values.array.dtype in _HALVES else values
+        )
+
     def inputs(self, box: Box) -> Sequence[Array]:
-        return [self.values.crop(_stretched(box, self.type.size, self.type.values))]
+        return [self._source.crop(_stretched(box, self.type.size, self.type.values))]
 
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
-        blocks = values[0].reshape(-1, self.type.values)
+        blocks, dtype = values[0].reshape(-1, self.type.values), self._source.dtype
         if own := OWN_TYPES.get(self.type.name):
-            out = own(blocks, self.name, xp)
+            out = own(blocks, dtype, self.name, xp)
         else:
             assert self.library
-            blocks = xp.download(blocks)
+            blocks = xp.download(xp.in_float32(blocks, dtype))
             check_finite(blocks, self.name)
             check_scales(np.array([blocks.max(), blocks.min()]) / 16, self.name)
             out = self.library.quantise(blocks, self.type)
@@ -77,20 +86,25 @@ def _stretched(box: Box, old: int, new: int) -> Box:
     return (*box[:-1], range(box[-1].start // old * new, box[-1].stop // old * new))
 
 
-def _q8_0(blocks: Values, name: str, xp: Operations) -> Buffer:
-    scratch = xp.abs(blocks)
-    scales = xp.of_each_row("maximum", scratch) / np.float32(127)
-    out = _with_scales(scales, 34, name)
-    blocks *= xp.upload(_inverses(scales))
-    bits = scratch.view(xp.int32)
-    xp.bitwise_and(blocks.view(xp.int32), _SIGN, out=bits)
-    bits |= _UNDER_A_HALF
-    blocks += scratch
-    out[:, 2:].view("V32")[...] = xp.download(xp.astype(blocks, xp.int8)).view("V32")
+def _q8_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
+    # Without their signs, floats have the order of their bits.
+    signed = getattr(xp, f"int{8 * dtype.size}")
+    largest = xp.of_each_row("maximum", blocks.view(signed) & xp.iinfo(signed).max)
+    scales = values_of(largest.view(dtype.carrier), dtype).astype(np.float32) / np.float32(127)
+    out, inverses = _with_scales(scales, 34, name), xp.upload(_inverses(scales))
+    for start in range(0, len(blocks), _CACHED):
+        some = slice(start, start + _CACHED)
+        codes = xp.in_float32(blocks[some], dtype)
+        codes *= inverses[some]
+        bits = codes.view(xp.int32)
+        bits |= 1  # A half is now a little more, and so is rounded away from zero.
+        codes = xp.astype(xp.round(codes, out=codes), xp.int8)
+        out[some, 2:].view("V32")[...] = xp.download(codes).view("V32")
     return out
 
 
-def _q4_0(blocks: Values, name: str, xp: Operations) -> Buffer:
+def _q4_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
+    blocks = xp.in_float32(blocks, dtype)
     highest, lowest = xp.of_each_row("maximum", blocks), xp.of_each_row("minimum", blocks)
     extremes = np.where(highest >= -lowest, highest, lowest) + np.float32(0)  # Never -0.
     # Of two that differ only in their sign, the first counts.
@@ -113,7 +127,9 @@ def _with_scales(scales: Buffer, size: int, name: str) -> Buffer:
     check_finite(scales, name)
     check_scales(scales, name)
     out = np.empty((len(scales), size), np.uint8)
-    out.view(np.float16)[:, 0] = scales
+    halves = np.empty(len(scales), np.uint16)
+    cast(scales.view(np.uint32), DType.FLOAT32, halves, DType.FLOAT16)
+    out.view(np.uint16)[:, 0] = halves
     return out
 
 
