@@ -21,7 +21,8 @@ test-all: test test-extra
 
 # All that `test` leaves out. The large cases run one at a time, for the sake of memory.
 test-extra: .venv/.installed-test .seaweedfs/bin/weed .llama/bin/llama-quantize .venv-mindnlp/.installed test-vision
-	$(PYTEST) -m 'large or conda or mindnlp' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m '(conda or mindnlp) and not large' $(ARGS)
+	$(PYTEST) -m large $(ARGS)
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -m pytest tests/vision $(ARGS)

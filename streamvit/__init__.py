@@ -1,4 +1,4 @@
-"""Convert vision and vision-language checkpoints between frameworks, in bounded memory.
+"""Convert, merge and quantise checkpoints of vision and language models, in little memory.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """

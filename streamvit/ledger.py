@@ -1,8 +1,10 @@
 """The ledger of one job: the fate of each tensor and side file, and every note and warning."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 
 from streamvit.errors import Error, listing
 from streamvit.tensor import Tensor
@@ -55,7 +57,7 @@ class Ledger:
         for tensor in tensors:
             self.written.append(tensor)
             yield tensor
-        uses, unwritten = self._uses(), self.dropped.keys() | self.merged.keys()
+        uses, unwritten = set(self._uses()), self.dropped.keys() | self.merged.keys()
         names = (tensor.name for tensor in self.read)
         if lost := listing(name for name in names if name not in uses and name not in unwritten):
             raise Error(
@@ -76,24 +78,27 @@ class Ledger:
 
     def counts(self) -> Counter[str]:
         """The written tensors by their fate, and under "cast" those whose dtype has changed."""
-        uses, dtypes = self._uses(), {tensor.name: tensor.dtype for tensor in self.read}
-        counts = Counter(_fate(tensor, uses) for tensor in self._carried())
+        counts = Counter(map(partial(_fate, shared=self._shared()), self._carried()))
+        # With 100,000 tensors, a table of them all would set the run's peak.
+        usual = self.read[0].dtype if self.read else None
+        dtypes = {tensor.name: tensor.dtype for tensor in self.read if tensor.dtype is not usual}
         counts["cast"] = sum(
-            any(dtypes[origin] is not tensor.dtype for origin in tensor.origins)
+            any(dtypes.get(origin, usual) is not tensor.dtype for origin in tensor.origins)
             for tensor in self.written
         )
         return counts
 
     def fates(self) -> Iterator[Fate]:
         """Follow every tensor of the source forwards."""
-        uses, reasons, heirs = self._uses(), self.not_written, defaultdict(list)
+        uses, shared = set(self._uses()), self._shared()
+        reasons, heirs = self.not_written, defaultdict(list)
         for tensor in self._carried():
             for origin in tensor.origins:
                 heirs[origin].append(tensor)
         for name in dict.fromkeys([*(tensor.name for tensor in self.read), *reasons]):
             host = self.merged.get(name, name)
             if name in uses:
-                fate = _fate(heirs[name][0], uses)
+                fate = _fate(heirs[name][0], shared)
             else:
                 fate = "merged" if host in uses else "dropped"
             yield Fate(name, fate, [heir.name for heir in heirs[host]], reasons.get(host))
@@ -101,13 +106,17 @@ class Ledger:
     def _carried(self) -> Iterator[Tensor]:
         return (tensor for tensor in self.written if not tensor.generated)
 
-    def _uses(self) -> Counter[str]:
-        return Counter(origin for tensor in self._carried() for origin in tensor.origins)
+    def _uses(self) -> Iterator[str]:
+        return (origin for tensor in self._carried() for origin in tensor.origins)
+
+    def _shared(self) -> set[str]:
+        """The tensors of the source that several outputs come from."""
+        return {name for name, following in pairwise(sorted(self._uses())) if name == following}
 
 
-def _fate(tensor: Tensor, uses: Mapping[str, int]) -> str:
+def _fate(tensor: Tensor, shared: Set[str]) -> str:
     if len(tensor.origins) > 1:
         return "fused"
-    if uses[tensor.origins[0]] > 1:
+    if tensor.origins[0] in shared:
         return "split"
     return "unchanged" if tensor.origins == (tensor.name,) else "renamed"

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from streamvit.errors import Error
@@ -49,14 +50,15 @@ def describe(tensors: Collection[Tensor]) -> str | None:
 
 
 def find_layers(
-    tensors: Iterable[Tensor], read_config: Callable[[], Mapping[str, Any]] = dict
+    tensors: Collection[Tensor], read_config: Callable[[], Mapping[str, Any]] = dict
 ) -> list[Layer]:
     """The config is read only for a layer that looks quantised: it may be about another part."""
+    named = (_layer_and_part(tensor) for tensor in tensors)
+    telling = {layer for layer, part, each in named if _is_telling(part) or _is_packed(part, each)}
     layers: dict[str, dict[str, Tensor]] = {}
-    for tensor in tensors:
-        start = next(_OWN_NAME.finditer(tensor.name)).start()
-        if not tensor.name.endswith("bias"):
-            layers.setdefault(tensor.name[:start], {})[tensor.name[start:]] = tensor
+    for layer, part, tensor in map(_layer_and_part, tensors if telling else ()):
+        if layer in telling and not part.endswith("bias"):
+            layers.setdefault(layer, {})[part] = tensor
 
     found = []
     for parts in layers.values():
@@ -65,6 +67,16 @@ def find_layers(
         if adapter := _first_match(_ADAPTERS, parts):
             found.append(Layer(adapter, True, [*parts.values()]))
     return found
+
+
+def _layer_and_part(tensor: Tensor) -> tuple[str, str, Tensor]:
+    start = next(_OWN_NAME.finditer(tensor.name)).start()
+    return tensor.name[:start], tensor.name[start:], tensor
+
+
+@lru_cache(maxsize=1024)
+def _is_telling(part: str) -> bool:
+    return any(each.fullmatch(part) for each in (*_METHODS.values(), *_ADAPTERS.values()))
 
 
 def _first_match(patterns: Mapping[str, re.Pattern[str]], parts: _Parts) -> str | None:

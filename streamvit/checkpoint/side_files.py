@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from streamvit.errors import NotFoundError, explaining
-from streamvit.formats import Data, Files
+from streamvit.formats import Files
 from streamvit.formats.gguf import Metadata
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
@@ -194,6 +194,6 @@ def files_in(entries: Iterable[tuple[str, Location]]) -> Iterator[tuple[str, Loc
         yield from ((f"{name}/{each}", path / each) for each in inside)
 
 
-def _as_data(name: str, file: File) -> Data:
+def _as_data(name: str, file: File) -> Tensor:
     array = Strided.in_c_order(FileBytes.whole(file), DType.UINT8, (file.size,))
-    return Data(Tensor(name, array, ()), file.size)
+    return Tensor(name, array, ())

@@ -25,6 +25,8 @@ _GAP = "\0\0"
 
 def printable(text: str) -> str:
     """Escape control characters, which could move the cursor or forge a line of a log."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 

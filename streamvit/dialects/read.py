@@ -70,7 +70,8 @@ def read(
 
 def unwrap(name: str, prefix: str) -> str:
     """The name as the dialect has it, or nothing for one outside the prefix."""
-    name = WRAPPERS.sub("", name)
+    if "_module." in name or "_mod." in name:  # The search takes twenty times as long.
+        name = WRAPPERS.sub("", name)
     return name.removeprefix(prefix) if name.startswith(prefix) else ""
 
 

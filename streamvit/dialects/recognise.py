@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 from streamvit.dialects.configs import Config, model_types, registry
@@ -35,7 +35,7 @@ def recognise(
     config = model_types.resolved(registry.in_transformers_form(config)[0])
     belief = cache(partial(_belief, config, is_edited))
     candidates, best_prefix, best = list[Table](), "", (-len(tables), -1, 0.0, 0)
-    for prefix in _prefixes([unwrap(name, "") for name in names]):
+    for prefix in _prefixes(names):
         census = patterns.census_of(unwrap(name, prefix) for name in names)
         merit = cache(partial(_merit, belief, census))
         varied = tables
@@ -75,14 +75,17 @@ def _merit(belief: _Belief, census: Census, table: Table) -> _Merit:
     return ruled_out, len(entries), share, named if entries else 0
 
 
-def _prefixes(names: Sequence[str]) -> list[str]:
+def _prefixes(names: Sequence[str]) -> Iterator[str]:
     """None, and then each that a third of the names have, the shortest first."""
-    counts = Counter(
-        name[: end.end()]
-        for name in names
-        for end, _ in zip(re.finditer(r"[./]", name), range(_MOST_PREFIX_LEVELS), strict=False)
-    )
-    return ["", *sorted((each for each in counts if 3 * counts[each] >= len(names)), key=len)]
+    yield ""
+    names, common = [unwrap(name, "") for name in names], list[str]()
+    for levels in range(1, _MOST_PREFIX_LEVELS + 1):
+        found = map(re.compile(rf"(?:[^./]*[./]){{{levels}}}").match, names)
+        counts = Counter(each[0] for each in found if each)
+        if not (more := [each for each in counts if 3 * counts[each] >= len(names)]):
+            break
+        common += more
+    yield from sorted(common, key=len)
 
 
 def _unknown_model_error(

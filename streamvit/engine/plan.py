@@ -98,6 +98,8 @@ def plan_file(name: str, segments: Sequence[Segment]) -> PlannedFile:
             literals.append((offset, segment))
         elif isinstance(segment, Late):
             late.append((offset, segment))
+        elif isinstance(segment, Tensor):
+            placements.append(Placement(segment, offset))
         elif segment.size == segment.tensor.nbytes:
             placements.append(Placement(segment.tensor, offset))
         else:

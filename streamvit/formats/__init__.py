@@ -73,11 +73,13 @@ class Late:
     render: Callable[[Mapping[str, int]], bytes]
 
 
-Segment = bytes | Data | Late
+Segment = bytes | Tensor | Data | Late  # A tensor stands for all its bytes.
 Files = Mapping[str, Sequence[Segment]]  # By relative path. The one that lists the others is last.
 
 
 def size_of(segment: Segment) -> int:
+    if isinstance(segment, Tensor):
+        return segment.nbytes
     return len(segment) if isinstance(segment, bytes) else segment.size
 
 

@@ -11,7 +11,7 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from streamvit.errors import Error
-from streamvit.formats import Data, Entry, FileFormat, Segment, size_of
+from streamvit.formats import Entry, FileFormat, Segment, size_of
 from streamvit.formats.common import headers
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
@@ -230,7 +230,7 @@ def lay_out(tensors: Sequence[Tensor], metadata: Metadata) -> list[Segment]:
             struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], code, position),
         ]
         padding = bytes(-tensor.nbytes % _ALIGNMENT)
-        data += [Data(tensor, tensor.nbytes), padding]
+        data += [tensor, padding]
         position += tensor.nbytes + len(padding)
     segments.append(b"".join(table))
     segments.append(bytes(-sum(map(size_of, segments)) % _ALIGNMENT))

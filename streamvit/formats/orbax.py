@@ -15,7 +15,6 @@ from urllib.parse import unquote
 
 from streamvit.errors import Error, listing
 from streamvit.formats import (
-    Data,
     Entry,
     Files,
     FolderFormat,
@@ -260,7 +259,7 @@ def lay_out(tensors: Sequence[Tensor]) -> Files:
         metadata, chunk = zarr.plain_files(tensor.dtype, tensor.shape)
         files[f"{name}/.zarray"] = [metadata]
         if tensor.nbytes:
-            files[f"{name}/{chunk}"] = [Data(tensor, tensor.nbytes)]
+            files[f"{name}/{chunk}"] = [tensor]
         leaves[repr(keys)] = {
             "key_metadata": [{"key": key, "key_type": _DICT_KEY} for key in keys],
             # Some loaders fail on a jax.Array that has no sharding.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from streamvit.formats import Data, Entry, FileFormat, Segment
+from streamvit.formats import Entry, FileFormat, Segment
 from streamvit.formats.common import headers, pickles
 from streamvit.formats.common.pickled_tensors import Storages, pickled_entries
 from streamvit.io.files import File, FileBytes
@@ -28,8 +28,7 @@ def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
         shape = pickles.sequence(map(pickles.count, tensor.shape))
         dtype = pickles.call("numpy.dtype", _dtype_argument(tensor.dtype))
         before, after = pickles.call_around_bytes("numpy.ndarray", shape + dtype, tensor.nbytes)
-        data = Data(tensor, tensor.nbytes)
-        segments += [pickles.text(tensor.name) + before, data, after + pickles.SETITEM]
+        segments += [pickles.text(tensor.name) + before, tensor, after + pickles.SETITEM]
     return [*segments, pickles.STOP]
 
 

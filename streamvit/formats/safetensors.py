@@ -17,7 +17,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from streamvit.errors import Error
-from streamvit.formats import Data, Entry, FileFormat, Piece, Segment, Share
+from streamvit.formats import Entry, FileFormat, Piece, Segment, Share
 from streamvit.formats.common import headers
 from streamvit.formats.common.named_checksum import NamedChecksum, NamedPart
 from streamvit.io import documents, json_documents, limits
@@ -233,11 +233,7 @@ def lay_out(tensors: Sequence[Tensor], library: str = "pt") -> list[Segment]:
             f"{len(tensors):,} tensors are too many for one safetensors header. "
             "Write a folder, with a lower --max-shard-size."
         )
-    return [
-        _LENGTH.pack(len(header)),
-        header,
-        *(Data(each, *_shared(each.nbytes)) for each in ordered),
-    ]
+    return [_LENGTH.pack(len(header)), header, *ordered]
 
 
 def validate(path: Path) -> None:

@@ -76,23 +76,20 @@ def compare_sides(
 ) -> Comparison:
     """Tensors are paired by name. Two dtypes are no difference where the values agree."""
     shapes = ShapeCheck.of(first.tensors, second.tensors)
-    partners = {tensor.name: tensor for tensor in second.tensors}
-    pairs = [
-        (tensor, partners[tensor.name])
-        for tensor in first.tensors
-        if tensor.name in partners and tensor.name not in shapes.misshapen
-    ]
-    ours, theirs = [each for each, _ in pairs], [each for _, each in pairs]
+    unpaired = {*shapes.extra, *shapes.misshapen}
+    ours = [tensor for tensor in first.tensors if tensor.name not in unpaired]
+    theirs = _partners(ours, second.tensors)
     budget = choose_budget(options.max_memory, options.threads, earlier, ours, theirs)
     sink = ComparisonSink(ours, theirs, tolerance, budget)
     fill(sink, budget, on_progress)
-    measured = list(zip(pairs, sink.deviations, strict=True))
+    measured = [((ours[at], theirs[at]), each) for at, each in sink.deviations.items()]
     differences = [_difference(pair, each) for pair, each in measured if each.differing]
+    pairs = zip(ours, theirs, strict=True)
     return Comparison(
         first=first.label,
         second=second.label,
         same=shapes.holds and not (differences or sink.damage),
-        tensors_compared=len(pairs),
+        tensors_compared=len(ours),
         only_in_first=shapes.extra,
         only_in_second=shapes.missing,
         shapes=shapes.misshapen,
@@ -101,6 +98,11 @@ def compare_sides(
         not_finite=[pair[0].name for pair, each in measured if any(each.nans + each.infinities)],
         faults=sorted(sink.damage),
     )
+
+
+def _partners(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> list[Tensor]:
+    by_name = {tensor.name: tensor for tensor in theirs}
+    return [by_name[tensor.name] for tensor in ours]
 
 
 def _difference(pair: tuple[Tensor, Tensor], deviation: Deviation) -> Difference:

@@ -22,7 +22,7 @@ from streamvit.tensor.boxes import Shape
 from streamvit.tensor.ggml import blocks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Listed:
     name: str
     dtype: str

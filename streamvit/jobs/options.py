@@ -426,7 +426,7 @@ class Options(OutputOptions):
     device: str | None = _option(
         Value(parse_device, choices=lambda: ("cpu", "cuda")),
         "cpu|cuda[:N]",
-        "Where casts and transposes run.",
+        "Where the arithmetic runs.",
     )
     cluster: str | None = _option(
         _TEXT, "ADDRESS|local", "Have Dask's workers write the output's shards."

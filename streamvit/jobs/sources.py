@@ -30,7 +30,8 @@ def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: 
     source = llava.assemble(sources[0], sources[1:], options, ledger)
     pairs = zip(options.lora, _strengths(options), strict=True)
     adapters = (open_adapter(path, strength, ledger) for path, strength in pairs)
-    source = lora.merge(source, adapters, options.catalogue, options.output_dtype, ledger)
+    if options.lora:
+        source = lora.merge(source, adapters, options.catalogue, options.output_dtype, ledger)
     return add_image_token(source, options, ledger)
 
 

@@ -188,9 +188,10 @@ def interrupted_at(monkeypatch, owner, name, is_due, *job, **options):
             raise KeyboardInterrupt
         return real(*arguments)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(owner, name, call)
-        streamvit.convert(*job, **options)
+        with pytest.raises(KeyboardInterrupt):
+            streamvit.convert(*job, **options)
 
 
 def is_the_index(upload, *_):

@@ -127,7 +127,9 @@ def test_a_cluster_verifies_the_checksums_that_a_broken_run_had_not(monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(Checksum, "verify", lambda *_: None)
         record = DiskJournal.record  # As if the first were still running.
-        patch.setattr(DiskJournal, "record", lambda it, mark: record(it, replace(mark, checksums=0)))
+        patch.setattr(
+            DiskJournal, "record", lambda it, mark: record(it, replace(mark, checksums=0))
+        )
         broken_off("in.pth", monkeypatch)
     with pytest.raises(streamvit.Error) as caught:
         streamvit.convert("in.pth", "out/", cluster="local", **SHARDS)

@@ -185,7 +185,8 @@ class BucketDestination(Destination):
         replaced = self._replaced(plan, attempt)
         if len(plan) > 1 or [*map(str, replaced)] != [str(journal.uploads[0].path)]:
             # The weights go last, since by them the next run would know the older side files.
-            for path in sorted(replaced[::-1], key=lambda it: not it.name.endswith(INDEX_ENDING)):
+            in_order = sorted(replaced, key=lambda it: it.name.endswith(INDEX_ENDING))
+            for path in reversed(in_order):
                 uploads.delete(path)
         for upload, tags in whole.items():
             if tags:

@@ -1,6 +1,7 @@
 """The sink that compares pairs of tensors, and measures how far their values lie apart."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ class ComparisonSink(Sink[Deviation]):
     ) -> None:
         self.sides = first, second
         self.slab_size = budget.slab
-        self.deviations = [_NONE] * len(first)
+        self.deviations = defaultdict[int, Deviation](Deviation)  # By the number of the pair.
         self.damage: set[str] = set()
         self._tolerance = tolerance
         self._unreadable: set[int] = set()

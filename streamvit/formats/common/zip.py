@@ -11,7 +11,7 @@ from typing import BinaryIO
 from zlib_ng import zlib_ng
 
 from streamvit.errors import Error
-from streamvit.formats import Data, Late, Segment
+from streamvit.formats import Late, Segment
 from streamvit.io import compression, limits
 from streamvit.io.compression import Encoded
 from streamvit.io.files import Checksum, File, FileBytes
@@ -153,7 +153,7 @@ def lay_out(contents: Sequence[Member]) -> list[Segment]:
         local_size, central_size = len(local({})), len(central({}))
         segments += [Late(local_size, local), member.head]
         if member.tensor:
-            segments.append(Data(member.tensor, member.tensor.nbytes))
+            segments.append(member.tensor)
         records.append(Late(central_size, central))
         position += local_size + member.size
         directory_size += central_size
