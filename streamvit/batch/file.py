@@ -12,10 +12,10 @@ from typing import Any
 from streamvit.batch.tasks import Task
 from streamvit.errors import Error, UsageError, choose
 from streamvit.formats.registry import SUFFIXES
-from streamvit.io.documents import mistakes_in, read_toml
 from streamvit.io.remote.addresses import parse_address
 from streamvit.io.remote.paths import Location
 from streamvit.io.remote.secrets import is_address, without_secrets
+from streamvit.io.toml_documents import mistakes_in, read_toml
 from streamvit.jobs.options import OPTIONS
 from streamvit.sizes import MIB, parse_size
 

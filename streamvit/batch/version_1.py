@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from streamvit.checkpoint import folders, side_files
+from streamvit.checkpoint import side_files
+from streamvit.checkpoint.shards import lay_out_shards, shards_by_size
 from streamvit.engine.plan import Plan, plan_file
 from streamvit.errors import explaining
 from streamvit.formats import FileFormat, Segment
@@ -42,8 +43,8 @@ def plan_of(conversion: Conversion, recorded: Iterable[str]) -> Plan | None:
     weights = files.weights
     if len(weights) == 1:
         size = conversion.options.max_shard_size or DEFAULT_SHARD_SIZE
-        shards = folders.shards_by_size(conversion.ledger.written, size)
-        weights = folders.lay_out_shards(output.writer, shards)
+        shards = shards_by_size(conversion.ledger.written, size)
+        weights = lay_out_shards(output.writer, shards)
     return [plan_file(name, list(each)) for name, each in {**beside, **weights}.items()]
 
 

@@ -1,23 +1,20 @@
-"""A model folder: its weights as one file, or as numbered shards with an index."""
+"""Find the weights of a model folder: one file, or numbered shards with an index."""
 
-import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from streamvit.checkpoint import diagnosis, side_files
+from streamvit.checkpoint import diagnosis
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
-from streamvit.formats import FileFormat, Files, gguf
+from streamvit.formats import INDEX_ENDING, FileFormat, gguf
 from streamvit.formats.common import headers
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
-from streamvit.io import documents, json_documents, limits
+from streamvit.io import json_documents, limits
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
-from streamvit.tensor import Tensor
 
-INDEX_ENDING = ".index.json"
 NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)
 
 _MOST_MISSING = 200
@@ -163,7 +160,7 @@ def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
     """The shards, and the one that should hold each tensor."""
     file = File.at(index)
     diagnosis.check_downloaded(file, diagnosis.head_of(file))
-    listed: Any = documents.read_fields(file, ["weight_map"]).get("weight_map")
+    listed: Any = json_documents.read_fields(file, ["weight_map"]).get("weight_map")
     count = limits.Tally(file, "entries", limits.MOST_ENTRIES_IN_ALL)
     if json_documents.is_object(listed):
         json_documents.count_members(listed, count)
@@ -192,50 +189,6 @@ def has_model(folder: Location) -> bool:
     """Does it have weights under a name that loaders know?"""
     known = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.\w+")
     return any(map(known.fullmatch, other_weights(folder, ())))
-
-
-def shards_by_size(tensors: Sequence[Tensor], max_shard_size: int) -> list[list[Tensor]]:
-    """A tensor past the size gets a shard to itself."""
-    shards: list[list[Tensor]] = []
-    filled = 0
-    for tensor in tensors:
-        if not shards or filled + tensor.nbytes > max_shard_size:
-            shards.append([])
-            filled = 0
-        shards[-1].append(tensor)
-        filled += tensor.nbytes
-    return shards
-
-
-def lay_out_shards(format: FileFormat, shards: Sequence[Sequence[Tensor]]) -> Files:
-    stem, suffix = format.shard_stem, format.suffixes[0]
-    named = {
-        f"{stem}-{number:05}-of-{len(shards):05}{suffix}": shard
-        for number, shard in enumerate(shards, start=1)
-    }
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for shard in shards for tensor in shard)},
-        "weight_map": {tensor.name: name for name, shard in named.items() for tensor in shard},
-    }
-    files = {name: format.lay_out(shard) for name, shard in named.items()}
-    return files | {stem + suffix + INDEX_ENDING: json_file(index)}
-
-
-def json_file(content: object) -> list[bytes]:
-    return [f"{json.dumps(content, indent=2)}\n".encode()]
-
-
-def older_checkpoint(format: FileFormat, folder: Location) -> list[Location]:
-    """Its weights in this format, the index first, and then the side files that go with them."""
-    paths: list[Location] = list(folder.iterdir())
-    paths.sort(key=lambda path: (not path.name.endswith(INDEX_ENDING), path.name))
-    suffix, ending = re.escape(format.suffixes[0]), re.escape(INDEX_ENDING)
-    # Beside the first that it has, any other is a model of its own, such as an adapter.
-    for stem in (format.shard_stem, *STEMS):
-        ours = re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
-        if weights := [path for path in paths if ours.fullmatch(path.name) and not path.is_dir()]:
-            return [*weights, *side_files.belonging_to(stem, folder, paths)]
-    return []
 
 
 def holds_weights(name: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from streamvit.errors import NotFoundError, explaining
 from streamvit.formats import Files
 from streamvit.formats.gguf import Metadata
-from streamvit.io import documents, limits
+from streamvit.io import documents, json_documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location, is_listed
 from streamvit.sizes import MIB
@@ -137,7 +137,7 @@ class SideFiles:
 
 
 def read(path: Location) -> Config:
-    return documents.read_json(File.at(path))
+    return json_documents.read_file(File.at(path))
 
 
 def config_in(folder: Location, weights: str) -> Location | None:

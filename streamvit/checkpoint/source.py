@@ -11,7 +11,15 @@ from streamvit.checkpoint import diagnosis, folders, gguf, ranks
 from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
 from streamvit.errors import DamagedError, UsageError, explaining, listing
-from streamvit.formats import Entry, FolderFormat, Format, Keys, safetensors, torch_distributed
+from streamvit.formats import (
+    INDEX_ENDING,
+    Entry,
+    FolderFormat,
+    Format,
+    Keys,
+    safetensors,
+    torch_distributed,
+)
 from streamvit.formats.common import headers
 from streamvit.formats.gguf import FORMAT as GGUF
 from streamvit.formats.registry import folder_format
@@ -126,7 +134,7 @@ def _read_files(
     if (numbered := folders.NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
         ledger.warn(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
     if _is_index(named[0]) and path != named[0]:
-        rival = named[0].name[: -len(folders.INDEX_ENDING)]
+        rival = named[0].name[: -len(INDEX_ENDING)]
         if (path / rival) not in paths and (path / rival).is_file():
             ledger.note(
                 f"Read {named[0]}, and not the {rival} beside it, which transformers prefers."
@@ -197,7 +205,7 @@ def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
 
 
 def _is_index(path: Location) -> bool:
-    return path.name.lower().endswith(folders.INDEX_ENDING)
+    return path.name.lower().endswith(INDEX_ENDING)
 
 
 def _model_folder(path: Location) -> Location | None:

@@ -10,7 +10,7 @@ from streamvit.dialects.parse import Library, Variants
 from streamvit.dialects.signs import SIGNS
 from streamvit.dialects.syntax import Document
 from streamvit.dialects.table import Table
-from streamvit.io.documents import read_packaged
+from streamvit.io.toml_documents import read_packaged
 from streamvit.models.family import Family, built_in_families
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import BY_NAME, DType

@@ -20,7 +20,7 @@ from streamvit.dialects.table import (
     Table,
 )
 from streamvit.errors import Error
-from streamvit.io.documents import MistakeError, under
+from streamvit.io.toml_documents import MistakeError, under
 from streamvit.models import patterns
 from streamvit.models.family import Families, Family
 from streamvit.models.positions import Positions

@@ -13,7 +13,7 @@ from streamvit.dialects.rewrite import Rewrite, parse_rewrites
 from streamvit.dialects.syntax import Document, check_syntax
 from streamvit.dialects.table import Aside, Constant, Entry, Rule, Table
 from streamvit.errors import Error, choose
-from streamvit.io.documents import MistakeError, mistakes_in, read_toml, under
+from streamvit.io.toml_documents import MistakeError, mistakes_in, read_toml, under
 from streamvit.models.family import Families
 from streamvit.sizes import KIB
 

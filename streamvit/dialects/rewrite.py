@@ -12,7 +12,7 @@ from streamvit.dialects.layout import Layout
 from streamvit.dialects.parse import action_of, addend_of
 from streamvit.dialects.syntax import Document
 from streamvit.errors import Error, UsageError, listing, nearest
-from streamvit.io.documents import MistakeError, line_of
+from streamvit.io.toml_documents import MistakeError, line_of
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher, Numbers

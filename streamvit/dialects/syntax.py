@@ -6,7 +6,7 @@ from typing import Any
 
 from streamvit.dialects.write import OPERATIONS
 from streamvit.errors import nearest
-from streamvit.io.documents import MistakeError
+from streamvit.io.toml_documents import MistakeError
 from streamvit.tensor.resampling import METHODS
 
 Document = Mapping[str, Any]

@@ -20,6 +20,8 @@ from streamvit.tensor.ggml import BlockType
 
 Keys = tuple[str, ...]
 
+INDEX_ENDING = ".index.json"  # Of the file that lists the shards, in any format.
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:

@@ -103,7 +103,7 @@ def _latest(steps: Mapping[int, Location], ledger: Ledger) -> Location:
 def _was_never_committed(step: Location) -> bool:
     if (step / _COMMITTED).is_file() or not (step / _STEP_METADATA).is_file():
         return False
-    metadata = documents.read_json(File.at(step / _STEP_METADATA))
+    metadata = json_documents.read_file(File.at(step / _STEP_METADATA))
     return metadata.get("commit_timestamp_nsecs", "not recorded") is None
 
 
@@ -157,7 +157,7 @@ def _count_files(path: Location, levels: int) -> int:
 
 
 def _read_metadata(file: File) -> dict[str, Any]:
-    return documents.read_fields(file, ("tree_metadata", "use_ocdbt", _ALL_CHUNKS_STORED))
+    return json_documents.read_fields(file, ("tree_metadata", "use_ocdbt", _ALL_CHUNKS_STORED))
 
 
 def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:

@@ -9,7 +9,7 @@ import io
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
@@ -45,6 +45,21 @@ class _Marks:
     offsets: NDArray[np.intp]
     codes: NDArray[np.uint8]
     depths: NDArray[np.intp]  # After each.
+
+
+def read_file(file: File) -> dict[str, Any]:
+    return read_object(FileBytes.whole(file))
+
+
+def read_fields(file: File, keys: Collection[str]) -> dict[str, Any]:
+    """These members of a JSON object that may be large. A large one is left `Unread`."""
+    root = Unread(in_utf8(FileBytes.whole(file)))
+    count = limits.Tally(file, "values in its JSON", limits.MOST_JSON_VALUES)
+    found: dict[str, Any] = {}
+    for batch in batches(root):
+        count.add(len(batch))
+        found |= {key: batch[key] for key in keys if key in batch}
+    return found
 
 
 def read_object(data: Seekable) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from streamvit.checkpoint import folders, side_files, vocabulary
+from streamvit.checkpoint.shards import json_file
 from streamvit.checkpoint.source import Source
 from streamvit.dialects import settings
 from streamvit.dialects.configs import (
@@ -247,7 +248,7 @@ def files_beside(description: Description, source: Source, ledger: Ledger) -> Fi
             ledger.side_files[name] = "rewritten"
         else:
             ledger.side_files[name] = _reason(name, role, description, side)
-    written = {name: folders.json_file(config) for name, config in configs.items()}
+    written = {name: json_file(config) for name, config in configs.items()}
     has_tokenizer = any(side_files.role_of(name) == "tokenizer" for name in side.entries)
     if side.metadata and "tokenizer" in description.roles and not has_tokenizer:
         written |= {

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from streamvit.checkpoint import folders, side_files
+from streamvit.checkpoint.shards import json_file, lay_out_shards, older_checkpoint, shards_by_size
 from streamvit.dialects.fit import Fit
 from streamvit.engine.destination import Destination, Older
 from streamvit.engine.disk.publish import DiskDestination
@@ -15,7 +16,8 @@ from streamvit.errors import Error, UsageError, explaining, listing
 from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format, gguf
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, folder_format, format_by_suffix
 from streamvit.io.remote.paths import Location, RemotePath
-from streamvit.jobs.options import OutputOptions, parse_output
+from streamvit.jobs.options import OutputOptions
+from streamvit.jobs.values import parse_output
 from streamvit.ledger import Ledger
 from streamvit.models import pipeline
 from streamvit.tensor import Tensor
@@ -177,14 +179,14 @@ def lay_out(
         )
         division = pipeline.partition(tensors, find_block, depth, options.pipeline)
         shards = division.stages
-        beside = {**beside, DEVICE_MAP: folders.json_file(division.device_map())}
+        beside = {**beside, DEVICE_MAP: json_file(division.device_map())}
         ledger.note(f"The stages have {', '.join(map(str, division.blocks))} blocks.")
     elif weights_stem and not options.max_shard_size:
         shards = [tensors]
     else:
-        shards = folders.shards_by_size(tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
+        shards = shards_by_size(tensors, options.max_shard_size or DEFAULT_SHARD_SIZE)
 
-    weights = folders.lay_out_shards(writer, shards)
+    weights = lay_out_shards(writer, shards)
     if weights_stem and len(shards) == 1 and writer.name in ("safetensors", "torch"):
         name = _IN_TORCH[weights_stem] if writer.name == "torch" else f"{weights_stem}.safetensors"
         weights = {name: next(iter(weights.values()))}
@@ -202,7 +204,7 @@ def _older(format: FileFormat, written: Sequence[str], folder: Location) -> list
     paths = (folder / name for name in written)
     # A folder is replaced only as a module of the older checkpoint.
     others = [path for path in paths if path.is_file() or os.path.islink(str(path))]
-    return list(dict.fromkeys([*folders.older_checkpoint(format, folder), *others]))
+    return list(dict.fromkeys([*older_checkpoint(format, folder), *others]))
 
 
 def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> None:

@@ -11,7 +11,7 @@ from importlib.resources import files
 from typing import Any
 
 from streamvit.errors import Error
-from streamvit.io.documents import read_packaged, under
+from streamvit.io.toml_documents import read_packaged, under
 from streamvit.models import patterns
 
 Definition = Mapping[str, Any]

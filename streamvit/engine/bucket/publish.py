@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import PurePosixPath
 
-from streamvit.checkpoint.folders import INDEX_ENDING
 from streamvit.engine.bucket.journal import BucketJournal
 from streamvit.engine.bucket.parts import check_fits, parts_of
 from streamvit.engine.destination import (
@@ -33,6 +32,7 @@ from streamvit.engine.plan import (
     storages_of,
 )
 from streamvit.errors import Error, ExistsError, UsageError
+from streamvit.formats import INDEX_ENDING
 from streamvit.io.files import files_of
 from streamvit.io.remote import uploads
 from streamvit.io.remote.paths import RemotePath

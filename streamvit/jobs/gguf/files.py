@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from streamvit.checkpoint import folders, side_files, vocabulary
+from streamvit.checkpoint import side_files, vocabulary
+from streamvit.checkpoint.shards import shards_by_size
 from streamvit.checkpoint.source import Source
 from streamvit.dialects.configs.gguf import ARCHITECTURE, Keys, language, rotary, tower
 from streamvit.dialects.fit import Fit
@@ -55,9 +56,7 @@ def lay_out(
     words = vocabulary.for_gguf(side, model.facts[f"{scope}vocabulary"], ledger)
     metadata = {**_metadata(keys, of_text, options.quantize), **words}
     splits = (
-        folders.shards_by_size(of_text, options.max_shard_size)
-        if options.max_shard_size
-        else [of_text]
+        shards_by_size(of_text, options.max_shard_size) if options.max_shard_size else [of_text]
     )
 
     held = {"config", "tokenizer", "generation", *(("images", "whole") if of_tower else ())}
