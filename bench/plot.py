@@ -13,7 +13,12 @@ import matplotlib.pyplot as pyplot
 _STYLES = {
     "load-everything": ("a script that loads everything", "#c0392b", "s"),
     "mmap": ("safetensors.torch or torch.load(mmap=True)", "#d68910", "^"),
+    "safetensors": ("safetensors.numpy", "#d68910", "v"),
     "safetensors_to_ckpt": ("MindSpore's safetensors_to_ckpt", "#7d3c98", "D"),
+    "peft": ("peft", "#1e8449", "P"),
+    "zero_to_fp32.py": ("zero_to_fp32.py", "#6e2c00", "X"),
+    "llama.cpp": ("llama.cpp's tools", "#2c3e50", "*"),
+    "mlx-lm": ("mlx-lm", "#d252a0", "p"),
     "streamvit": ("streamvit", "#1f6fb2", "o"),
 }
 
@@ -30,7 +35,7 @@ def peaks(results: dict) -> dict[str, list[tuple[float, float | None]]]:
 
 def draw(results: dict, picture: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "streamvit"})
-    figure, axes = pyplot.subplots(figsize=(7.5, 4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7.5, 4.6), layout="constrained")
     measured = peaks(results)
     for program, (label, colour, marker) in _STYLES.items():
         if points := [point for point in measured[program] if point[1]]:
@@ -43,7 +48,7 @@ def draw(results: dict, picture: Path) -> None:
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper left", framealpha=1, fontsize="small")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
 
 

@@ -36,7 +36,9 @@ def write_tokenizer(
     else:
         letters, space = _LETTERS, "▁"
         singles = [*(f"<0x{byte:02X}>" for byte in range(256)), *letters, space]
-        steps = {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": space}}
+        back = [_replacing(space, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoder = {"type": "Sequence", "decoders": back}
+        steps = {"normalizer": _replacing(" ", space), "decoder": decoder}
     ids = {token: number for number, token in enumerate([*added, *singles])}
     for word in _words(letters, space, random.Random(seed)):
         if len(ids) >= count:
@@ -77,6 +79,10 @@ def write_tokenizer(
     config |= {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk")}
     config |= {"chat_template": _TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _replacing(old: str, new: str) -> dict:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
 def _words(letters: str, space: str, chance: random.Random) -> Iterator[str]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import streamvit
+from bench.samples import Stack, write_tuned_llama
 from tests.support import expected
 from tests.support.checkpoints import assert_same, llava, save_shards
 from tests.support.frameworks import load_in_mindspore
@@ -33,7 +35,7 @@ def git_url():
 
 @pytest.mark.network
 @pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_the_plain_install_runs_the_main_job(requirement):
+def test_the_plain_install_runs_the_main_jobs(requirement):
     shutil.copytree(ROOT / "streamvit", "project/streamvit")
     for name in ["pyproject.toml", "README.md", ".gitignore"]:
         shutil.copy(ROOT / name, "project")
@@ -52,3 +54,9 @@ def test_the_plain_install_runs_the_main_job(requirement):
         "mindspore",
     )
     assert_same(load_in_mindspore("out.ckpt"), expected.mindformers_llava(llava()))
+
+    write_tuned_llama(Path("base"), Stack(1, 64, 128, 2), vocabulary=1000)
+    options = ["--lora", "adapter", "--quantize", "q8_0"]
+    run("environment/bin/streamvit", "run", "base", "tuned.gguf", *options)
+    streamvit.convert("base", "here.gguf", lora="adapter", quantize="q8_0")
+    assert Path("tuned.gguf").read_bytes() == Path("here.gguf").read_bytes()

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 import streamvit
+from bench.samples import SAMPLES
 from bench.scaling import JOBS, Job, bytes_per_tensor, cost, prepare
+from tests.support.processes import peak_mebibytes, peak_of
 from tests.support.work import calls
 
 pytestmark = pytest.mark.slow
@@ -30,3 +32,10 @@ def test_each_further_tensor_takes_as_many_calls(job):
 def test_the_memory_for_each_tensor(name):
     few, many = (cost(JOBS[name], count, Path(str(count))) for count in (1200, 7200))
     assert 0 < bytes_per_tensor(few, many) < 5 * 1024
+
+
+def test_the_memory_for_90_000_tensors():
+    SAMPLES["many-full"](Path("experts"))
+    assert peak_mebibytes("experts", "out.safetensors") < 135
+    assert peak_of("inspect", "experts") < 175
+    assert peak_of("verify", "experts", "out.safetensors") < 200
