@@ -13,10 +13,10 @@ from streamvit.errors import DamagedError, Error
 from streamvit.formats.common.headers import is_count
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
-from streamvit.tensor.boxes import Shape
+from streamvit.tensor.boxes import Shape, grid_of
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.in_memory import filled, held
-from streamvit.tensor.unpacking import as_floats, by_blocks, grid_of, looked_up, unpacked
+from streamvit.tensor.unpacking import as_floats, by_blocks, looked_up, unpacked
 
 Settings = Mapping[str, Any]
 

@@ -17,7 +17,7 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher, Numbers
 from streamvit.tensor import Tensor, stages
-from streamvit.tensor.arrays import unrounded
+from streamvit.tensor.arrays import wide_enough
 from streamvit.tensor.dtypes import DType
 
 _MOST_NAMES = 10_000
@@ -173,7 +173,7 @@ def rewrite(
             ledger.drop(tensor, rule.reason)
             continue
         if rule.addend:
-            tensor = replace(tensor, array=unrounded(tensor.array, dtype))
+            tensor = replace(tensor, array=wide_enough(tensor.array, dtype))
         with _blaming(rule):
             if not rule.is_joining:
                 yield from _taken_apart(tensor, rule, numbers)

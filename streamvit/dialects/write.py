@@ -13,7 +13,7 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns, positions
 from streamvit.models.model import Facts, Model, within
 from streamvit.tensor import Tensor, in_memory, stages
-from streamvit.tensor.arrays import Array, unrounded
+from streamvit.tensor.arrays import Array, wide_enough
 from streamvit.tensor.dtypes import DType
 
 _FLASH_HEAD_WIDTHS = (8, 16, 32, 64, 128)
@@ -44,7 +44,7 @@ def write(
         rule = rules[name]
         # A cast lets the parts differ in dtype, but it would round what is yet to be added to.
         if rule.addend and len({part.dtype for part in parts}) == 1:
-            parts = [replace(each, array=unrounded(each.array, dtype)) for each in parts]
+            parts = [replace(each, array=wide_enough(each.array, dtype)) for each in parts]
         else:
             parts = list(stages.cast(parts, dtype))
         joined = stages.join_each(name, parts, len(rule.slots))

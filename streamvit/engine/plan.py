@@ -13,7 +13,8 @@ import numpy as np
 
 from streamvit.errors import changed_error
 from streamvit.formats import Late, Segment, size_of
-from streamvit.io.files import Extents, File, files_of
+from streamvit.io.extents import Extents
+from streamvit.io.files import File, files_of
 from streamvit.io.workspace import Storage
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, boxes

@@ -12,7 +12,8 @@ from typing import Any
 from streamvit.errors import Error
 from streamvit.formats import Data, Entry, FileFormat, Keys, Segment, Tree, build_tree
 from streamvit.formats.common import headers, msgpack
-from streamvit.io.files import Extents, File, FileBytes
+from streamvit.io.extents import Extents
+from streamvit.io.files import File, FileBytes
 from streamvit.sizes import GIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array

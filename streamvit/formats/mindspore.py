@@ -18,7 +18,8 @@ from streamvit.errors import Error
 from streamvit.formats import Data, Entry, FileFormat, Segment
 from streamvit.formats.common import headers, protobuf
 from streamvit.io import limits
-from streamvit.io.files import Checksum, Extents, File, FileBytes
+from streamvit.io.extents import Extents
+from streamvit.io.files import Checksum, File, FileBytes
 from streamvit.sizes import GIB, MIB, show_size
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array

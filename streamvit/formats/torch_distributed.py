@@ -21,8 +21,9 @@ from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes, HeldBytes
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
+from streamvit.tensor.arrays import Array, Strided
 from streamvit.tensor.boxes import Shape
+from streamvit.tensor.chunks import Chunk, assemble
 
 _METADATA = ".metadata"
 _OF_A_RANK = re.compile(r"__([0-9]{1,6})(\.metadata|_[0-9]+\.distcp)")
@@ -195,8 +196,7 @@ def _describe(
         has_every_axis = len(corner) == len(sizes) == len(shape)
         if (array.dtype, array.shape) != (dtype, sizes) or not has_every_axis:
             raise file.damaged(f"a chunk of {name!r} is not as its metadata says")
-        box = tuple(range(start, start + size) for start, size in zip(corner, sizes, strict=True))
-        chunks.append(Chunk(box, array))
+        chunks.append(Chunk(boxes.at(corner, sizes), array))
     whole = assemble(boxes.whole(shape), chunks)
     if whole is None and file.path.name != _METADATA:
         raise NotFoundError(

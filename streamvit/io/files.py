@@ -9,18 +9,18 @@ import errno
 import io
 import os
 import stat
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from streamvit.errors import DamagedError, Error, UsageError, changed_error, explaining
+from streamvit.io.extents import Extents
 from streamvit.io.remote.fetcher import Fetcher
 from streamvit.io.remote.paths import HEADER_READ, Location, RemotePath
 from streamvit.io.system import is_cached, map_window, read_at, read_rows
@@ -142,50 +142,6 @@ class File:
 
 
 @dataclass(frozen=True, slots=True)
-class Extents:
-    """One sequence of bytes that lies in a file in several pieces."""
-
-    offsets: tuple[int, ...]
-    ends: tuple[int, ...]  # Where each piece ends in the sequence.
-
-    @classmethod
-    def of(cls, pieces: Iterable[tuple[int, int]]) -> Self:
-        """From each piece's offset in the file, and its length."""
-        offsets, lengths = zip(*pieces, strict=True)
-        return cls(offsets, tuple(accumulate(lengths)))
-
-    @classmethod
-    def at(cls, place: "int | Extents", size: int) -> "Extents":
-        return cls((place,), (size,)) if isinstance(place, int) else place
-
-    @property
-    def size(self) -> int:
-        return self.ends[-1]
-
-    def locate(self, start: int, length: int) -> Iterator[tuple[int, slice]]:
-        """For a stretch of the sequence: each file offset, and the part that lies there."""
-        piece = bisect_right(self.ends, start)
-        done = 0
-        while done < length:
-            within = start + done - (self.ends[piece - 1] if piece else 0)
-            reached = min(length, self.ends[piece] - start)
-            yield self.offsets[piece] + within, slice(done, reached)
-            done = reached
-            piece += 1
-
-    def spans(self, start: int, length: int) -> Iterator[range]:
-        """The same, as ranges of the file."""
-        for offset, part in self.locate(start, length):
-            yield range(offset, offset + part.stop - part.start)
-
-    def locate_rows(self, starts: range, length: int) -> range | None:
-        """The file offsets of evenly spaced rows, if they all lie in one piece."""
-        span = starts[-1] + length - starts[0]
-        offset, part = next(self.locate(starts[0], span))
-        return range(offset, offset + span, starts.step) if part.stop == span else None
-
-
-@dataclass(frozen=True, slots=True)
 class Checksum:
     """A CRC-32 that a file records for a stretch of its bytes."""
 
@@ -207,7 +163,7 @@ class Checksum:
         if fetcher and isinstance(self.file.path, RemotePath):
             crc = fetcher.crc(self.file.path, range(self.offset, self.offset + self.size))
         else:
-            with FileBytes.at(self.file, self.offset, self.size).stream() as stream:
+            with FileBytes(self.file, self.offset, self.size).stream() as stream:
                 while piece := stream.read(_CHECKED_AT_ONCE):
                     if give_up():
                         return None
@@ -225,17 +181,13 @@ class FileBytes:
     checksum: Checksum | None = None  # One that covers these bytes, and perhaps more.
 
     @classmethod
-    def at(cls, file: File, offset: int, size: int, checksum: Checksum | None = None) -> Self:
-        return cls(file, offset, size, checksum)
-
-    @classmethod
     def in_pieces(cls, file: File, extents: Extents, checksum: Checksum | None = None) -> Self:
         place = extents if len(extents.offsets) > 1 else extents.offsets[0]
         return cls(file, place, extents.size, checksum)
 
     @classmethod
     def whole(cls, file: File) -> Self:
-        return cls.at(file, 0, file.size)
+        return cls(file, 0, file.size)
 
     @property
     def extents(self) -> Extents:
@@ -251,14 +203,14 @@ class FileBytes:
         [offset] = self.extents.offsets
         return offset
 
-    def part(self, start: int, size: int) -> Self:
+    def part(self, start: int, size: int) -> "FileBytes":
         is_the_tail = self.offset + self.size == self.file.size
         if is_the_tail and start + size > self.size:
             raise self.file.truncated(self.offset + start + size)
         _check_part(self, start, size)
-        return self.at(self.file, self.offset + start, size, self.checksum)
+        return FileBytes(self.file, self.offset + start, size, self.checksum)
 
-    def after(self, count: int) -> Self:
+    def after(self, count: int) -> "FileBytes":
         return self.part(count, self.size - count)
 
     def storages(self) -> Iterator[Storage]:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from streamvit.errors import UsageError
 from streamvit.models.model import Model
 from streamvit.tensor import Tensor, in_memory, resampling
-from streamvit.tensor.arrays import Array, Joined, unrounded
+from streamvit.tensor.arrays import Array, Joined, wide_enough
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 INFLATIONS = ("bilinear", "nearest", "zeros")
@@ -77,4 +77,4 @@ def _inflate(tensor: Tensor, frames: int, inflation: str, dtype: DType | None) -
         chosen = resampling.nearest_indices(before, frames)
         return Joined(tuple(tensor[:, frame : frame + 1].array for frame in chosen), axis=1)
     taps = resampling.METHODS["bilinear"](before, frames)
-    return resampling.resampled(unrounded(tensor.array, dtype), resampling.unchanged(count), taps)
+    return resampling.resampled(wide_enough(tensor.array, dtype), resampling.unchanged(count), taps)

@@ -12,7 +12,7 @@ from math import isqrt, prod
 from streamvit.errors import Error, UsageError
 from streamvit.models.model import Model, square_or_pair
 from streamvit.tensor import Tensor, in_memory, resampling
-from streamvit.tensor.arrays import Array, Joined, unrounded
+from streamvit.tensor.arrays import Array, Joined, wide_enough
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 Pair = tuple[int, int]
@@ -104,7 +104,7 @@ def widen(
         names += [*_token_rows(after), f"{after.family.tower}positions"]
     for tensor in tensors:
         is_changing = tensor.name in names
-        yield (replace(tensor, array=unrounded(tensor.array, dtype)) if is_changing else tensor)
+        yield (replace(tensor, array=wide_enough(tensor.array, dtype)) if is_changing else tensor)
 
 
 def resize(tensors: Iterable[Tensor], before: Model, after: Model, method: str) -> Iterator[Tensor]:

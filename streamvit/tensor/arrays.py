@@ -6,8 +6,7 @@ to the strided leaves, so reading a region touches only the bytes that it needs.
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -82,6 +81,11 @@ class Strided:
     def in_c_order(cls, storage: Storage, dtype: DType, shape: Shape) -> Self:
         return cls(storage, dtype, shape, boxes.c_strides(shape))
 
+    @classmethod
+    def flattening(cls, array: Array, shape: Shape) -> Self:
+        """The elements of any array, in C order and in this shape."""
+        return cls.in_c_order(Flattened(array), array.dtype, shape)
+
     @property
     def fast_axis(self) -> int:
         axes = [axis for axis, size in enumerate(self.shape) if size > 1]
@@ -114,7 +118,7 @@ class Strided:
     def reshape(self, shape: Shape) -> Array:
         strides = boxes.reshaped_strides(self.shape, self.strides, shape)
         if strides is None:
-            return Strided.in_c_order(Flattened(self), self.dtype, shape)
+            return Strided.flattening(self, shape)
         return replace(self, shape=shape, strides=strides)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
@@ -197,9 +201,7 @@ class Joined:
         return Joined(tuple(part.permute(axes) for part in self.parts), axes.index(self.axis))
 
     def reshape(self, shape: Shape) -> Array:
-        if shape == self.shape:
-            return self
-        return Strided.in_c_order(Flattened(self), self.dtype, shape)
+        return self if shape == self.shape else Strided.flattening(self, shape)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
         for part, (start, stop) in zip(self.parts, pairwise(self._edges), strict=True):
@@ -262,16 +264,16 @@ class Cast:
         return self.array.storages()
 
 
-def unrounded(array: Array, final: DType | None) -> Array:
-    """Wide enough that a result of arithmetic, which is then cast to `final`, is rounded once."""
+def as_type(array: Array, dtype: DType) -> Array:
+    return array if array.dtype is dtype else Cast(array, dtype)
+
+
+def wide_enough(array: Array, final: DType | None) -> Array:
+    """For arithmetic in its own dtype, so that a later cast to `final` is the only rounding."""
     is_narrow = array.dtype in (DType.FLOAT16, DType.BFLOAT16)
     return (
         as_type(array, DType.FLOAT32) if is_narrow and final not in (None, array.dtype) else array
     )
-
-
-def as_type(array: Array, dtype: DType) -> Array:
-    return array if array.dtype is dtype else Cast(array, dtype)
 
 
 def recast(array: Array, dtype: DType) -> Array:
@@ -285,7 +287,10 @@ def recast(array: Array, dtype: DType) -> Array:
 
 
 def widened(array: Array) -> Array:
-    """In float32. The result of earlier arithmetic is taken from before it was rounded."""
+    """In float32. The result of earlier arithmetic is taken from before it was rounded.
+
+    Unlike `recast`, it keeps any other cast, whose rounded values are the ones to go on from.
+    """
     if isinstance(array, Cast) and array.array.dtype is DType.FLOAT32:
         return array.array
     return as_type(array, DType.FLOAT32)
@@ -326,38 +331,3 @@ class Adjusted:
             np.negative(numbers, out=numbers)
         else:
             numbers ^= sign
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A box of an array, as one of several ranks or a chunked store saved it."""
-
-    box: Box
-    array: Array
-
-
-def assemble(box: Box, chunks: Sequence[Chunk]) -> Array | None:
-    """None where the chunks leave a gap or overlap, or no straight cuts part them."""
-    if len(chunks) == 1:
-        return chunks[0].array if chunks[0].box == box else None
-    for axis, extent in enumerate(box):
-        layers = _layers(chunks, axis)
-        starts = [indices.start for indices in layers]
-        stops = [indices.stop for indices in layers]
-        if len(layers) > 1 and [*starts, extent.stop] == [extent.start, *stops]:
-            parts = []
-            for indices, members in layers.items():
-                part = assemble((*box[:axis], indices, *box[axis + 1 :]), members)
-                if part is None:
-                    return None
-                parts.append(part)
-            return Joined(tuple(parts), axis)
-    return None
-
-
-def _layers(chunks: Sequence[Chunk], axis: int) -> dict[range, list[Chunk]]:
-    """The chunks by their indices along an axis, in that order."""
-    layers = defaultdict(list)
-    for chunk in sorted(chunks, key=lambda chunk: chunk.box[axis].start):
-        layers[chunk.box[axis]].append(chunk)
-    return layers

@@ -1,6 +1,6 @@
 """Arithmetic on shapes and boxes. A box is one range of indices for each axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import isqrt, prod
@@ -20,6 +20,10 @@ _remembered = lru_cache(maxsize=1024)
 @_remembered
 def whole(shape: Shape) -> Box:
     return tuple(range(size) for size in shape)
+
+
+def at(corner: Sequence[int], shape: Shape) -> Box:
+    return tuple(range(start, start + size) for start, size in zip(corner, shape, strict=True))
 
 
 def shape_of(box: Box) -> Shape:
@@ -48,15 +52,25 @@ def in_blocks(box: Box, block: Shape) -> Box:
     return tuple(range(indices.start // size, -(-indices.stop // size)) for indices, size in pairs)
 
 
+def grid_of(shape: Shape, block: Shape) -> Shape:
+    """How many blocks of this shape it takes along each axis. The last may be cut short."""
+    return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+
+
 def of_blocks(numbers: Box, block: Shape, shape: Shape) -> Box:
     """The box that the blocks of these numbers make, in an array of `shape`."""
     axes = zip(numbers, block, shape, strict=True)
-    return tuple(range(at.start * size, min(at.stop * size, end)) for at, size, end in axes)
+    return tuple(range(own.start * size, min(own.stop * size, end)) for own, size, end in axes)
 
 
 @_remembered
 def c_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def span_of(shape: Shape, strides: Shape) -> int:
+    """The elements of a storage from a view's first to its last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def tiles(shape: Shape, capacity: int, fast_axis: int, part: Box | None = None) -> Iterator[Box]:

@@ -90,7 +90,7 @@ class Computed(Piecewise):
 
     def crop(self, box: Box) -> Array:
         if any(indices.step != 1 for indices in box):
-            return Strided.in_c_order(Flattened(self), self.dtype, self.shape).crop(box)
+            return Strided.flattening(self, self.shape).crop(box)
         wanted = {axis: slice(at.start, at.stop) for axis, at in zip(self.axes, box, strict=True)}
         return replace(self, box=tuple(own[wanted[axis]] for axis, own in enumerate(self.box)))
 
@@ -98,9 +98,7 @@ class Computed(Piecewise):
         return replace(self, axes=tuple(self.axes[axis] for axis in axes))
 
     def reshape(self, shape: Shape) -> Array:
-        if shape == self.shape:
-            return self
-        return Strided.in_c_order(Flattened(self), self.dtype, shape)
+        return self if shape == self.shape else Strided.flattening(self, shape)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
         self.deliver(out, workspace, copy)

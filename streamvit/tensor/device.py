@@ -180,7 +180,7 @@ class _Piece:
             case Computed():
                 return self._computed(array)
             case Strided(Flattened(inner), _, shape, strides, offset) if is_computed(inner):
-                span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+                span = boxes.span_of(shape, strides)
                 if 0 < span <= _WIDEST_SPAN * prod(shape):
                     run = boxes.boxes_of_run(inner.shape, offset, offset + span)
                     flat = [self.evaluate(inner.crop(box)).reshape(-1) for box in run]

@@ -13,7 +13,7 @@ import numkong
 import numpy as np
 
 from streamvit.io.workspace import Buffer, Read, RowRead
-from streamvit.tensor.boxes import Shape, c_strides
+from streamvit.tensor.boxes import Shape, c_strides, span_of
 from streamvit.tensor.dtypes import DType
 
 # Reading through a gap of up to this many bytes costs less than another call.
@@ -69,7 +69,7 @@ def _gather_rows(read: Read, offset: int, strides: Shape, out: Buffer, scratch: 
         return
 
     stride, inner = strides[0], strides[1:]
-    row_span = 1 + sum((size - 1) * step for size, step in zip(out.shape[1:], inner, strict=True))
+    row_span = span_of(out.shape[1:], inner)
     if row_span > len(scratch):
         for index, row in enumerate(out):
             _gather_rows(read, offset + index * stride, inner, row, scratch)

@@ -7,14 +7,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
-from math import prod
-from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
 from streamvit.io.compression import encodings_of
-from streamvit.io.files import File, FileBytes, are_remote
+from streamvit.io.files import FileBytes, are_remote
 from streamvit.io.remote.fetcher import Fetcher, Region
 from streamvit.io.remote.paths import RemotePath
 from streamvit.io.workspace import Buffer, Decoder, Storage, Workspace
@@ -76,47 +73,6 @@ class Reader:
         self._decoder.close()
 
 
-def read_together(arrays: Iterable[Array], memory: Buffer) -> Buffer | None:
-    """Their bytes in a row, with one read for all that are neighbours in a file.
-
-    None unless each lies in a local file just as it is.
-    """
-    stretches: list[tuple[File, range]] = []
-    for array in arrays:
-        if not (found := stored_bytes(array)):
-            return None
-        for file, span in found:
-            if stretches and stretches[-1][0] is file and stretches[-1][1].stop == span.start:
-                span = range(stretches.pop()[1].start, span.stop)
-            stretches.append((file, span))
-    if any(file.is_remote for file, _ in stretches):
-        return None
-    size = 0
-    for file, own in groupby(stretches, itemgetter(0)):
-        with file.open() as read:
-            for _, span in own:
-                read(span.start, memory[size : size + len(span)].data)
-                size += len(span)
-    return memory[:size]
-
-
-def stored_bytes(array: Array) -> list[tuple[File, range]] | None:
-    """The stretches of files that hold the array as it is, in C order. None if it needs work."""
-    match array:
-        case Strided(FileBytes() as data, dtype, shape, _, offset) if array.is_contiguous:
-            start, size = offset * dtype.size, prod(shape) * dtype.size
-            if isinstance(data.place, int) and size:
-                return [(data.file, range(data.place + start, data.place + start + size))]
-            return [(data.file, span) for span in data.extents.spans(start, size)]
-        case Strided(Flattened(inner), _, shape, _, offset) if len(inner.shape) == 1:
-            run = inner.crop((range(offset, offset + prod(shape)),))
-            return stored_bytes(run) if array.is_contiguous else None
-        case Joined(parts, axis) if prod(array.shape[:axis]) == 1:
-            found = [stored_bytes(part) for part in parts]
-            return None if None in found else [each for part in found for each in part or ()]
-    return None
-
-
 @dataclass(frozen=True, slots=True)
 class _Use:
     part: range
@@ -167,7 +123,7 @@ def _stretches(array: Array) -> Iterator[tuple[Region, bool]]:
             inputs = kernel.inputs(boxes.whole(kernel.shape))
             yield from ((region, False) for each in inputs for region, _ in _stretches(each))
         case Strided(storage, dtype, shape, strides, offset) if 0 not in shape:
-            count = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+            count = boxes.span_of(shape, strides)
             span = range(offset * dtype.size, (offset + count) * dtype.size)
             for region, is_in_order in _stretches_of(storage, span):
                 yield region, is_in_order and array.is_contiguous

@@ -53,10 +53,6 @@ def by_blocks(values: Array, operator: Operator, operands: Array, block: Shape) 
     return Computed.by(_ByBlocks(values, operator, operands, block))
 
 
-def grid_of(shape: Shape, block: Shape) -> Shape:
-    return boxes.shape_of(boxes.in_blocks(boxes.whole(shape), block))
-
-
 @dataclass(frozen=True)
 class _Unpacked(Kernel):
     operation: ClassVar[str] = "unpack"

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file as load_numpy
 from safetensors.torch import load_file
 
 import streamvit
-from streamvit.tensor import Tensor, unpacking
+from streamvit.tensor import Tensor, boxes, unpacking
 from streamvit.tensor.in_memory import held
 from tests.support import processes
 from tests.support.adapters import adapted
@@ -45,7 +45,7 @@ def test_any_region_of_packed_codes(bits, word, axis, data):
     block = data.draw(st.tuples(st.integers(1, 40), st.integers(1, 40)))
     random = np.random.default_rng(bits)
     codes = random.integers(0, 1 << bits, shape)
-    scales = random.normal(size=unpacking.grid_of(shape, block)).astype("f4")
+    scales = random.normal(size=boxes.grid_of(shape, block)).astype("f4")
     words = held(packed(codes, bits, axis, word))
     values = unpacking.as_floats(unpacking.unpacked(words, axis, bits, shape[axis]))
     array = unpacking.by_blocks(values, "multiply", held(scales), block).permute((1, 0))

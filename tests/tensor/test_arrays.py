@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamvit.io.files import Extents, File, FileBytes
+from streamvit.io.extents import Extents
+from streamvit.io.files import File, FileBytes
 from streamvit.io.workspace import Decoder, Workspace, allocate
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Cast, Joined, Strided

@@ -15,8 +15,9 @@ from streamvit.io.files import File, FileBytes, HeldBytes
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
+from streamvit.tensor.arrays import Array, Strided
 from streamvit.tensor.boxes import Box, Shape
+from streamvit.tensor.chunks import Chunk, assemble
 
 # A tensor that cannot be read stops the run only if it is wanted. None for what is no tensor.
 Held = Share | Error | None
@@ -115,7 +116,7 @@ def _boxes(pieces: Sequence[Piece]) -> list[Box] | None:
         if 0 in piece.array.shape:
             return boxes.whole(piece.array.shape)
         corner = piece.corner or [at[key] for at, key in zip(starts, piece.order, strict=True)]
-        return tuple(range(at, at + n) for at, n in zip(corner, piece.array.shape, strict=True))
+        return boxes.at(corner, piece.array.shape)
 
     return list(map(box, pieces))
 

@@ -16,7 +16,7 @@ from streamvit.io.workspace import Buffer
 from streamvit.tensor import Tensor, boxes
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.kernels import has_special_values, values_of
-from streamvit.tensor.reader import read_together
+from streamvit.tensor.stored import read_together
 
 _PIECE = 1 << 14  # Elements at a time, so that the temporaries fit in a thread's allowance.
 _SKIMMED = 1 << 18  # Elements at a time, while the bits are equal.

@@ -12,12 +12,12 @@ from streamvit.engine import plan
 from streamvit.engine.budget import Budget
 from streamvit.engine.journal import Journal, Mark, Writer
 from streamvit.engine.sinks import Sink, Slab
-from streamvit.io.files import Extents
+from streamvit.io.extents import Extents
 from streamvit.io.workspace import Buffer, allocate
 from streamvit.sizes import KIB
 from streamvit.tensor import boxes
 from streamvit.tensor.device import Device
-from streamvit.tensor.reader import read_together, stored_bytes
+from streamvit.tensor.stored import read_together, stored_bytes
 
 _SMALLEST_WINDOW = 32 * KIB  # Less is quicker to read than to map.
 _MANY_TENSORS, _DIGEST_COST = 10_000, 8 * KIB  # For each tensor beyond those.

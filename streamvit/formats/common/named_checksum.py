@@ -32,7 +32,7 @@ class NamedChecksum(Checksum):
             crc = zlib_ng.crc32(part.name.encode(errors="surrogatepass"), crc)
             if part.is_integer_scalar and part.size <= _WIDEST_INTEGER:
                 # MindSpore calls bytes() on each array, which makes so many zeros of an integer.
-                raw = documents.load(FileBytes.at(self.file, part.offset, part.size))
+                raw = documents.load(FileBytes(self.file, part.offset, part.size))
                 zeros = min(int.from_bytes(raw, "little"), (1 << 63) - 1)
                 crc = zlib_ng.crc32_combine(crc ^ _ALL_BITS, 0, zeros) ^ _ALL_BITS
             elif part.size:

@@ -20,7 +20,7 @@ from streamvit.io.files import File, HeldBytes
 from streamvit.io.workspace import Storage
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Adjusted, Array, Cast, Strided
-from streamvit.tensor.boxes import c_strides
+from streamvit.tensor.boxes import c_strides, span_of
 from streamvit.tensor.dtypes import BY_NAME, DType
 
 # Newer dtypes have no storage class of their own.
@@ -174,8 +174,7 @@ def _view(
 
     data = storages.by_key[key]
     offset += skipped
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if prod(shape) and (last + 1) * dtype.size > data.size:
+    if prod(shape) and (offset + span_of(shape, strides)) * dtype.size > data.size:
         raise file.damaged(f"{name!r} reaches past the {data.size:,} bytes of its data")
     stored: Storage = Adjusted(data, dtype, "swap bytes") if storages.big_endian else data
     match flags:

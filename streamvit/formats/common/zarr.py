@@ -23,8 +23,9 @@ from streamvit.io.files import File, HeldBytes, Seekable
 from streamvit.io.workspace import bytes_of
 from streamvit.sizes import KIB, MIB, show_size
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Chunk, Strided, assemble
+from streamvit.tensor.arrays import Array, Strided
 from streamvit.tensor.boxes import Shape
+from streamvit.tensor.chunks import Chunk, assemble
 from streamvit.tensor.dtypes import DType
 
 # From a key to its value.

@@ -1,0 +1,43 @@
+"""Put an array together from the boxes that ranks, or a chunked store, saved it in."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streamvit.tensor.arrays import Array, Joined
+from streamvit.tensor.boxes import Box
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A box of an array, as one of several ranks or a chunked store saved it."""
+
+    box: Box
+    array: Array
+
+
+def assemble(box: Box, chunks: Sequence[Chunk]) -> Array | None:
+    """None where the chunks leave a gap or overlap, or no straight cuts part them."""
+    if len(chunks) == 1:
+        return chunks[0].array if chunks[0].box == box else None
+    for axis, extent in enumerate(box):
+        layers = _layers(chunks, axis)
+        starts = [indices.start for indices in layers]
+        stops = [indices.stop for indices in layers]
+        if len(layers) > 1 and [*starts, extent.stop] == [extent.start, *stops]:
+            parts = []
+            for indices, members in layers.items():
+                part = assemble((*box[:axis], indices, *box[axis + 1 :]), members)
+                if part is None:
+                    return None
+                parts.append(part)
+            return Joined(tuple(parts), axis)
+    return None
+
+
+def _layers(chunks: Sequence[Chunk], axis: int) -> dict[range, list[Chunk]]:
+    """The chunks by their indices along an axis, in that order."""
+    layers = defaultdict(list)
+    for chunk in sorted(chunks, key=lambda chunk: chunk.box[axis].start):
+        layers[chunk.box[axis]].append(chunk)
+    return layers
