@@ -12,16 +12,10 @@ from streamvit.jobs import convert as conversion
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import advise
 from streamvit.jobs.load import LoadReport, load
-from streamvit.jobs.options import (
-    Given,
-    Options,
-    TensorOptions,
-    names_of,
-    parse_options,
-    parse_source,
-)
+from streamvit.jobs.options import Options, TensorOptions, names_of, parse_options
 from streamvit.jobs.report import Report
 from streamvit.jobs.sources import open_sources
+from streamvit.jobs.values import Given, parse_source
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 

@@ -20,16 +20,9 @@ from streamvit.cli.screens import screen
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import explaining
 from streamvit.jobs import convert, diff, inspect, verify
-from streamvit.jobs.options import (
-    OPTIONS,
-    Options,
-    OutputOptions,
-    names_of,
-    parse_options,
-    parse_path,
-    parse_tolerance,
-)
+from streamvit.jobs.options import OPTIONS, Options, OutputOptions, names_of, parse_options
 from streamvit.jobs.report import Conversion
+from streamvit.jobs.values import parse_path, parse_tolerance
 
 Result = TypeVar("Result")
 Body = Callable[..., None]

@@ -20,10 +20,11 @@ from streamvit.jobs import mlx
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe, files_beside
 from streamvit.jobs.gguf import files as gguf_files
-from streamvit.jobs.options import Given, Options, parse_source
+from streamvit.jobs.options import Options
 from streamvit.jobs.output import advise, choose_output, lay_out
 from streamvit.jobs.report import Conversion, Report, hold_against, report_of
 from streamvit.jobs.sources import open_sources
+from streamvit.jobs.values import Given, parse_source
 from streamvit.ledger import Ledger
 from streamvit.tensor.device import Device
 
@@ -124,5 +125,5 @@ def _make(journal: Journal, budget: Budget, device: Device | None, on_progress: 
 
 def _make_on_a_worker(options: Options, journal: Journal, on_progress: OnProgress) -> int:
     device = Device(options.device) if options.device else None
-    budget = _budget(journal.files, options, device, MemoryUse.now(), journal.folder is not None)
+    budget = _budget(journal.plan, options, device, MemoryUse.now(), journal.folder is not None)
     return _make(journal, budget, device, on_progress)

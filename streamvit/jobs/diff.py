@@ -18,9 +18,10 @@ from streamvit.engine.loop import OnProgress, fill
 from streamvit.engine.sinks.comparison import ComparisonSink, Deviation, Tolerance
 from streamvit.errors import Error, UsageError, listing
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.options import Options, parse_location
+from streamvit.jobs.options import Options
 from streamvit.jobs.report import ShapeCheck
 from streamvit.jobs.survey import documents_of
+from streamvit.jobs.values import parse_location
 from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.models.model import Model

@@ -14,8 +14,9 @@ from streamvit.dialects.detect import Hints, detect
 from streamvit.dialects.recognise import recognise
 from streamvit.dialects.table import Table
 from streamvit.errors import Error, listing
-from streamvit.jobs.options import Options, parse_location
+from streamvit.jobs.options import Options
 from streamvit.jobs.survey import documents_of
+from streamvit.jobs.values import parse_location
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model, within
 from streamvit.tensor.boxes import Shape

@@ -14,7 +14,7 @@ from streamvit.dialects.fit import Fit, fit_target, holds
 from streamvit.dialects.read import Detected
 from streamvit.dialects.table import Table
 from streamvit.errors import ConfigError, DamagedError, Error, UsageError, listing
-from streamvit.jobs.options import Options, parse_settings
+from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.models.model import Model
@@ -53,9 +53,7 @@ def with_part(
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
     # The part alone may fit other dialects too, which say less of it.
     own = replace(options.catalogue[tables[0].dialect], tables=tables)
-    if options.target is None:
-        target = options.catalogue[own.name if own.is_target else "hf"]
-        options = replace(options, target=target, set=parse_settings(target, {}))
+    options = options.implying(own.name if own.is_target else "hf")
     return chosen, replace(options, source_dialect=own)
 
 

@@ -58,3 +58,8 @@ def test_the_manual_has_every_option():
     )
     assert stream == set(names_of(TensorOptions))
     assert stream | convert - {"stream"} == OPTIONS.keys()
+
+
+def test_no_settings_go_with_a_target_that_the_output_implies():
+    write_llama_and_adapter(Path("base"), Stack(1, 32, 32, 2), vocabulary=8)
+    assert streamvit.convert("base", "out.gguf", set={}).target == "gguf"
