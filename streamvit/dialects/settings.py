@@ -31,28 +31,33 @@ def objections(model: Model, table: Table) -> Iterator[str]:
         if name == "pooling":
             is_lost = is_lost and any(scope + each in model.headers for each in _AFTER_POOLING)
         if is_lost:
-            yield (
-                f"{table.dialect} has no place for the source's {_shown(fact, value)}, and without "
-                "that the model would compute something else. Choose another target."
-            )
+            yield objection(table.dialect, _shown(fact, value))
+
+
+def objection(target: str, setting: str) -> str:
+    return (
+        f"{target} has no place for the source's {setting}, and without that the model would "
+        "compute something else. Choose another target."
+    )
 
 
 def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
     """Where the output may compute another function. `configured` is for one with a config."""
     settings = dict(_settings(model))
     for fact, value in settings.items():
-        if split_fact(fact)[1] == "pooling" and _is_unusual(model, fact, value):
+        _, name = split_fact(fact)
+        if name == "pooling" and _is_unusual(model, fact, value):
             if value != "none" and not _holds(table, fact, value):
                 yield (
                     f"The source has {_shown(fact, value)}, which {table.dialect} has no place "
                     "for. Its tokens are the same, so pool them yourself."
                 )
-        elif split_fact(fact)[1] == "head_width" and fact in model.guesses:
+        elif name == "head_width" and fact in model.guesses:
             yield (
                 f"The source does not state its heads, which are taken to be {value} wide, as in "
                 f"every released {model.guesses[fact]}. To be sure, give --heads."
             )
-        elif split_fact(fact)[1] == "rope_theta" and fact in model.guesses:
+        elif name == "rope_theta" and fact in model.guesses:
             yield (
                 "The source does not state how it rotates Q and K, which is taken to be as in "
                 f"DINOv3, with a base of {value}. To be sure, give its config with --config."

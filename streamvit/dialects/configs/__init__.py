@@ -69,17 +69,24 @@ def get(config: Config, key: str, *types: type) -> Any:
     value = config.get(key)
     if value is None or type(value) in types:
         return value
-    raise ConfigError(f"The config's {key} cannot be {value!r:.60}. Correct it.")
+    raise value_error(key, value)
 
 
 def positive(
     config: Config, key: str, kind: Callable[[Any], Number], default: float | None = None
 ) -> Number:
-    """A field that must be a number above zero, and within 32 bits."""
-    value: Any = default if config.get(key) is None else config[key]
+    return as_positive(key, default if config.get(key) is None else config[key], kind)
+
+
+def as_positive(key: str, value: Any, kind: Callable[[Any], Number]) -> Number:
+    """A field's value, or one of its list, that must be a number above zero and within 32 bits."""
     if type(value) in (int, float) and 0 < value < 1 << 31 and kind(value) == value:
         return kind(value)
-    raise ConfigError(f"The config's {key} cannot be {value!r:.60}. Correct it.")
+    raise value_error(key, value)
+
+
+def value_error(key: str, value: object) -> ConfigError:
+    return ConfigError(f"The config's {key} cannot be {value!r:.60}. Correct it.")
 
 
 def section(config: Config, key: str) -> Config:

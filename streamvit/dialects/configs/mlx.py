@@ -6,6 +6,7 @@ Their classes have defaults of their own or none, and know only the older fields
 from typing import Any
 
 from streamvit.dialects.configs import Config, get, model_types, rotary, section, without
+from streamvit.dialects.settings import objection
 from streamvit.errors import Error
 
 # What transformers takes, beyond the defaults that bear on streamvit's own reading.
@@ -89,7 +90,4 @@ def _pattern(config: Config) -> int:
 
 def _refuse(settings: list[str]) -> None:
     if settings:
-        raise Error(
-            f"MLX has no place for the source's {' and '.join(settings)}, and without that the "
-            "model would compute something else. Choose another target."
-        )
+        raise Error(objection("MLX", " and ".join(settings)))

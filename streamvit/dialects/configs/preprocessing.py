@@ -1,12 +1,11 @@
 """How a picture becomes pixels: one form for all libraries, and transformers' files for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import floor, nextafter, prod
 from typing import Any
 
-from streamvit.dialects.configs import Config, Configs, get, section
-from streamvit.errors import ConfigError
+from streamvit.dialects.configs import Config, Configs, get, section, value_error
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model
 from streamvit.models.positions import Pair
@@ -59,7 +58,7 @@ def numbers(config: Config, key: str, default: Sequence[float] | float) -> tuple
     given = default if given in (None, []) else given
     values = given if isinstance(given, Sequence) else [given] * 3
     if not all(type(each) in (int, float) for each in values):
-        raise ConfigError(f"The config's {key} cannot be {given!r:.60}. Correct it.")
+        raise value_error(key, given)
     return tuple(values)
 
 
@@ -134,7 +133,7 @@ def for_transformers(model: Model, ledger: Ledger) -> Config | None:
     return {
         "image_processor_type": f"{kind}ImageProcessor",
         "do_resize": True,
-        **_sizes(replace(steps, size=size), is_cropping=not is_plain),
+        **_sizes(steps, size, is_cropping=not is_plain),
         "resample": _FILTERS.index(steps.interpolation),
         "do_center_crop": not is_plain,
         "do_rescale": True,
@@ -146,13 +145,13 @@ def for_transformers(model: Model, ledger: Ledger) -> Config | None:
     }
 
 
-def _sizes(steps: Preprocessing, *, is_cropping: bool) -> dict[str, Any]:
-    height, width = steps.size or (224, 224)
+def _sizes(steps: Preprocessing, size: Pair, *, is_cropping: bool) -> dict[str, Any]:
+    height, width = size
     tall, wide = floor(height / steps.crop), floor(width / steps.crop)
     is_squashed = steps.fit == "squash"
-    size = {"height": tall, "width": wide} if is_squashed else {"shortest_edge": max(tall, wide)}
+    scaled = {"height": tall, "width": wide} if is_squashed else {"shortest_edge": max(tall, wide)}
     crop = {"crop_size": {"height": height, "width": width}}
-    return {"size": size} | (crop if is_cropping else {})
+    return {"size": scaled} | (crop if is_cropping else {})
 
 
 def resized(processors: Configs, old: Pair, new: Pair, old_grid: Pair, new_grid: Pair) -> Configs:
@@ -167,7 +166,7 @@ def resized(processors: Configs, old: Pair, new: Pair, old_grid: Pair, new_grid:
             return {**processor, **{key: {"longest_edge": each} for key, each in edges.items()}}
         steps = read(processor)
         is_cropping = steps.fit != "squash" or steps.crop != 1 or "crop_size" in processor
-        sizes = _sizes(replace(steps, size=new), is_cropping=is_cropping)
+        sizes = _sizes(steps, new, is_cropping=is_cropping)
         return {**processor, **sizes, **tiles_resized(processor, old, new)}
 
     files = {}

@@ -15,6 +15,7 @@ from streamvit.dialects.configs import (
     known,
     ratio_of,
     section,
+    timm_names,
     without,
 )
 from streamvit.dialects.configs.preprocessing import (
@@ -31,52 +32,6 @@ from streamvit.models.model import Facts, Model, square_or_pair
 
 CARRIED = "timm_config"
 
-# The width and the heads of timm's ViTs, by their names. The first to match counts.
-_SIZES = {
-    r"vit_base_patch\d+_plus_": (896, 14),
-    r"vit_base_patch16_gap_224": (768, 16),
-    r"vit_giant_.*(dinov2|tipsv2|radio)": (1536, 24),
-    r"vit_huge_plus_.*dinov3": (1280, 20),
-    r"vit_7b_.*dinov3": (4096, 32),
-    r"(vit|deit)_tiny_": (192, 3),
-    r"vit_(xsmall|d?p?wee)_": (256, 4),
-    r"vit_d?little_": (320, 5),
-    r"(vit|deit3?|flexivit)_small": (384, 6),
-    r"(vit|deit3)_mediumd?_": (512, 8),
-    r"vit_betwixt_": (640, 10),
-    r"(vit|deit3?|flexivit)_base": (768, 12),
-    r"vit_so150m2_": (832, 13),
-    r"vit_so150m_": (896, 14),
-    r"(vit|deit3|flexivit|eva)_large|vit_intern300m_": (1024, 16),
-    r"vit_so400m_": (1152, 16),
-    r"(vit|deit3)_huge_": (1280, 16),
-    r"vit_giant_": (1408, 16),
-    r"vit_giantopt_": (1536, 16),
-    r"vit_gigantic_": (1664, 16),
-    r"test_vit2?$": (64, 2),
-    r"test_vit[34]$": (96, 3),
-}
-# The arguments that a name implies, and that the tensors do not show.
-_IMPLIED: dict[str, dict[str, Any]] = {
-    r"_gap_|_rpn_|^eva_|^test_vit[24]": {"global_pool": "avg"},
-    r"_siglip_\d|_map_|^test_vit3": {"global_pool": "map"},
-    r"^test_vit3": {"pool_include_prefix": True},
-    r"_quickgelu_": {"act_layer": "quick_gelu"},
-    r"(base_patch32|so400m_patch16|giantopt_patch16)_siglip|large_patch16_siglip.*512": {
-        "act_layer": "gelu_tanh"
-    },
-    r"giant_.*(dinov2|tipsv2)": {"act_layer": "silu"},
-    r"_dinov3": {"global_pool": "avg", "rope_temperature": 100},
-    r"(plus|7b)_.*dinov3": {"swiglu_mlp": True},
-    r"_rpn_": {"block_fn": "ResPostBlock"},
-}
-# Their names start alike, and they are other classes: rotary, with relative positions, or hybrids.
-_OTHER_CLASSES = re.compile(
-    r"_(rope|pe|s?relpos|mci|r\d*|resnet\w+?|dinov3|eupe|lingbot|sapiens2)(_|$)"
-)
-_DINOV3 = "_dinov3"
-_DISTILLED = "_distilled_"
-_CLIP = "_clip_"  # These and DINOv3 have an epsilon of 1e-5, which no argument in JSON can set.
 _EPSILON = "layer_norm_eps"  # Our own field, which timm passes over.
 _OWN_LAYERS = ("block_fn", "attn_layer", "mlp_layer", "embed_layer", "embed_norm_layer")
 # As in DINOv3. No other library has a setting for these.
@@ -108,26 +63,23 @@ def read(config: Config, table: Table) -> Stated | None:
     if table.family.kind != "vision":
         return None
     stated = read_tower(config, "rope_theta" in table.facts)
-    is_distilled = _DISTILLED in config["architecture"]
+    is_distilled = timm_names.is_distilled(config["architecture"])
     if not stated.defaults or is_distilled == ("distillation_token" in table.family.slots):
         return stated
     return replace(stated, others={config["architecture"]: table.family.name})
 
 
 def read_tower(config: Config, is_rotary: bool = False) -> Stated:
-    """Of the classes that rotate Q and K, only DINOv3 is known."""
     name = config["architecture"].partition(".")[0]
-    if _DINOV3 not in name if is_rotary else _OTHER_CLASSES.search(name):
+    if timm_names.is_another_class(name, is_rotary=is_rotary):
         raise Error(
             f"The config says that this is timm's {name}, which streamvit does not know. Only "
             "with its names unchanged, and so without --target, can it be converted."
         )
-    sizes = _sizes_of(name)
+    sizes = timm_names.sizes_of(name)
     pixels = section(config, "pretrained_cfg") or config  # The oldest form has no such section.
     given = section(config, "model_args")
-    arguments: dict[str, Any] = {"act_layer": "gelu", "global_pool": "token"} if sizes else {}
-    for pattern, implied in _IMPLIED.items():
-        arguments |= implied if sizes and re.search(pattern, name) else {}
+    arguments = timm_names.implied_by(name) if sizes else {}
     # timm saves the model's pooling at the top, though it does not read it there.
     for source in (config, pixels):
         arguments |= known({"global_pool": get(source, "global_pool", str)})
@@ -135,6 +87,7 @@ def read_tower(config: Config, is_rotary: bool = False) -> Stated:
 
     activation = "silu" if arguments.get("swiglu_mlp") else get(arguments, "act_layer", str)
     base = get(arguments, "rope_temperature", int, float)
+    built_epsilon = timm_names.epsilon_of(name, given) if sizes else None
     size = sides(given.get("img_size") or (get(pixels, "input_size", list) or [])[1:])
     facts = {
         CARRIED: config,
@@ -144,7 +97,7 @@ def read_tower(config: Config, is_rotary: bool = False) -> Stated:
         "channels": given.get("in_chans"),
         "image_size": size and square_or_pair(*size),
         "activation": "silu" if activation == "swish" else activation,
-        "epsilon": get(config, _EPSILON, float) or (_built_epsilon(name, given) if sizes else None),
+        "epsilon": get(config, _EPSILON, float) or built_epsilon,
         "rope_theta": base and float(base),  # transformers refuses a whole number.
         "pooling": _pooling(arguments),
         "timm_options": ", ".join(_options(arguments)) or None,
@@ -163,14 +116,6 @@ def read_tower(config: Config, is_rotary: bool = False) -> Stated:
         {"pool_norm.weight": bool(given.get("fc_norm"))} if facts["pooling"] == "token" else {}
     )
     return Stated(known(facts), {"width": sizes[0], "heads": sizes[1]}, presences, unknown)
-
-
-def _sizes_of(name: str) -> tuple[int, int] | None:
-    return next((each for pattern, each in _SIZES.items() if re.match(pattern, name)), None)
-
-
-def _built_epsilon(name: str, arguments: Config) -> float:
-    return 1e-5 if (_CLIP in name or _DINOV3 in name) and "norm_layer" not in arguments else 1e-6
 
 
 def _pooling(arguments: Config) -> str | None:
@@ -217,7 +162,7 @@ def _preprocessing(pixels: Config) -> Preprocessing | None:
 def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     """`model_args` state all that the tensors show, so they fit under any architecture's name."""
     carried: Config = model.facts.get(CARRIED, {})
-    if carried and _sizes_of(carried["architecture"]) is None:
+    if carried and timm_names.sizes_of(carried["architecture"]) is None:
         return {"config.json": _of_another_class(carried, model, before, ledger)}
     steps: Preprocessing | None = model.facts.get("preprocessing")
     if steps and steps.size and "positions" not in model.headers:  # It takes any size.
@@ -225,8 +170,10 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     check_gaps(model, ["heads", "image_size"])
     epsilon = model.facts.get("epsilon", table.facts["epsilon"])
     arguments = dict(section(carried, "model_args")) | arguments_for(model)
-    name = _architecture_for(model, epsilon)
-    if carried and (_DISTILLED in name) == (_DISTILLED in carried["architecture"]):
+    name = timm_names.name_for(model, epsilon)
+    if carried and timm_names.is_distilled(name) == timm_names.is_distilled(
+        carried["architecture"]
+    ):
         name = carried["architecture"]
     ledger.warn(*_unstated(model, arguments) if not carried else ())
     if "block.0.gate.weight" in model.headers:
@@ -240,7 +187,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     config["pretrained_cfg"] = _pixels(model, carried, ledger) | {"num_classes": classes}
     if model.labels and not carried:
         config["label_names"] = list(model.labels)
-    if epsilon != (built := _built_epsilon(name, arguments)):
+    if epsilon != (built := timm_names.epsilon_of(name, arguments)):
         config[_EPSILON] = epsilon
         ledger.warn(
             f"The source's epsilon is {epsilon}, and timm builds this folder's model with {built}. "
@@ -260,17 +207,6 @@ def _unstated(model: Model, arguments: Config) -> Iterator[str]:
             "The source does not state its pooling, and timm's DINOv3 averages the patches. If it "
             "took the class token, pass global_pool='token' to create_model."
         )
-
-
-def _architecture_for(model: Model, epsilon: float) -> str:
-    """One that has what no argument in JSON can set."""
-    if "positions" not in model.headers:
-        return f"vit_base_patch16{_DINOV3}"
-    if "distillation_token" in model.headers:
-        return f"deit_base{_DISTILLED}patch16_224"
-    if "block.0.gate.weight" in model.headers:
-        return "vit_giant_patch14_dinov2"  # It has SwiGLU.
-    return f"vit_base_patch16{_CLIP if epsilon == 1e-5 else '_'}224"
 
 
 def _of_another_class(carried: Config, model: Model, before: Facts, ledger: Ledger) -> Config:

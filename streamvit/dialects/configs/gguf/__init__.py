@@ -5,6 +5,7 @@ Here it is plain data by key. A list of floats whose key ends in `.weight` is st
 
 from typing import Any, NoReturn
 
+from streamvit.dialects.settings import objection
 from streamvit.errors import Error
 
 Keys = dict[str, Any]
@@ -45,7 +46,4 @@ def layer_types(period: int, depth: int) -> list[str]:
 
 
 def refuse(setting: str, value: object) -> NoReturn:
-    raise Error(
-        f"llama.cpp has no place for the source's {setting} of {value!r:.100}, and without that "
-        "the model would compute something else. Choose another target."
-    )
+    raise Error(objection("llama.cpp", f"{setting} of {value!r:.100}"))

@@ -1,6 +1,6 @@
 """The keys of a language model, from its facts and its config."""
 
-from streamvit.dialects.configs import Config, get, model_types, positive, section
+from streamvit.dialects.configs import Config, as_positive, get, model_types, positive, section
 from streamvit.dialects.configs.gguf import (
     ARCHITECTURE,
     GEMMAS,
@@ -87,7 +87,7 @@ def _gemma(architecture: str, facts: Facts, fields: Config) -> Keys:
         if not stated if is_second else stated and cap.startswith("attn"):
             refuse(cap, stated)
         if stated:
-            keys[cap] = positive({cap: stated}, cap, float)
+            keys[cap] = as_positive(cap, stated, float)
 
     period = positive(fields, "sliding_window_pattern", int, GEMMAS[architecture][0])
     kinds = (get(fields, "layer_types", list) or layer_types(period, depth))[:depth]
@@ -105,7 +105,7 @@ def _gemma(architecture: str, facts: Facts, fields: Config) -> Keys:
 def _sections(whole: Config, width: int) -> list[int]:
     scaling = section(section(whole, "text_config"), "rope_scaling")
     sections = get(scaling, "mrope_section", list) or [16, 24, 24]
-    counts = [positive({"mrope_section": each}, "mrope_section", int) for each in sections]
+    counts = [as_positive("mrope_section", each, int) for each in sections]
     if len(counts) != 3 or 2 * sum(counts) != width or scaling.get("mrope_interleaved"):
         refuse("mrope_section", sections)
     return [*counts, 0]

@@ -4,7 +4,7 @@ from math import log, sqrt, tau
 
 import numpy as np
 
-from streamvit.dialects.configs import Config, positive, rotary, section
+from streamvit.dialects.configs import Config, as_positive, positive, rotary, section
 from streamvit.dialects.configs.gguf import Keys, refuse
 from streamvit.errors import ConfigError, Error
 
@@ -52,7 +52,7 @@ def _factors(scaling: Config, key: str, width: int) -> list[float]:
     given = scaling.get(key)
     if not isinstance(given, list) or len(given) != width // 2:
         raise ConfigError(f"The config's {key} must have {width // 2} numbers. Correct it.")
-    return [positive({key: each}, key, float) for each in given]
+    return [as_positive(key, each, float) for each in given]
 
 
 def _divisors(

@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from math import isqrt
 
-from streamvit.dialects.configs import Config, Documents, get, positive, preprocessing, section
+from streamvit.dialects.configs import (
+    Config,
+    Documents,
+    get,
+    positive,
+    preprocessing,
+    section,
+    value_error,
+)
 from streamvit.dialects.configs.gguf import ARCHITECTURE, Keys, refuse
 from streamvit.dialects.configs.transformers import CARRIED
 from streamvit.dialects.table import Table
-from streamvit.errors import ConfigError, UsageError
+from streamvit.errors import UsageError
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model, within
 
@@ -87,9 +95,7 @@ def _llava(model: Model, processor: Config) -> Keys:
     try:
         layers = [states[each] for each in (given if isinstance(given, list) else [given])]
     except (IndexError, TypeError):
-        raise ConfigError(
-            f"The config's vision_feature_layer cannot be {given!r:.60}. Correct it."
-        ) from None
+        raise value_error("vision_feature_layer", given) from None
     width = len(layers) * model.facts["vision.width"]
     if layers != sorted(set(layers)) or width != model.facts["projector.input_width"]:
         refuse("vision_feature_layer", given)
@@ -97,10 +103,8 @@ def _llava(model: Model, processor: Config) -> Keys:
 
 
 def _smolvlm(model: Model, processor: Config) -> Keys:
-    side, tile = (
-        isqrt(model.facts["merged_width"] // model.facts["vision.width"]),
-        model.facts["vision.image_size"],
-    )
+    side = isqrt(model.facts["merged_width"] // model.facts["vision.width"])
+    tile = model.facts["vision.image_size"]
     size = (
         section(processor, "size")
         if processor.get("do_image_splitting", True)
