@@ -108,7 +108,7 @@ class FolderWriter:
     dtypes: Collection[DType]
     lay_out: Callable[[Sequence[Tensor]], Files]
     # The entries of a folder that make up an older checkpoint, the one that lists them first.
-    older: Callable[[Path], Sequence[Path]]
+    older: Callable[[Location], Sequence[Location]]
 
 
 @dataclass(frozen=True)

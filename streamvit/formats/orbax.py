@@ -9,7 +9,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -24,6 +23,7 @@ from streamvit.formats import (
     build_tree,
 )
 from streamvit.formats.common import headers, zarr
+from streamvit.formats.common.zarr_fallback import brief
 from streamvit.io import documents, json_documents, limits
 from streamvit.io.files import File, FileBytes, HeldBytes, Seekable
 from streamvit.io.remote.paths import Location, is_listed
@@ -239,7 +239,7 @@ def _ocdbt_values(folder: Location) -> dict[str, Seekable]:
         root = versions[-1]["root"].get("location")
         return {key.decode(): value for key, value in walk(root, 0)} if root else {}
     except (ValueError, LookupError) as error:
-        raise manifest.damaged(f"its store cannot be read ({zarr.brief(error)})") from None
+        raise manifest.damaged(f"its store cannot be read ({brief(error)})") from None
 
 
 def lay_out(tensors: Sequence[Tensor]) -> Files:
@@ -280,7 +280,7 @@ def _can_name_a_folder(name: str) -> bool:
     return fits and name.isprintable() and not (is_special or _OWN_FILES.fullmatch(name))
 
 
-def older(folder: Path) -> list[Path]:
+def older(folder: Location) -> list[Location]:
     if not _is_tree(folder):
         return []
     if (folder / _MANIFEST).exists():
@@ -291,7 +291,7 @@ def older(folder: Path) -> list[Path]:
     found = [
         path for path in folder.iterdir() if path.name in data or _OWN_FILES.fullmatch(path.name)
     ]
-    return sorted(found, key=lambda path: (path.name != _METADATA, path))
+    return sorted(found, key=lambda path: (path.name != _METADATA, path.name))
 
 
 FORMAT = FolderFormat(

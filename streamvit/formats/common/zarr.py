@@ -1,27 +1,24 @@
 """A zarr array, of version 2 or 3, as a grid of lazy chunks.
 
 tensorstore decodes a chunk whole, and Orbax by default makes each array one chunk. So the usual
-codecs are streamed here, and only the others, such as blosc, are left to tensorstore.
+codecs are streamed here, and only the others, such as blosc, are left to `zarr_fallback`.
 """
 
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 from math import prod
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any
 
 from streamvit.errors import Error
 from streamvit.formats.common import headers
+from streamvit.formats.common.zarr_fallback import decoded_whole
 from streamvit.io import compression, documents, json_documents, limits
-from streamvit.io.compression import Blob, Encoded
+from streamvit.io.compression import Blob
 from streamvit.io.files import File, HeldBytes, Seekable
-from streamvit.io.workspace import bytes_of
-from streamvit.sizes import KIB, MIB, show_size
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Array, Strided
 from streamvit.tensor.boxes import Shape
@@ -36,9 +33,7 @@ METADATA_NAMES = (".zarray", "zarr.json")
 _INDEX_ENTRY = struct.Struct("<2Q")
 _ABSENT = (1 << 64) - 1
 _CRC32C_POLYNOMIAL = 0x82F6_3B78
-_PIECE = 128 * KIB
 _FEW_CHUNKS = 5_000  # So many take too little to be worth counting beforehand.
-_TENSORSTORE_AT_WORK = 16 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +99,7 @@ class _Layout:
 
 
 def describe(array: Listed, chunks: Chunks) -> Array:
-    layout = _layout(array, chunks)
-    return _tiled(layout.grid, layout.shape, layout.chunk, layout.find, layout.decode)
+    return _tiled(_layout(array, chunks))
 
 
 def _layout(array: Listed, chunks: Chunks) -> _Layout:
@@ -151,14 +145,8 @@ def _layout(array: Listed, chunks: Chunks) -> _Layout:
     return _Layout(grid, tuple(shape), tuple(chunk), find, decode)
 
 
-def _tiled(
-    grid: _Grid,
-    shape: Shape,
-    chunk: Shape,
-    find: Callable[[Shape], Seekable | None],
-    decode: _DecodeChunk,
-) -> Array:
-    file, name = grid.file, grid.name
+def _tiled(layout: _Layout) -> Array:
+    grid, shape, chunk = layout.grid, layout.shape, layout.chunk
     counts = _counts(grid, shape, chunk)
     if 0 in shape:
         return _zeros(grid, shape)
@@ -170,13 +158,13 @@ def _tiled(
             for index, step, size in zip(position, chunk, shape, strict=True)
         )
         used = boxes.shape_of(box)
-        if value := find(position):
-            array = decode(value, used).crop(boxes.whole(used))
+        if value := layout.find(position):
+            array = layout.decode(value, used).crop(boxes.whole(used))
         elif grid.zero_filled:
             grid.chunks.absent.add(1)
             array = _zeros(grid, used)
         else:
-            raise file.damaged(f"the chunk {list(position)} of {name!r} is missing")
+            raise grid.file.damaged(f"the chunk {list(position)} of {grid.name!r} is missing")
         chunks.append(Chunk(box, array))
     whole = assemble(boxes.whole(shape), chunks)
     assert whole is not None  # A regular grid always fits together.
@@ -188,7 +176,7 @@ def _counts(grid: _Grid, shape: Shape, chunk: Shape) -> Shape:
     headers.check_shape(grid.file, grid.name, grid.dtype, chunk)
     if len(chunk) != len(shape) or 0 in chunk:
         raise grid.file.damaged(f"{grid.name!r} has chunks of an impossible shape")
-    counts = tuple(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+    counts = boxes.grid_of(shape, chunk)
     limits.check_limit(grid.file, f"chunks in {grid.name!r}", prod(counts), limits.MOST_ENTRIES)
     return counts
 
@@ -213,7 +201,7 @@ def _version_2_chunk(
             data = _decompressed(grid, shape, codec, value)
         case _:
             alone = {**metadata, "shape": shape, "dimension_separator": "."}
-            return _decoded_whole(grid.name, grid.dtype, shape, alone, value)
+            return decoded_whole(grid.name, grid.dtype, shape, alone, value)
     return headers.dense(
         grid.name, grid.dtype, shape, data, fortran_order=order == "F", big_endian=big_endian
     )
@@ -242,7 +230,7 @@ def _version_3_chunk(
         ] if sharding.get("index_location", "end") == "end":
             find = _shard_index(grid, _counts(grid, shape, tuple(inner)), value)
             decode = partial(_version_3_chunk, grid, tuple(inner), inner_chain)
-            return _tiled(grid, used, tuple(inner), find, decode)
+            return _tiled(_Layout(grid, used, tuple(inner), find, decode))
         case _:
             alone = {
                 "zarr_format": 3,
@@ -252,7 +240,7 @@ def _version_3_chunk(
                 "chunk_key_encoding": {"name": "v2"},
                 "codecs": chain,
             }
-            return _decoded_whole(grid.name, grid.dtype, shape, alone, value)
+            return decoded_whole(grid.name, grid.dtype, shape, alone, value)
     big_endian = layout.get("configuration") == {"endian": "big"}
     return headers.dense(grid.name, grid.dtype, shape, data, big_endian=big_endian)
 
@@ -293,50 +281,6 @@ def _crc32c_step(byte: int) -> int:
     for _ in range(8):
         byte = byte >> 1 ^ (_CRC32C_POLYNOMIAL if byte & 1 else 0)
     return byte
-
-
-def _decoded_whole(
-    name: str, dtype: DType, shape: Shape, metadata: Mapping[str, Any], value: Seekable
-) -> Array:
-    """`metadata` is that of an array which has this one chunk."""
-    try:
-        _open(metadata)
-    except (ValueError, OverflowError, RuntimeError) as error:
-        raise value.file.damaged(f"the codecs of {name!r} are not valid ({brief(error)})") from None
-    size = prod(shape) * dtype.size
-    # The codec's output, tensorstore's chunk and the array that it returns may all stand at once.
-    memory = value.size + 3 * size + _TENSORSTORE_AT_WORK
-    data = Encoded(value, partial(_decode, metadata, size), memory, name, size)
-    return headers.dense(name, dtype, shape, data)
-
-
-def _open(metadata: Mapping[str, Any]) -> Any:
-    import tensorstore
-
-    driver = "zarr3" if metadata["zarr_format"] == 3 else "zarr"
-    spec = {"driver": driver, "kvstore": "memory://", "metadata": dict(metadata)}
-    return tensorstore.open(spec, create=True).result()
-
-
-def _decode(metadata: Mapping[str, Any], size: int, stream: BinaryIO) -> Iterator[bytes]:
-    try:
-        np.empty(size, np.uint8)  # Where tensorstore cannot have this, it ends the process.
-    except MemoryError:
-        raise ValueError(f"there is no memory for its chunk of {show_size(size)}") from None
-    try:
-        array = _open(metadata)
-        array.kvstore[".".join("0" * array.rank) or "0"] = stream.read()
-        decoded = bytes_of(array.read(order="C").result())
-    except ValueError as error:
-        raise ValueError(brief(error)) from None
-    del array
-    for start in range(0, len(decoded), _PIECE):
-        yield bytes(decoded[start : start + _PIECE])
-
-
-def brief(error: Exception) -> str:
-    """tensorstore's message, without the source locations and the spec that follow it."""
-    return str(error).partition(" [")[0]
 
 
 def plain_files(dtype: DType, shape: Shape) -> tuple[bytes, str]:
