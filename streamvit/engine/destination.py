@@ -1,17 +1,18 @@
 """Where an output goes, and what it may replace. `disk/` and `bucket/` each have one kind."""
 
+import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 from streamvit.engine.journal import Journal
 from streamvit.engine.plan import Plan
-from streamvit.errors import Error, ExternalError
+from streamvit.errors import Error, ExternalError, UsageError
 from streamvit.io.remote.paths import Location
 
 # The entries of a folder that make up an older checkpoint, the one that lists the others first.
-Older = Callable[[Any], Sequence[Any]]
+Older = Callable[[Location], Sequence[Location]]
 
 
 class Destination(ABC):
@@ -30,6 +31,19 @@ class Destination(ABC):
     @abstractmethod
     def clear_work(self) -> None:
         """Remove what a run has left that was killed once its output was published."""
+
+
+def work_name(output: str = "") -> str:
+    """Of the hidden folder beside the output of this name, or else inside an output folder."""
+    return f".streamvit-{zlib.crc32(os.fsencode(output)):08x}"
+
+
+def own_folder_error(output: Location) -> Error:
+    return UsageError(f"{output} is the source's own folder. Choose another output.")
+
+
+def replaces_source_error(path: object) -> Error:
+    return UsageError(f"The output would replace {path}, which is the source. Choose another.")
 
 
 def spoils_work(error: BaseException) -> bool:

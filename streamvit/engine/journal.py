@@ -50,9 +50,7 @@ Share = Callable[[], AbstractContextManager["Journal"]]
 class Journal(ABC):
     """Where a plan's files are made, on a disk or in a bucket, with the marks of how far."""
 
-    @property
-    @abstractmethod
-    def files(self) -> Plan: ...
+    plan: Plan
 
     @property
     def folder(self) -> Path | None:

@@ -14,7 +14,7 @@ Make = Callable[[Journal, OnProgress], int]
 
 def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnProgress) -> int:
     """As `make` does, which must be plain data."""
-    plan, start = journal.files, journal.begin()
+    plan, start = journal.plan, journal.begin()
     marks = marks_between(plan)
     # A worker verifies only its own file's sources, so one whose checksums are due is made again.
     first = max(mark.file for mark in marks[: start.file + 1] if mark.checksums <= start.checksums)
@@ -43,8 +43,8 @@ def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnP
 
 def _make_share(share: Share, make: Make, on_progress: OnProgress) -> int:
     with share() as journal:
-        stamps = stamp_sources(journal.files)
+        stamps = stamp_sources(journal.plan)
         resumed = make(journal, on_progress)
         check_unchanged(stamps)  # Only the process that has read from a server knows its doubts.
-        journal.record(marks_between(journal.files)[-1])
+        journal.record(marks_between(journal.plan)[-1])
     return resumed

@@ -57,9 +57,6 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
-
-    def stop(self) -> None:
         """Cancel the jobs that wait, and wait for those that run."""
         self.stopping.set()
         self._pool.shutdown(cancel_futures=True)

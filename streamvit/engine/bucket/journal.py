@@ -27,10 +27,6 @@ class BucketJournal(Journal):
     _marks: list[Mark] = field(default_factory=list)
     _kept: dict[int, int] = field(default_factory=dict)  # The parts, of the file that is resumed.
 
-    @property
-    def files(self) -> Plan:
-        return self.plan
-
     def begin(self) -> Mark:
         lines = uploads.get(self.path).splitlines(keepends=True)
         marks = list(vouched_for(marks_in(lines, lambda version: _HEADING), self.plan))

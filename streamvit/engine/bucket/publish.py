@@ -7,7 +7,6 @@ old and new ones are never mixed. A run that is killed meanwhile is finished by 
 
 import json
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -18,8 +17,11 @@ from streamvit.engine.bucket.parts import check_fits, parts_of
 from streamvit.engine.destination import (
     Destination,
     Older,
+    own_folder_error,
+    replaces_source_error,
     say_work_is_kept,
     spoils_work,
+    work_name,
 )
 from streamvit.engine.journal import Journal, marks_between
 from streamvit.engine.plan import (
@@ -31,7 +33,7 @@ from streamvit.engine.plan import (
     stamp_sources,
     storages_of,
 )
-from streamvit.errors import Error, ExistsError, UsageError
+from streamvit.errors import Error, ExistsError
 from streamvit.formats import INDEX_ENDING
 from streamvit.io.files import files_of
 from streamvit.io.remote import uploads
@@ -57,10 +59,11 @@ class BucketDestination(Destination):
     @property
     def _work(self) -> RemotePath:
         name = "" if self.home == self.path else self.path.name
-        return afresh(self.home) / f".streamvit-{zlib.crc32(os.fsencode(name)):08x}"
+        return afresh(self.home) / work_name(name)
 
     def present_files(self) -> list[RemotePath]:
-        entries = self.older(afresh(self.home)) if self.older else [afresh(self.path)]
+        home = afresh(self.home)
+        entries = [home / it.name for it in self.older(home)] if self.older else [afresh(self.path)]
         # Beside one file, keys that only start with its name are not in its way.
         return list(
             _files_under(entries) if self.home == self.path else filter(RemotePath.is_file, entries)
@@ -169,11 +172,9 @@ class BucketDestination(Destination):
             paths = [path for path in paths if str(path) in planned]
         sources = [file.path for file in files_of(storages_of(plan))]
         if self.home == self.path and str(self.path) in (str(each.parent) for each in sources):
-            raise UsageError(f"{self.path} is the source's own folder. Choose another output.")
-        for doomed in sorted({*map(str, paths)} & {*map(str, sources)}):
-            raise UsageError(
-                f"The output would replace {doomed}, which is the source. Choose another."
-            )
+            raise own_folder_error(self.path)
+        if doomed := {*map(str, paths)} & {*map(str, sources)}:
+            raise replaces_source_error(min(doomed))
         if paths and not self.overwrite:
             raise ExistsError(paths[0])
         return paths

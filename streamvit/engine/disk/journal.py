@@ -37,10 +37,6 @@ class DiskJournal(Journal):
     stamps: Stamps
 
     @property
-    def files(self) -> Plan:
-        return self.plan
-
-    @property
     def folder(self) -> Path:
         return self.work.new
 

@@ -3,19 +3,26 @@
 import errno
 import os
 import shutil
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from streamvit.engine.destination import Destination, Older, say_work_is_kept, spoils_work
+from streamvit.engine.destination import (
+    Destination,
+    Older,
+    own_folder_error,
+    replaces_source_error,
+    say_work_is_kept,
+    spoils_work,
+    work_name,
+)
 from streamvit.engine.disk import work_folder
 from streamvit.engine.disk.journal import DiskJournal
 from streamvit.engine.disk.work_folder import WorkFolder
 from streamvit.engine.journal import Journal, marks_between
 from streamvit.engine.plan import Plan, check_unchanged, stamp_sources
-from streamvit.errors import Error, ExistsError, ExternalError, UsageError, explaining
+from streamvit.errors import Error, ExistsError, ExternalError, explaining
 from streamvit.io.system import sync_folder
 from streamvit.sizes import show_size
 
@@ -35,12 +42,12 @@ class DiskDestination(Destination):
     @property
     def beside(self) -> Path:
         """Where the work folder of one file, or of a new folder, lies."""
-        return self.path.parent / f".streamvit-{zlib.crc32(os.fsencode(self.path.name)):08x}"
+        return self.path.parent / work_name(self.path.name)
 
     def work_path(self) -> Path:
         # A folder that exists may be a mount point, or be the only one that can be written.
         is_inside = self.is_folder and self.path.is_dir()
-        return self.path / ".streamvit-00000000" if is_inside else self.beside
+        return self.path / work_name() if is_inside else self.beside
 
     def check(self, plan: Plan) -> None:
         with explaining(f"write {self.path}"):
@@ -86,8 +93,14 @@ class DiskDestination(Destination):
                 with work_folder.locked(path, self.path) as stale:
                     stale.give_up()
 
+    def older_entries(self) -> list[Path]:
+        """Without a way to list an older checkpoint, that is whatever has the output's name."""
+        if self.older is None:
+            return [self.path] if os.path.lexists(self.path) else []
+        return [self.home / each.name for each in self.older(self.home)]
+
     def present_files(self) -> list[Path]:
-        entries = self.older(self.home) if self.older and self.home.is_dir() else [self.path]
+        entries = self.older_entries() if self.home.is_dir() else [self.path]
         return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
 
 
@@ -132,17 +145,16 @@ def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
     if not os.path.lexists(destination.home):
         return []
     if older is None or not destination.is_folder:
-        found = older(destination.home) if older else filter(os.path.lexists, [output])
         # A dry run may meet the links of a swap that was killed.
-        paths: Sequence[Path] = [each for each in found if each.exists() or not older]
+        paths = [each for each in destination.older_entries() if each.exists() or not older]
         if odd := next((each for each in paths if each.exists() and not each.is_file()), None):
             raise Error(
                 f"{odd} exists, and is not a regular file. Choose another output.", kind="exists"
             )
     elif output.is_dir():
         if any(map(output.samefile, {path.parent for path in protected})):
-            raise UsageError(f"{output} is the source's own folder. Choose another output.")
-        paths = older(output)
+            raise own_folder_error(output)
+        paths = destination.older_entries()
         for path in sorted({output / name for name in _entries(plan)}.difference(paths)):
             # A dry run may meet the links of a swap that was killed.
             if os.path.lexists(path) and not WorkFolder(destination.work_path()).is_our_link(path):
@@ -158,9 +170,7 @@ def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
     doomed = {_identity(path): path for path in paths if path.exists()}
     for part in filter(Path.exists, protected):
         for identity in doomed.keys() & map(_identity, [part, *part.resolve().parents]):
-            raise UsageError(
-                f"The output would replace {doomed[identity]}, which is the source. Choose another."
-            )
+            raise replaces_source_error(doomed[identity])
     if paths and not destination.overwrite:
         raise ExistsError(paths[0])
     return paths

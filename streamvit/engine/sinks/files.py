@@ -32,7 +32,7 @@ class FileSink(Sink[int]):
         self._budget = budget
         self._device = device
         self._start = start = journal.begin()
-        files = journal.files
+        files = journal.plan
         self.sides = [list(plan.tensors_of(files))]
         self.slab_size = budget.slab
         self.scratch_folder = journal.folder
@@ -49,7 +49,7 @@ class FileSink(Sink[int]):
         return self._device.allocate(size) if self._device else allocate(size)
 
     def sections(self) -> Generator[Iterable[plan.Unit], None, None]:
-        for number, file in islice(enumerate(self._journal.files), self._start.file, None):
+        for number, file in islice(enumerate(self._journal.plan), self._start.file, None):
             start = self._start if number == self._start.file else Mark(number)
             with self._journal.writer(start, self._budget, self.stopping) as writer:
                 self._begin(file, writer, start)
