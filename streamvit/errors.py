@@ -83,11 +83,8 @@ class ExistsError(Error):
         self.path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            Error,
-            self.args,
-            {"kind": self.kind},
-        )  # Unpickling would take the message for a path.
+        """As a plain `Error`, since unpickling would take the message for a path."""
+        return Error, self.args, {"kind": self.kind}
 
 
 class ExternalError(Error):

@@ -48,10 +48,8 @@ def read_tasks(
 
     Globs pass over the outputs that earlier runs have `written`.
     """
-    document, folder = (
-        read_toml(path, _MOST_BYTES, _LONGEST_LINE, str(path))[0],
-        path.absolute().parent,
-    )
+    document, _ = read_toml(path, _MOST_BYTES, _LONGEST_LINE, str(path))
+    folder = path.absolute().parent
     with mistakes_in(str(path)):
         defaults, tables = _sections(document)
     ceiling = max_memory or defaults.get("max_memory")

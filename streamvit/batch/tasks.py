@@ -10,7 +10,14 @@ from typing import Any, Protocol, Self, TypeVar
 from streamvit.batch import version_1
 from streamvit.batch.ledger import FileStamps, Record
 from streamvit.engine.loop import OnProgress, Progress
-from streamvit.engine.plan import DIGEST_VERSION, digest_of, stamp_sources, storages_of, tensors_of
+from streamvit.engine.plan import (
+    DIGEST_VERSION,
+    Plan,
+    digest_of,
+    stamp_sources,
+    storages_of,
+    tensors_of,
+)
 from streamvit.errors import DamagedError, ExistsError, Kind, explaining, kind_of, message_of
 from streamvit.io import system
 from streamvit.io.files import File, files_of
@@ -99,7 +106,7 @@ def perform(task: Task, on_progress: OnProgress) -> Performed:
         raise DamagedError(
             "Its source is made of other files than when it was planned. Run it again."
         )
-    made_from = _digest(conversion)
+    made_from = _digest(conversion.plan)
     if is_in_the_way := _is_in_the_way(conversion, task.record):
         conversion.destination.clear_work()  # It may put a half-replaced folder right.
         is_in_the_way = _is_in_the_way(conversion, task.record)
@@ -138,15 +145,15 @@ def _name_of(path: Location) -> str:
     return str(path.resolve() if isinstance(path, Path) else path)
 
 
-def _digest(conversion: Conversion, version: int = DIGEST_VERSION) -> str:
-    return digest_of(conversion.plan, stamp_sources(conversion.plan), version)
+def _digest(files: Plan, version: int = DIGEST_VERSION) -> str:
+    return digest_of(files, stamp_sources(files), version)
 
 
 def _is_made_from(conversion: Conversion, record: Record) -> bool:
-    if _digest(conversion, record.version) == record.plan:
+    if _digest(conversion.plan, record.version) == record.plan:
         return True
     older = version_1.plan_of(conversion, record.files) if record.version == 1 else None
-    return bool(older) and _digest(replace(conversion, plan=older or ()), 1) == record.plan
+    return older is not None and _digest(older, 1) == record.plan
 
 
 def _stamps(conversion: Conversion) -> FileStamps:

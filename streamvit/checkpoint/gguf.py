@@ -41,10 +41,8 @@ def read_splits(
         nonlocal metadata
         for number, each in enumerate(paths):
             split = header if each == path else gguf.read_header(File.at(each))
-            if [split.metadata.get(f"split.{key}") for key in ("no", "tensors.count")] != [
-                number,
-                total,
-            ]:
+            stated = split.metadata.get("split.no"), split.metadata.get("split.tensors.count")
+            if stated != (number, total):
                 raise DamagedError(
                     f"{each} is no split of {path}. Check that they belong together."
                 )

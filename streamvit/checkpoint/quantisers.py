@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -76,6 +77,13 @@ class Scheme:
         return name[: found.start()] if found else None
 
 
+@dataclass(frozen=True)
+class Quantiser:
+    schemes: Sequence[Scheme]
+    # The settings that change the storage, each with the values that the schemes are right for.
+    forms: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+
 def _as_scales(stored: Array) -> Array:
     return looked_up(_POWERS_OF_TWO, stored) if stored.dtype is DType.UINT8 else as_floats(stored)
 
@@ -138,21 +146,7 @@ def _mxfp4(parts: Parts, settings: Settings) -> Array:
 def _bitsandbytes_4_bit(parts: Parts, settings: Settings) -> Array:
     # For FSDP, the same bytes are stored as floats.
     words = parts.take("", [DType.UINT8, DType.INT8, *CASTABLE])
-    kind = "nf4" if parts.has(".quant_state.bitsandbytes__nf4") else "fp4"
-    try:
-        state = json.loads(
-            parts.read(f".quant_state.bitsandbytes__{kind}", [DType.UINT8]).tobytes()
-        )
-        shape, size, outer = (
-            tuple(state["shape"]),
-            state["blocksize"],
-            state.get("nested_blocksize"),
-        )
-        offset = float(state["nested_offset"]) if outer else 0
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise parts.damaged("its quant_state is not valid") from None
-    if not all(is_count(each) and each for each in (*shape, size, outer or 1)):
-        raise parts.damaged("its quant_state is not valid")
+    shape, size, outer, offset = _quant_state(parts)
     count = prod(shape)
     if prod(words.shape) * words.dtype.size != (count + 1) // 2:
         raise parts.damaged(f"its bytes are not those of the shape {list(shape)}")
@@ -167,6 +161,20 @@ def _bitsandbytes_4_bit(parts: Parts, settings: Settings) -> Array:
     codes = unpacked(words.reshape((prod(words.shape),)), 0, 4, count, order=(1, 0))
     values = looked_up(parts.take(".quant_map", CASTABLE, (16,)), codes)
     return _scaled(values, as_floats(scales), (size,)).reshape(shape)
+
+
+def _quant_state(parts: Parts) -> tuple[Shape, int, int | None, float]:
+    """The weight's shape and block size. If its scales are quantised too, theirs and an offset."""
+    kind = "nf4" if parts.has(".quant_state.bitsandbytes__nf4") else "fp4"
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        stored = parts.read(f".quant_state.bitsandbytes__{kind}", [DType.UINT8])
+        state = json.loads(stored.tobytes())
+        shape, size = tuple(state["shape"]), state["blocksize"]
+        outer = state.get("nested_blocksize")
+        offset = float(state["nested_offset"]) if outer else 0
+        if all(is_count(each) and each for each in (*shape, size, outer or 1)):
+            return shape, size, outer, offset
+    raise parts.damaged("its quant_state is not valid")
 
 
 def _bitsandbytes_8_bit(parts: Parts, settings: Settings) -> Array:
@@ -275,13 +283,6 @@ def _compressed_zeros(parts: Parts, shape: Shape, bits: int) -> Array:
         words = parts.take(ending, [DType.INT32], (-(-shape[0] * bits // 32), *shape[1:]))
         return _integers(unpacked(words, 0, bits, shape[0]), bits, less=1 << bits - 1)
     return as_floats(parts.take(ending, [DType.INT8, *_FLOAT8], shape))
-
-
-@dataclass(frozen=True)
-class Quantiser:
-    schemes: Sequence[Scheme]
-    # The settings that change the storage, each with the values that the schemes are right for.
-    forms: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
 def _mlx(parts: Parts, settings: Settings) -> Array:
