@@ -70,7 +70,8 @@ def test_each_part_is_sent_once_and_whole_in_whatever_order_its_bytes_come(piece
     content, segments, writes, sent = b"", [], [], []
     for number, (is_literal, size) in enumerate(pieces):
         data = chance.randbytes(size)
-        segments.append(data if is_literal else Data(SimpleNamespace(name=str(number)), size))
+        tensor = SimpleNamespace(name=str(number), nbytes=size)
+        segments.append(data if is_literal else Data(tensor, size))
         writes += (
             [] if is_literal else [(len(content) + n, data[n : n + 9]) for n in range(0, size, 9)]
         )
