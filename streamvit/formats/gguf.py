@@ -149,9 +149,8 @@ def _entry(
         raise whole.file.damaged(f"the rows of {name!r} are no whole blocks of {blocks.name}")
     dtype, shape = (DType.UINT8, blocks.shape_of_bytes(shape)) if blocks else (_DTYPES[code], shape)
     data = whole.part(position, prod(shape) * dtype.size)
-    return Entry(
-        (name,), partial(headers.dense, name, dtype, shape, data), blocks=blocks
-    ), data.size
+    describe = partial(headers.dense, name, dtype, shape, data)
+    return Entry((name,), describe, blocks=blocks), data.size
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from streamvit.formats import Entry, FolderFormat, Keys, safetensors, torch
 from streamvit.formats.common import headers, pickled_tensors, pickles
 from streamvit.formats.common.pickles import Instance
 from streamvit.io import documents, limits
-from streamvit.io.files import File, FileBytes, HeldBytes
+from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Strided
+from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.chunks import Chunk, assemble
 
@@ -180,7 +180,7 @@ def _describe(
     [(dtype, shape)] = kinds
     headers.check_shape(file, name, dtype, shape)
     if prod(shape) == 0:
-        return Strided.in_c_order(HeldBytes(file, b""), dtype, shape)
+        return headers.empty(file, dtype, shape)
 
     unread = dict(places)
     states = (

@@ -205,7 +205,7 @@ def _of_stages_1_and_2(
         vector = _joined([each.vectors[number] for each in partitions.values()])
         paddings = _paddings(path, first, number, len(shapes))
         needed, unit = sum(map(prod, shapes.values())) + sum(paddings), 2 * len(partitions)
-        if not needed <= vector.shape[0] <= _rounded_up(needed, unit) * unit:
+        if not needed <= vector.shape[0] <= needed + -needed % unit:
             raise _misfit_error(path)
         start = 0
         for (name, shape), padding in zip(shapes.items(), paddings, strict=True):
@@ -231,13 +231,13 @@ def _of_stage_3(
     listed = [item for shapes in groups for item in shapes.items()]
     count = len(listed) * len(vectors)
     limits.check_limit(next(iter(vectors)).parent, "chunks", count, limits.MOST_CHUNKS_IN_ALL)
-    needed = sum(_rounded_up(prod(shape), len(vectors)) for _, shape in listed)
+    needed = sum(_per_part(prod(shape), len(vectors)) for _, shape in listed)
     for path, vector in vectors.items():
         if vector.shape != (needed,):
             raise _misfit_error(path)
     start = 0
     for name, shape in listed:
-        own = range(start, start + _rounded_up(prod(shape), len(vectors)))
+        own = range(start, start + _per_part(prod(shape), len(vectors)))
         yield name, _shaped(_joined([each.crop((own,)) for each in vectors.values()]), shape)
         start = own.stop
 
@@ -253,7 +253,7 @@ def _frozen(paths: Sequence[Location]) -> dict[str, Array]:
         fragments = items_of(state.get("frozen_param_fragments")) or {}
         pieces[path] = {name: _flat(contents.tensor(fragments.get(name), name)) for name in frozen}
         if any(
-            pieces[path][name].shape != (_rounded_up(prod(shape), len(paths)),)
+            pieces[path][name].shape != (_per_part(prod(shape), len(paths)),)
             for name, shape in frozen.items()
         ):
             raise _misfit_error(path)
@@ -336,7 +336,8 @@ def _shapes(contents: torch.Contents, node: Any) -> Shapes:
     return shapes
 
 
-def _rounded_up(count: int, parts: int) -> int:
+def _per_part(count: int, parts: int) -> int:
+    """The last is padded to the size of the others."""
     return -(-count // parts)
 
 

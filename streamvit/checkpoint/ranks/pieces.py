@@ -10,8 +10,9 @@ from math import prod
 from streamvit.checkpoint.ranks.series import check_alike
 from streamvit.errors import DamagedError, Error
 from streamvit.formats import Entry, Keys, Piece, Share
+from streamvit.formats.common import headers
 from streamvit.io import limits
-from streamvit.io.files import File, FileBytes, HeldBytes
+from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import boxes
@@ -58,7 +59,7 @@ class Gathered:
         placed = _boxes([piece for _, piece in owned])
         shape = first.shape if first.shape is not None else _reach(placed or [])
         if 0 in shape:
-            return Strided.in_c_order(HeldBytes(File.at(path), b""), first.dtype, shape)
+            return headers.empty(File.at(path), first.dtype, shape)
         chunks: dict[Box, tuple[Location, Array]] = {}
         for box, (path, piece) in zip(placed or [], owned, strict=False):
             if all(box) and piece.array.dtype is first.dtype and len(box) == len(shape):

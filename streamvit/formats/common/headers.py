@@ -12,9 +12,10 @@ from streamvit.errors import DamagedError, Error
 from streamvit.formats import Entry, TextArrayError
 from streamvit.io import limits
 from streamvit.io.compression import Blob
-from streamvit.io.files import File, Seekable
+from streamvit.io.files import File, HeldBytes, Seekable
 from streamvit.io.remote.paths import Location
 from streamvit.tensor.arrays import Adjusted, Array, Strided
+from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import BY_NAME, DType
 
 # NumPy's spellings, such as "<f4", which .npy, pickle and zarr all use: the byte order, the
@@ -109,6 +110,11 @@ def dense(
         return Strided.in_c_order(storage, dtype, tuple(shape))
     backwards = Strided.in_c_order(storage, dtype, tuple(reversed(shape)))
     return backwards.permute(tuple(reversed(range(len(shape)))))
+
+
+def empty(file: File, dtype: DType, shape: Shape) -> Array:
+    """An array of no elements, for which the file has no place."""
+    return Strided.in_c_order(HeldBytes(file, b""), dtype, shape)
 
 
 def is_count(value: object) -> bool:

@@ -14,8 +14,8 @@ from streamvit.formats import Entry, Keys, Share
 from streamvit.formats.common import headers, pickle_census
 from streamvit.formats.common.pickles import Global, Instance, Payload
 from streamvit.io import limits
-from streamvit.io.files import File, HeldBytes
-from streamvit.tensor.arrays import Array, Strided
+from streamvit.io.files import File
+from streamvit.tensor.arrays import Array
 
 Describe = Callable[[str], Array]  # Given the tensor's name, for messages.
 
@@ -33,8 +33,9 @@ class Divided:
             raise Error(
                 f"{self.file} has several pieces of {name!r}. Leave out --key to join them."
             )
-        nothing = Strided.in_c_order(HeldBytes(self.file, b""), share.dtype, (0,))
-        return share.pieces[0].array if share.pieces else nothing
+        if not share.pieces:
+            return headers.empty(self.file, share.dtype, (0,))
+        return share.pieces[0].array
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,7 +99,7 @@ class RemotePath:
     key: PurePosixPath
 
     def __str__(self) -> str:
-        return self.site.store.label(self._text)
+        return self.site.store.label(self.store_key)
 
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"
@@ -108,7 +108,8 @@ class RemotePath:
         return RemotePath(self.site, self.key / name)
 
     @property
-    def _text(self) -> str:
+    def store_key(self) -> str:
+        """As a `Store` takes it: empty for the root."""
         return "/".join(self.key.parts)
 
     @property
@@ -137,7 +138,7 @@ class RemotePath:
         return self._version(is_guess=True) is not None
 
     def is_dir(self) -> bool:
-        siblings = self.site.listings.get(self.parent._text) if self.name else None
+        siblings = self.site.listings.get(self.parent.store_key) if self.name else None
         if siblings:
             return siblings.get(self.name, False)
         return not self.is_file() and bool(self._names())
@@ -153,16 +154,18 @@ class RemotePath:
                 yield from (path.glob(rest) if path.is_dir() else ()) if rest else [path]
 
     def _names(self) -> Mapping[str, bool]:
-        if self._text not in self.site.listings:
-            self.site.listings[self._text] = self.site.ask(self._text, self.site.store.names)
-        return self.site.listings[self._text]
+        if self.store_key not in self.site.listings:
+            self.site.listings[self.store_key] = self.site.ask(
+                self.store_key, self.site.store.names
+            )
+        return self.site.listings[self.store_key]
 
     def _version(self, *, is_guess: bool) -> Version | None:
         versions = self.site.versions
-        if self._text not in versions or not (is_guess or versions[self._text]):
+        if self.store_key not in versions or not (is_guess or versions[self.store_key]):
             request = partial(self.site.store.version, is_guess=is_guess)
-            versions[self._text] = self.site.ask(self._text, request)
-        return versions[self._text]
+            versions[self.store_key] = self.site.ask(self.store_key, request)
+        return versions[self.store_key]
 
     def version(self) -> Version:
         if found := self._version(is_guess=False):
@@ -170,7 +173,7 @@ class RemotePath:
         raise NotFoundError(f"Cannot read {self}: there is no such file. Check the address.")
 
     def _pin(self) -> Pin:
-        return self.site.pins.setdefault(self._text, Pin(self.version()))
+        return self.site.pins.setdefault(self.store_key, Pin(self.version()))
 
     def stamp(self) -> str:
         """Vouches for all that has been read. It holds no secret."""
@@ -187,7 +190,7 @@ class RemotePath:
         return " ".join(filter(None, [f"{self} {pin.version.size} {tag}", pin.version.variant]))
 
     def _confirm(self, version: Version) -> None:
-        now = self.site.ask(self._text, partial(self.site.store.version, is_guess=False))
+        now = self.site.ask(self.store_key, partial(self.site.store.version, is_guess=False))
         if now is None:
             message = f"Cannot read {self}: it is no longer there. Put it back, and run again."
             raise ExternalError(message, kind="not-found")
@@ -206,31 +209,33 @@ class RemotePath:
         ranges = [
             range(start, min(start + _RANGE, gap.stop))
             for part in parts
-            for gap in self.site.headers.gaps(self._text, part)
+            for gap in self.site.headers.gaps(self.store_key, part)
             for start in gap[::_RANGE]
         ]
         if ranges:
-            wait_for(download(self.site.store, self._text, self._pin(), ranges, deliver), stopping)
+            wait_for(
+                download(self.site.store, self.store_key, self._pin(), ranges, deliver), stopping
+            )
         for part in parts:
-            for offset, data in self.site.headers.within(self._text, part):
+            for offset, data in self.site.headers.within(self.store_key, part):
                 deliver(range(offset, offset + len(data)), offset, data)
 
     def fetch_headers(self, parts: Iterable[range]) -> None:
         """Fetch these pieces of header together, as many as there is room for."""
         pieces: dict[range, bytearray] = {}
-        wanted = list(self.site.headers.fitting(self._text, parts))
+        wanted = list(self.site.headers.fitting(self.store_key, parts))
         self.download(
             wanted, lambda part, _, data: pieces.setdefault(part, bytearray()).extend(data)
         )
         for part, data in pieces.items():
-            self.site.headers.add(self._text, part.start, bytes(data))
+            self.site.headers.add(self.store_key, part.start, bytes(data))
 
     def read_header(self, offset: int, out: memoryview) -> None:
         """A parser's read. It is kept, since it may reach into a tensor's data."""
         part = range(offset, offset + len(out))
-        if any(self.site.headers.gaps(self._text, part)):
+        if any(self.site.headers.gaps(self.store_key, part)):
             # A parser that goes on where it stopped gets more each time.
-            run = self.site.headers.run_to(self._text, offset) if len(out) <= HEADER_READ else 0
+            run = self.site.headers.run_to(self.store_key, offset) if len(out) <= HEADER_READ else 0
             stop = max(part.stop, offset + min(run // 2, _LONGEST_READ_AHEAD))
             self.fetch_headers([range(offset, min(stop, self.version().size))])
         put = writing_into(out, offset)

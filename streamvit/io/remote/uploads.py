@@ -6,25 +6,21 @@ from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from io import SEEK_END, BytesIO
 from typing import IO, Any, Self
 
 from streamvit.errors import ExternalError
 from streamvit.io.remote.paths import RemotePath, Site
 from streamvit.io.remote.s3 import Bucket
 from streamvit.io.remote.transfer import retrying, wait_for
-from streamvit.sizes import KIB
 
 _MAKER = "streamvit-upload"  # In an object's metadata.
-_HASHED_AT_ONCE = 256 * KIB
 
 
 def afresh(path: RemotePath) -> RemotePath:
     """A path remembers what its server has said. This one asks again."""
     return RemotePath(Site(path.site.store), path.key)
-
-
-def key_of(path: RemotePath) -> str:
-    return "/".join(path.key.parts)
 
 
 def _request(
@@ -35,7 +31,7 @@ def _request(
     stopping: threading.Event | None = None,
 ) -> Any:
     """None where it is absent, and may be."""
-    bucket, key = path.site.store, key_of(path)
+    bucket, key = path.site.store, path.store_key
     assert isinstance(bucket, Bucket)
 
     async def attempt() -> Any:
@@ -53,9 +49,13 @@ def _call(path: RemotePath, method: str, *, may_be_absent: bool = False, **argum
     )
 
 
+def _md5_of(stream: Any) -> str:
+    digest = hashlib.file_digest(stream, partial(hashlib.md5, usedforsecurity=False))
+    return b64encode(digest.digest()).decode()
+
+
 def put(path: RemotePath, content: bytes) -> None:
-    md5 = hashlib.md5(content, usedforsecurity=False)
-    _call(path, "put_object", Body=content, ContentMD5=b64encode(md5.digest()).decode())
+    _call(path, "put_object", Body=content, ContentMD5=_md5_of(BytesIO(content)))
 
 
 def get(path: RemotePath) -> bytes:
@@ -91,10 +91,7 @@ class Upload:
     def send(self, number: int, part: IO[bytes], stopping: threading.Event) -> None:
         """Parts count from 0."""
         part.seek(0)
-        md5 = hashlib.md5(usedforsecurity=False)
-        while piece := part.read(_HASHED_AT_ONCE):
-            md5.update(piece)
-        facts = {"ContentLength": part.tell(), "ContentMD5": b64encode(md5.digest()).decode()}
+        facts = {"ContentMD5": _md5_of(part), "ContentLength": part.seek(0, SEEK_END)}
 
         async def send(bucket: Bucket, key: str) -> Any:
             part.seek(0)
