@@ -1,6 +1,5 @@
 """The public functions. Their keywords are the options that `jobs/options.py` declares."""
 
-import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from inspect import Parameter, signature
@@ -9,12 +8,10 @@ from typing import Any, Self, TypeVar
 from streamvit.checkpoint.source import check_values, open_source
 from streamvit.errors import UsageError
 from streamvit.jobs import convert as conversion
-from streamvit.jobs.chain import convert_tensors
-from streamvit.jobs.describe import advise
+from streamvit.jobs import stream as streaming
 from streamvit.jobs.load import LoadReport, load
 from streamvit.jobs.options import Options, TensorOptions, names_of, parse_options
 from streamvit.jobs.report import Report
-from streamvit.jobs.sources import open_sources
 from streamvit.jobs.values import Given, parse_source
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
@@ -77,17 +74,8 @@ def stream(source: Given, **keywords: Any) -> Generator[Tensor, None, None]:
 
     The keywords are those options of `streamvit run` that say which tensors come out.
     """
-    options, ledger = parse_options(keywords, TensorOptions), Ledger()
-    opened = open_sources(parse_source(source), options, ledger)
-    converted, fit = convert_tensors(opened, options, ledger)
-    # The handles pass the stages now, so that a refusal comes at the call and not midway.
-    tensors = list(converted)
-    advise(fit, options, ledger)
-    if options.strict:
-        ledger.refuse_warnings()
-    for warning in ledger.warnings:  # There is no report to hold them.
-        logging.getLogger("streamvit").warning(warning)
-    return (tensor for tensor in tensors)
+    options = parse_options(keywords, TensorOptions)
+    return streaming.stream(parse_source(source), options)
 
 
 @_taking(TensorOptions)

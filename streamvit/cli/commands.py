@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from functools import wraps
 from inspect import Parameter, signature
 from typing import Annotated, Any, TypeVar
@@ -19,7 +20,7 @@ from streamvit.cli.progress import BatchDisplay, showing_progress
 from streamvit.cli.screens import screen
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import explaining
-from streamvit.jobs import convert, diff, inspect, verify
+from streamvit.jobs import convert, diff, inspect, targets, verify
 from streamvit.jobs.options import OPTIONS, Options, OutputOptions, names_of, parse_options
 from streamvit.jobs.report import Conversion
 from streamvit.jobs.values import parse_path, parse_tolerance
@@ -213,7 +214,7 @@ def batch_command(
 @_command("targets", "recipe", example="targets --json")
 def targets_command(*, as_json: _Json = False, **given: Any) -> None:
     """List the dialects, their settings and the formats."""
-    _show(results.list_targets(parse_options(given).catalogue), results.print_targets, as_json)
+    _show(targets.list_targets(parse_options(given).catalogue), results.print_targets, as_json)
 
 
 def _prepare(source: str, output: str, options: Options) -> Conversion:
@@ -233,7 +234,12 @@ def _show(
 ) -> None:
     with explaining(f"print {subject}"), suppress(BrokenPipeError), flushing(sys.stdout):
         if as_json:
-            json.dump(result, sys.stdout, indent=2, default=vars)
+            json.dump(result, sys.stdout, indent=2, default=_fields_of)
             print()
         elif not quiet:
             print_text(result)
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """`asdict` would copy the whole result, and `vars` fails on a class with slots."""
+    return {each.name: getattr(record, each.name) for each in fields(record)}

@@ -7,17 +7,13 @@ from typing import Any
 
 from streamvit.batch.run import BatchReport, Outcome
 from streamvit.cli.printing import Row, fold, print_table, show_names, show_shape
-from streamvit.dialects.catalogue import Catalogue
-from streamvit.formats import FileFormat, Format
-from streamvit.formats.registry import FILE_FORMATS, FOLDER_FORMATS, WRITABLE
 from streamvit.jobs.diff import Comparison, Difference
 from streamvit.jobs.inspect import Inspection
 from streamvit.jobs.report import Report, ShapeCheck, Trace
+from streamvit.jobs.targets import Targets
 from streamvit.sizes import show_size
 
 _MOST_DIFFERENCES = 10
-
-Targets = dict[str, list[dict[str, Any]]]
 
 
 def print_summary(report: Report) -> None:
@@ -233,34 +229,3 @@ def print_targets(listed: Targets) -> None:
 
 def _read_only(entry: dict[str, Any]) -> str:
     return "" if entry["writable"] else "; read only"
-
-
-def list_targets(catalogue: Catalogue) -> Targets:
-    """docs/commands.md explains the fields."""
-    formats: list[Format] = [*FILE_FORMATS, *FOLDER_FORMATS]
-    return {
-        "dialects": [
-            {
-                "name": name,
-                "summary": dialect.summary,
-                "models": list(dict.fromkeys(table.family.name for table in dialect.tables)),
-                "writable": dialect.is_target,
-                "settings": [
-                    {
-                        "name": key,
-                        **{each: setting.get(each) for each in ("help", "choices", "default")},
-                    }
-                    for key, setting in dialect.settings.items()
-                ],
-            }
-            for name, dialect in catalogue.items()
-        ],
-        "formats": [
-            {
-                "name": format.name,
-                "suffixes": list(format.suffixes) if isinstance(format, FileFormat) else [],
-                "writable": format.name in WRITABLE,
-            }
-            for format in formats
-        ],
-    }

@@ -12,7 +12,6 @@ from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.detect import Hints, detect
 from streamvit.dialects.read import Detected, read
 from streamvit.dialects.recognise import recognise
-from streamvit.dialects.table import Table
 from streamvit.engine.budget import MemoryUse, choose_budget
 from streamvit.engine.loop import OnProgress, fill
 from streamvit.engine.sinks.comparison import ComparisonSink, Deviation, Tolerance
@@ -180,16 +179,9 @@ def _as_models(
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
     """Both in canonical form. None where their own names serve better."""
     try:
-        ours, theirs = (
-            detect(
-                each.tensors,
-                tables_of(catalogue, each.tensors),
-                Hints(documents_of(each, Ledger())),
-            )
-            for each in (first, second)
-        )
+        ours, theirs = _detect(first, catalogue), _detect(second, catalogue)
     except Error as error:
-        is_known = (_is_known(each, tables_of(catalogue, each.tensors)) for each in (first, second))
+        is_known = (_is_known(each, catalogue) for each in (first, second))
         if _names(first).isdisjoint(_names(second)) or all(is_known):
             ledger.note(f"Compared by name, as they cannot be compared as models. {error}")
         return None
@@ -205,9 +197,14 @@ def _as_models(
     return both
 
 
-def _is_known(source: Source, tables: Sequence[Table]) -> bool:
+def _detect(source: Source, catalogue: Catalogue) -> Detected:
+    hints = Hints(documents_of(source, Ledger()))
+    return detect(source.tensors, tables_of(catalogue, source.tensors), hints)
+
+
+def _is_known(source: Source, catalogue: Catalogue) -> bool:
     try:
-        return bool(recognise(sorted(_names(source)), tables, {}))
+        return bool(recognise(sorted(_names(source)), tables_of(catalogue, source.tensors), {}))
     except Error:
         return False
 

@@ -12,10 +12,8 @@ from streamvit.engine.sinks.module import BUDGET, ModuleSink
 from streamvit.errors import UsageError, listing
 from streamvit.io.files import checksums_of
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.chain import convert_tensors
-from streamvit.jobs.describe import advise
 from streamvit.jobs.options import Options
-from streamvit.jobs.sources import open_sources
+from streamvit.jobs.stream import converted
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher
@@ -44,10 +42,7 @@ def load(
     parameters, ledger = _parameters_of(model), Ledger()
     if options.target:
         options = replace(options, target=_in_the_models_spelling(options.target, parameters))
-    opened = open_sources(source, options, ledger)
-    converted, fit = convert_tensors(opened, options, ledger)
-    tensors = list(converted)
-    advise(fit, options, ledger)
+    tensors = converted(source, options, ledger)
 
     missing, unexpected = _match_names(parameters, [each.name for each in tensors], strict)
     fitted = [_fitted(each, parameters[each.name]) for each in tensors if each.name in parameters]

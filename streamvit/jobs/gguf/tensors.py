@@ -35,10 +35,8 @@ def for_llama_cpp(
     model, scope = fit.model, fit.model.family.stack
     if model.absent:
         raise Error("A GGUF needs the whole model. For its text alone, use --part language.")
-    keys, facts = (
-        language.keys_of(model, fit.table),
-        within(scope, {**fit.table.facts, **model.facts}),
-    )
+    keys = language.keys_of(model, fit.table)
+    facts = within(scope, {**fit.table.facts, **model.facts})
     # It takes the embedding for a head that is missing, and Gemma 2 has no place for another.
     is_copy = model.headers[f"{scope}head"].origin == model.headers[f"{scope}embedding"].origin
     is_tied = is_copy or facts["gguf_architecture"] == "gemma2"

@@ -22,7 +22,7 @@ def add_image_token(source: Source, options: Options, ledger: Ledger) -> Source:
     """Where that cannot be done, the source stays as it is, and the hf dialect warns of it."""
     side, is_whole = source.side_files, not (options.part or options.only or options.drop)
     is_llava = any(each.name.startswith("model.mm_projector.") for each in source.tensors)
-    if not (is_llava and is_whole and options.target and options.target.name == "hf"):
+    if not (is_llava and is_whole and options.is_for("hf")):
         return source
     tables = [each for each in source.tensors if each.name in _TABLES]
     rows = side.config.get("vocab_size", 32000)

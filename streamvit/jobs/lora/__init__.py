@@ -15,7 +15,7 @@ from streamvit.errors import listing
 from streamvit.jobs.lora import layers, places, tables
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
-from streamvit.tensor.dtypes import DType
+from streamvit.tensor.dtypes import DType, commonest_float
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"}
 _TAKEN_ROLES = ("tokenizer", "generation", "images", "whole")
@@ -93,8 +93,8 @@ def _on_top_of(
 
 def _new(name: str, change: Change, source: Source) -> Tensor:
     """A module that the base lacks, such as a classifier, in the dtype of the rest."""
-    saved = change.parts["saved"]
-    return layers.in_dtype(replace(saved, name=name), layers.usual_dtype(source.tensors))
+    usual = commonest_float(tensor.dtype for tensor in source.tensors)
+    return layers.in_dtype(replace(change.parts["saved"], name=name), usual)
 
 
 def _with_files_of(adapter: Adapter, source: Source, side: SideFiles, ledger: Ledger) -> SideFiles:

@@ -1,6 +1,6 @@
 """Apply an adapter's change to one tensor of the base."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -9,7 +9,7 @@ from streamvit.errors import Error
 from streamvit.tensor import Tensor, in_memory
 from streamvit.tensor.arrays import Array, Joined, as_type, widened
 from streamvit.tensor.boxes import Shape
-from streamvit.tensor.dtypes import CASTABLE, DType, commonest_float
+from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.low_rank import with_lengths, with_product
 
 
@@ -50,10 +50,6 @@ def changed(
 def in_dtype(tensor: Tensor, dtype: DType) -> Tensor:
     is_cast = tensor.dtype in CASTABLE and dtype in CASTABLE
     return replace(tensor, array=as_type(tensor.array, dtype)) if is_cast else tensor
-
-
-def usual_dtype(tensors: Iterable[Tensor]) -> DType:
-    return commonest_float(tensor.dtype for tensor in tensors)
 
 
 def stores_transposed(
