@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from traceback import clear_frames
 
 from streamvit.dialects.configs import Documents, Stated, model_types, registry
 from streamvit.dialects.configs.check import learn_config
@@ -100,6 +101,7 @@ def _choose(
         try:
             other, theirs = _try(tensors, table, prefix, hints)
         except Error as error:
+            clear_frames(error.__traceback__)  # They hold a record for every tensor.
             refusals.append(error)
             continue
         if first is None:
@@ -109,7 +111,7 @@ def _choose(
                 f"These names fit both {first.table.dialect} and {table.dialect}, which "
                 "read them differently. Say which it is with --source."
             )
-        del other, theirs  # Each holds a record for every tensor.
+        del other, theirs  # So do these.
     if first is None:
         raise refusals[0]
     return first
@@ -159,7 +161,10 @@ def _try(
         )
     doubts += _assumptions(canonical.values(), ties, stated)
     model = positions.with_grid(model, table.positions, hints.grid)
-    return Detected(table, prefix, model, ties, unmapped, stated.unknown, doubts), canonical
+    detected = Detected(
+        table, prefix, model, ties, unmapped, hints.documents, stated.unknown, doubts
+    )
+    return detected, canonical
 
 
 def _stated(table: Table, hints: Hints) -> tuple[Stated, list[str]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from streamvit.dialects.configs import Documents
 from streamvit.dialects.layout import strip
 from streamvit.dialects.table import Aside, Constant, Found, Rule, Table
 from streamvit.ledger import Ledger
@@ -33,6 +34,7 @@ class Detected:
     model: Model
     ties: Sequence[Tie]
     unmapped: Sequence[Tensor]
+    documents: Documents  # That it was read with.
     unknown: Sequence[str]  # What its config has that streamvit cannot interpret.
     doubts: Sequence[str]  # Warnings, on what had to be assumed.
 

@@ -1,6 +1,7 @@
 """The stages that a source's tensors pass through, from its names to the target's."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 
 from streamvit.checkpoint import names, quantisation, weights
 from streamvit.checkpoint.source import Source
@@ -12,7 +13,7 @@ from streamvit.jobs import gguf, mlx
 from streamvit.jobs.gguf.reading import in_its_architecture, warn_of_unknown_order
 from streamvit.jobs.gguf.tensors import for_llama_cpp
 from streamvit.jobs.options import Options
-from streamvit.jobs.survey import survey, with_part
+from streamvit.jobs.survey import documents_of, survey, with_part
 from streamvit.ledger import Ledger
 from streamvit.models import frames, positions
 from streamvit.tensor import Tensor, stages
@@ -74,8 +75,9 @@ def convert_tensors(
     if (options.target or options.part) and options.unmapped != "keep":
         renamed = weights.without_training_state(renamed, ledger)
     headers = list(renamed)
+    documents = cache(partial(documents_of, source, ledger))
     if options.part:
-        headers, options = with_part(headers, source, options, ledger)
+        headers, options = with_part(headers, documents(), options, ledger)
     layers = []
     if options.target or options.dtype:
         layers = quantisation.find_layers(headers, lambda: source.side_files.config)
@@ -83,7 +85,7 @@ def convert_tensors(
         quantisation.check_cast(layers, options.dtype, ledger)
     edited = list(_edit_values(headers, options))
     with quantisation.explaining_misfit(layers if options.target else []):
-        fit = survey(edited, source, options, ledger)
+        fit = survey(edited, documents, options, ledger)
     if fit:
         warn_of_unknown_order(source, fit, ledger)
     return chain(headers, fit, layers, options, ledger), fit

@@ -81,7 +81,7 @@ def describe(
             ledger.warn("--config does nothing without a --target, or a folder to write it to.")
         advise(fit, options, ledger)
         return Description(roles=frozenset(), reason="only a folder of shards has a place for it")
-    documents = documents_of(source, ledger)
+    documents = fit.source.documents if fit else documents_of(source, ledger)
     if fit is None or fit.keeps_names:
         description = _with_names_unchanged(documents, fit, options, ledger)
     else:

@@ -1,6 +1,6 @@
 """What the headers decide before any stage runs: which model it is, and how it will be written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ _LAST_LAYERS = ("head.weight", "joined_head.weight", "projection")
 def documents_of(source: Source, ledger: Ledger) -> Documents:
     side, processors = source.side_files, {}
     present = {*side.entries, *side.written}
-    for name in {preprocessing.PREPROCESSOR, preprocessing.PROCESSOR} & present:
+    for name in sorted({preprocessing.PREPROCESSOR, preprocessing.PROCESSOR} & present):
         try:
             processors[name] = side.document(name)
         except DamagedError as error:
@@ -43,11 +43,11 @@ def documents_of(source: Source, ledger: Ledger) -> Documents:
 
 
 def with_part(
-    tensors: Sequence[Tensor], source: Source, options: Options, ledger: Ledger
+    tensors: Sequence[Tensor], documents: Documents, options: Options, ledger: Ledger
 ) -> tuple[list[Tensor], Options]:
     """The part's tensors, and the options with the source's dialect for a target that they lack."""
-    hints = _hints(documents_of(source, ledger), options)
-    with naming_the_model(hints.documents, hints.needed_by, always=True):
+    hints = _hints(documents, options)
+    with naming_the_model(documents, hints.needed_by, always=True):
         names = parts.telling(tensors, str(options.part))
         tables, prefix = candidates_for(names, _tables(tensors, options), hints)
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
@@ -58,9 +58,12 @@ def with_part(
 
 
 def survey(
-    tensors: Sequence[Tensor], source: Source, options: Options, ledger: Ledger
+    tensors: Sequence[Tensor],
+    read_documents: Callable[[], Documents],
+    options: Options,
+    ledger: Ledger,
 ) -> Fit | None:
-    """None where no option depends on what the model is."""
+    """None where no option depends on what the model is, and then no document is read."""
     target = options.target
     if not (target or options.image_size or options.pipeline):
         if (options.recipe and not options.rewrites) or options.source_dialect or options.grid:
@@ -71,14 +74,14 @@ def survey(
         ledger.warn(*_idle(options, None))
         return None
 
-    documents = documents_of(source, ledger)
+    documents = read_documents()
     try:
         found = _detect(tensors, documents, options)
     except Error as error:
         if target or options.image_size or error.kind == "usage":
             raise
         return None  # Stages need only the numbers of the blocks.
-    fit = _fit(found, documents, options, ledger) if target else Fit.keeping_names(found)
+    fit = _fit(found, options, ledger) if target else Fit.keeping_names(found)
     ledger.warn(*found.doubts, *_idle(options, fit))
 
     model, table = fit.model, fit.table
@@ -134,7 +137,7 @@ def _needed_by(options: Options) -> str:
     return " and ".join(flag for flag, value in given.items() if value) or "--target"
 
 
-def _fit(found: Detected, documents: Documents, options: Options, ledger: Ledger) -> Fit:
+def _fit(found: Detected, options: Options, ledger: Ledger) -> Fit:
     assert options.target
     flags = {"frames": options.frames, "global_pool": options.global_pool}
     given = {**options.set, **{name: value for name, value in flags.items() if value}}
@@ -145,12 +148,12 @@ def _fit(found: Detected, documents: Documents, options: Options, ledger: Ledger
         ledger.warn(objection)  # A recipe's consumer may have settings that it does not list.
     if wrappers := wrappers_of(found):
         ledger.note(f"Took {wrappers} off the source's names.")
-    ledger.warn(*_losses(fit, documents, options))
+    ledger.warn(*_losses(fit, options))
     return fit
 
 
-def _losses(fit: Fit, documents: Documents, options: Options) -> Iterator[str]:
-    found, table = fit.source, fit.table
+def _losses(fit: Fit, options: Options) -> Iterator[str]:
+    found, table, documents = fit.source, fit.table, fit.source.documents
     config, lost = registry.in_transformers_form(documents.config)
     yield from lost
     form = registry.form_for(table)

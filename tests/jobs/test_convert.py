@@ -6,6 +6,7 @@ import pytest
 
 import streamvit
 from streamvit.checkpoint.source import open_source
+from streamvit.dialects.configs import Documents
 from streamvit.jobs.chain import chain
 from streamvit.jobs.options import parse_options
 from streamvit.jobs.survey import survey
@@ -35,7 +36,7 @@ def test_the_chain_holds_back_only_an_open_group(weights, keywords, most):
             waiting.add(tensor.name)
             yield tensor
 
-    fit = survey(source.tensors, source, options, ledger)
+    fit = survey(source.tensors, Documents, options, ledger)
     tensors = chain(arriving(), fit, [], options, ledger)
     assert not waiting
     for tensor in tensors:
@@ -46,7 +47,7 @@ def test_the_chain_holds_back_only_an_open_group(weights, keywords, most):
 def test_tensors_without_a_rule_pass_the_stages_before_the_dialects():
     options, ledger = parse_options({"target": "timm", "unmapped": "keep"}), Ledger()
     source = open_source(timm_vit(stray=(2,)), None, ledger)
-    fit = survey(source.tensors, source, options, ledger)
+    fit = survey(source.tensors, Documents, options, ledger)
     tensors = chain(stages.cast(source.tensors, DType.FLOAT16), fit, [], options, ledger)
     assert {tensor.dtype for tensor in tensors} == {DType.FLOAT16}
 

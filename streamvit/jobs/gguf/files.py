@@ -20,7 +20,6 @@ from streamvit.jobs.gguf.mixes import MIXES
 from streamvit.jobs.gguf.tensors import is_of_tower
 from streamvit.jobs.options import Options
 from streamvit.jobs.output import OutputFiles
-from streamvit.jobs.survey import documents_of
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType, commonest_float
@@ -45,7 +44,7 @@ def lay_out(
 
     files = {}
     if of_tower:
-        keys = tower.keys_of(model, fit.table, documents_of(source, ledger), ledger)
+        keys = tower.keys_of(model, fit.table, fit.source.documents, ledger)
         files[f"mmproj-{path.name}"] = gguf.lay_out(of_tower, _metadata(keys, of_tower, None))
     keys = language.keys_of(model, fit.table)
     if side.metadata.get(ARCHITECTURE) == "qwen2vl" != keys[ARCHITECTURE]:
@@ -61,7 +60,8 @@ def lay_out(
 
     held = {"config", "tokenizer", "generation", *(("images", "whole") if of_tower else ())}
     ledger.side_files.update(side.outdated)
-    for name in side.entries.keys() - {each.name for each in source.files}:
+    read = {path.name for path in source.files}
+    for name in (each for each in side.entries if each not in read):
         is_held = side_files.role_of(name) in held or name == "chat_template.json"
         ledger.side_files[name] = "rewritten" if is_held else "a GGUF has no place for it"
     return OutputFiles({}, files | {**_in_splits(path, splits, metadata)}, partial(_older, path))

@@ -11,7 +11,6 @@ from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe
 from streamvit.jobs.llava.added import joined
 from streamvit.jobs.options import Options, parse_options
-from streamvit.jobs.survey import documents_of
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 
@@ -64,7 +63,8 @@ def _as_clip_tower(added: Source, options: Options, ledger: Ledger) -> tuple[lis
     try:
         converted, fit = convert_tensors(added, wanted, own)
         tensors = list(converted)
-        files = {**documents_of(added, own).processors}
+        assert fit  # There is a target.
+        files = {**fit.source.documents.processors}
         files |= describe(added, fit, wanted, True, own).configs
     except Error as error:
         raise Error(
