@@ -13,6 +13,7 @@ from streamvit.models import patterns
 from streamvit.models.patterns import Census
 
 _MOST_PREFIX_LEVELS = 6
+_BODY = "model."  # transformers has a language model under this, unless it has no head.
 
 # For a table: how many of its parts the config rules out, negated, and how many it names.
 _Belief = Callable[[Table], tuple[int, int]]
@@ -51,6 +52,8 @@ def recognise(
     # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
     if not ruled_out and (names_known > len(names) / 2 or share_of_rules > 1 / 2):
         return candidates, best_prefix
+    if any(_is_body_of(table, names) for table in tables):
+        raise _headless_error(needed_by)
     raise _unknown_model_error(names, candidates, best_prefix, names_known, needed_by)
 
 
@@ -86,6 +89,20 @@ def _prefixes(names: Sequence[str]) -> Iterator[str]:
             break
         common += more
     yield from sorted(common, key=len)
+
+
+def _is_body_of(table: Table, names: Sequence[str]) -> bool:
+    is_possible = table.family.kind == "language" and "embed_tokens.weight" in names
+    return is_possible and all(table.by_name.find(_BODY + name) for name in names)
+
+
+def _headless_error(needed_by: str) -> Error:
+    return Error(
+        "These are the names of a language model that transformers saved without its head, as it "
+        "does an embedding model, and streamvit knows only the whole. If the head is tied to the "
+        f"embedding, add --rename '*={_BODY}*'. Or leave {needed_by} out to convert it with its "
+        "names unchanged."
+    )
 
 
 def _unknown_model_error(

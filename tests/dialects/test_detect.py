@@ -12,6 +12,7 @@ from tests.support.checkpoints import (
     save,
     timm_vit,
     under,
+    within,
     without,
 )
 from tests.support.targets import TARGETS_OF_TOWERS
@@ -67,6 +68,12 @@ def test_a_stranger_gets_the_closest_dialect_and_what_did_not_fit():
         words in message for words in ["timm dialect", "'stages.", "'blocks.{i}.", "--rename"]
     )
     assert "mmseg" in refusal(save(filled({"layers.0.attn.attn.inproj": (2,)})), target="hf")
+
+
+def test_a_language_model_without_its_head_is_told_what_it_is():
+    weights = within("language_model.model.", llava())
+    assert "--rename '*=model.*'" in refusal(save(weights), target="hf")
+    assert_same(within("model.", read(weights, target="hf", rename="*=model.*")), weights)
 
 
 @pytest.mark.parametrize(
