@@ -133,7 +133,7 @@ def _check_folder(path: Location, format: Format) -> None:
     """A checkpoint that is a whole folder can be replaced, but cannot share it."""
     with explaining(f"write {path}"):
         found = folder_format(path) if path.is_dir() else None
-        if found and not (found is format and found.writer and found.writer.older(Path(str(path)))):
+        if found and not (found is format and found.writer and found.writer.older(path)):
             raise Error(
                 f"{path} holds a checkpoint ({found.name}) that the output would mix with, and "
                 "not replace. Choose another output.",
