@@ -16,6 +16,13 @@ def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _never_the_real_s3(monkeypatch):
+    """A test that names a bucket by mistake must reach neither Amazon nor a metadata service."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
 @pytest.fixture
 def small_units(monkeypatch):
     """So that small files have journals. `support/faults.py` has the same sizes."""

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,6 @@ from streamvit.engine.plan import Unit
 from streamvit.engine.sinks import Sink, Slab
 from streamvit.engine.workers import Workers
 from streamvit.errors import DamagedError
-from streamvit.io import system
 from streamvit.io.files import Checksum, checksums_of
 from streamvit.io.workspace import Buffer
 from streamvit.tensor import boxes, overflow_error
@@ -53,7 +51,6 @@ class _SlabOverflowError(Exception):
 def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -> None:
     done, total = sink.resumed, sum(tensor.nbytes for tensor in sink.sides[0])
     workers = Workers(budget, sink.allocate, sink.stopping)
-    system.keep_free_memory()
     readers = [
         Reader(((each.name, each.array) for each in side), sink.scratch_folder, workers.stopping)
         for side in sink.sides
@@ -128,16 +125,17 @@ def _in_runs(slabs: Iterable[Slab], sink: Sink[Any]) -> Iterator[list[Slab]]:
 
 
 class _Checksums:
-    """Each is a job for the workers, which starts when the loop has come far enough.
+    """Each is verified when the loop has come far enough.
 
-    A local file is read a second time, from the first tensor that the checksum covers. A remote
-    one must not be, so there it waits for the last, and is put together from what was fetched.
+    A worker reads a local file a second time, from the first tensor that the checksum covers. A
+    remote one must not be, so there it waits for the last, and is put together from what was
+    fetched. That is done at once, so that the next mark in the journal counts it.
     """
 
     def __init__(self, sink: Sink[Any], readers: Sequence[Reader], workers: Workers) -> None:
         self._sink = sink
         self._workers = workers
-        self._running: deque[Future[None]] = deque()
+        self._running: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
         due: dict[Checksum, tuple[int, Reader]] = {}
         for place, tensors in enumerate(zip(*sink.sides, strict=True)):
             for tensor, reader in zip(tensors, readers, strict=True):
@@ -165,10 +163,15 @@ class _Checksums:
         while self._waiting and self._waiting[0][1][0] <= place:
             checksum, (_, reader) = self._waiting.popleft()
             verify = partial(checksum.verify, self._workers.stopping.is_set, reader.fetcher)
-            self._running.append(self._workers.submit(verify))
-        while self._running and (wait or self._running[0].done()):
+            job = None if checksum.file.is_remote else self._workers.submit(verify)
+            self._running.append((job.done, job.result) if job else (lambda: True, verify))
+        while self._running:
+            is_ready, conclude = self._running[0]
+            if not (wait or is_ready()):
+                break
+            self._running.popleft()
             try:
-                self._running.popleft().result()
+                conclude()
             except DamagedError as error:
                 self._sink.on_damage(error)
             self._sink.checksums_passed += 1

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from importlib import import_module
 from itertools import repeat
 from math import ceil
@@ -203,6 +204,7 @@ def address_space_error(limit: int) -> Error:
     )
 
 
+@cache
 def keep_free_memory() -> None:
     """Or a kernel's temporaries would go back to the system, and be faulted in for each piece.
 

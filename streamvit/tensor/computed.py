@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from streamvit.io.system import keep_free_memory
 from streamvit.io.workspace import Buffer, Storage, Workspace
 from streamvit.sizes import MIB
 from streamvit.tensor import boxes
@@ -104,6 +105,7 @@ class Computed(Piecewise):
         self.deliver(out, workspace, copy)
 
     def deliver(self, out: Buffer, workspace: Workspace, put: Put) -> None:
+        keep_free_memory()
         out = out.transpose(np.argsort(self.axes))
         for piece in self.pieces():
             shared = boxes.overlap(piece, self.box)

@@ -317,13 +317,13 @@ REMEDIES = [
     ("llava.safetensors out.pth --target timm", "add (--part vision)", "", r"\1"),
     (
         "llava.safetensors out.pth --target timm",
-        "that have are: (\\w+)",
+        "that have are: .*(hf)",
         "--target timm",
         r"--target \1",
     ),
     (
         "llava.safetensors out.pth --target timm --part language",
-        "that have one are: (\\w+)",
+        "that have one are: .*(hf)",
         "--target timm",
         r"--target \1",
     ),
@@ -338,7 +338,7 @@ REMEDIES = [
     ("mixed.safetensors out.pth --target timm", "choose one with --dtype", "", "--dtype fp32"),
     ("large.safetensors out.pth --dtype fp16", "Use (--dtype bfloat16)", "--dtype fp16", r"\1"),
     ("complex.safetensors out.ckpt", r"These can: (\w+)", "", r"--format \1"),
-    ("gptq.safetensors out.pth --dtype bf16", "Leave --dtype out", "--dtype bf16", ""),
+    ("gptq.safetensors out.pth --dtype bf16", "leave --dtype out", "--dtype bf16", ""),
     (
         "gptq.safetensors out.pth --dtype bf16",
         "not quantised with --only",

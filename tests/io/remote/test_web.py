@@ -263,8 +263,9 @@ def test_addresses_that_lead_nowhere(web, address, cause):
     assert cause in refusal(address.format(port=free_ports(1)[0]))
 
 
-def test_an_output_is_local():
-    assert "cannot be an address" in refusal(save(WEIGHTS), "s3://zoo/out.pth")
+def test_an_output_is_not_on_the_web(web):
+    assert "cannot be an address" in refusal(save(WEIGHTS), f"{web.url}/out.pth")
+    assert not web.requests
 
 
 @pytest.mark.parametrize(
