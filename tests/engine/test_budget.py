@@ -159,4 +159,5 @@ def test_load_into_holds_no_second_copy():
     samples.write_npz(Path("in.npz"), {"weight": (1 << 14, 1 << 13)})
     # Through a shell, so that the child does not start from pytest's own peak.
     command = ["sh", "-c", '"$@"; exit $?', "-", sys.executable, "-c", LOAD]
-    assert 0 < float(subprocess.check_output(command)) <= 40
+    # A copy would take 256 MiB. The allocator keeps more or less of torch's temporaries each time.
+    assert 0 < float(subprocess.check_output(command)) <= 64
