@@ -36,6 +36,6 @@ def test_the_memory_for_each_tensor(name):
 
 def test_the_memory_for_90_000_tensors():
     SAMPLES["many-full"](Path("experts"))
-    assert peak_mebibytes("experts", "out.safetensors") < 135
-    assert peak_of("inspect", "experts") < 175
+    assert peak_mebibytes("experts", "out.safetensors") < 131
+    assert peak_of("inspect", "experts") < 160
     assert peak_of("verify", "experts", "out.safetensors") < 200

@@ -14,8 +14,6 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from streamvit.errors import Error
 from streamvit.formats import Entry, FileFormat, Piece, Segment, Share
 from streamvit.formats.common import headers
@@ -241,6 +239,8 @@ def validate(path: Path) -> None:
     with path.open("rb") as file:
         if _LENGTH.unpack(file.read(_LENGTH.size))[0] > _MOST_VALIDATED:
             return
+    from safetensors import SafetensorError, safe_open  # Other jobs are spared its memory.
+
     try:
         # It maps the whole file, which a limit on address space or the file system may forbid.
         with suppress(MemoryError, OSError), safe_open(path, framework="numpy"):

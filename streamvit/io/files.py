@@ -23,9 +23,9 @@ from streamvit.errors import DamagedError, Error, UsageError, changed_error, exp
 from streamvit.io.extents import Extents
 from streamvit.io.remote.fetcher import Fetcher
 from streamvit.io.remote.paths import HEADER_READ, Location, RemotePath
-from streamvit.io.system import is_cached, map_window, read_at, read_rows
+from streamvit.io.system import is_cached, map_window, read_ahead, read_at, read_rows
 from streamvit.io.workspace import Buffer, Read, RowRead, Storage, Workspace, bytes_of
-from streamvit.sizes import KIB
+from streamvit.sizes import KIB, MIB
 
 ReadAt = Callable[[int, memoryview], None]  # Fills a buffer from an offset.
 
@@ -39,6 +39,9 @@ class Descriptor:
     number: int
 
     def __call__(self, offset: int, out: memoryview) -> None:
+        # A long read is one of a series. The next is another thread's, and this is the one after.
+        if len(out) > MIB:
+            read_ahead(self.number, offset + 2 * len(out), len(out))
         read_at(self.number, offset, out)
 
 

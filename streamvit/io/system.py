@@ -33,6 +33,7 @@ _STATUS = Path("/proc/self/status")
 
 _WAIT_BEFORE, _WRITE, _WAIT_AFTER = 1, 2, 4  # sync_file_range's flags.
 _M_ARENA_MAX = -8
+_READ_AHEAD = MIB // 2
 _LEAST_ADDRESS_SPACE = 128 * MIB
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 # Any other error means that the file system lacks the call. These are reported only once, so
@@ -63,6 +64,13 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
 
 # A tile of a large matrix takes a call for each of its rows. These two keep that loop out of
 # Python, where it would cost more than the calls, and have the threads queue for the GIL.
+def read_ahead(descriptor: int, offset: int, size: int) -> None:
+    """A hint. Linux cuts each one short, at about the most that its disk reads at a time."""
+    with suppress(AttributeError, OSError):
+        for start in range(offset, offset + size, _READ_AHEAD):
+            os.posix_fadvise(descriptor, start, _READ_AHEAD, os.POSIX_FADV_WILLNEED)
+
+
 def read_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
     if sum(map(os.preadv, repeat(descriptor), zip(rows), offsets)) < rows.nbytes:
         for offset, row in zip(offsets, rows, strict=True):
