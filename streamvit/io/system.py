@@ -62,8 +62,6 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
         rest, offset = rest[count:], offset + count
 
 
-# A tile of a large matrix takes a call for each of its rows. These two keep that loop out of
-# Python, where it would cost more than the calls, and have the threads queue for the GIL.
 def read_ahead(descriptor: int, offset: int, size: int) -> None:
     """A hint. Linux cuts each one short, at about the most that its disk reads at a time."""
     with suppress(AttributeError, OSError):
@@ -71,6 +69,8 @@ def read_ahead(descriptor: int, offset: int, size: int) -> None:
             os.posix_fadvise(descriptor, start, _READ_AHEAD, os.POSIX_FADV_WILLNEED)
 
 
+# A tile of a large matrix takes a call for each of its rows. These two keep that loop out of
+# Python, where it would cost more than the calls, and have the threads queue for the GIL.
 def read_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
     if sum(map(os.preadv, repeat(descriptor), zip(rows), offsets)) < rows.nbytes:
         for offset, row in zip(offsets, rows, strict=True):
