@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 Work = Callable[[OnProgress], Result]
 
 _RETRIES = 2  # After a fault that may pass. A lost worker has Dask's own count.
+_DASK_LOGGERS = ("distributed", "distributed.client", "tornado.application")  # Each has a level.
 _MOST_LOCAL_WORKERS = 4
 _SECONDS_TO_CONNECT = 10
 _SECONDS_FOR_A_WORKER = 600
@@ -54,7 +55,8 @@ def connected(address: str) -> Iterator[Run]:
         distributed = require("distributed", "cluster", "--cluster")
     except Error as error:  # An earlier run's work is none the worse for it.
         raise ExternalError(str(error), kind=error.kind) from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Each failure is reported once.
+    for name in _DASK_LOGGERS:  # Each failure is reported once, and with no traceback.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         try:
             if address != "local" and not re.fullmatch(r"(\w+://)?[^/]+:\d+/?", address):

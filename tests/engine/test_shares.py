@@ -168,4 +168,4 @@ def test_a_scheduler_that_dies_is_named():
         scheduler.kill()
         message = process.communicate(timeout=100)[1]
     assert (process.returncode, "scheduler has died" in message) == (2, True), message
-    assert "Traceback" not in message
+    assert "Traceback" not in message, message
