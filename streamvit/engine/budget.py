@@ -18,7 +18,7 @@ _DEFAULT_MEMORY = 40 * MIB  # For all threads together.
 _MOST_UNWRITTEN = 64 * MIB
 _SMALLEST_SLAB = 256 * KIB
 _EFFICIENT_SLAB = 1 * MIB  # Below this, fewer threads with larger slabs are faster.
-_LARGEST_SLAB = 6 * MIB
+_LARGEST_SLAB = 5 * MIB
 _PER_THREAD = 2 * MIB  # Its stack, and the temporaries of a cast.
 # For all that comes after planning: code that runs for the first time, the display, the check
 # of a finished header and the report.

@@ -25,7 +25,7 @@ from streamvit.tensor.dtypes import DType
 from streamvit.tensor.kernels import QUIET_NAN, CastOverflowError
 from streamvit.tensor.operations import TorchOperations, Values
 
-# A piece takes at most 40 bytes an element on the device, and a slab 8 MiB. With one of each in
+# A piece takes at most 40 bytes an element on the device, and a slab 4 MiB. With one of each in
 # every stream, that is under 200 MiB.
 _PIECE = 1 << 20
 _STREAMS = 4
