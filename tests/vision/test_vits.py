@@ -72,9 +72,9 @@ def test_timms_own_loader_reads_our_jax_files(target, options):
     for name, value in after.state_dict().items():
         assert torch.equal(value, before.state_dict()[name]), name
     assert_close(after(IMAGES), before(IMAGES))
-    assert torch.equal(
-        converted("out.npz", "timm", new_timm(TINY, **options))(IMAGES), after(IMAGES)
-    )
+    back = converted("out.npz", "timm", new_timm(TINY, **options))
+    torch.testing.assert_close(back.state_dict(), after.state_dict(), atol=0, rtol=0)
+    assert_close(back(IMAGES), after(IMAGES))
 
 
 def test_jax_to_mmseg_with_the_settings_of_the_summary():
