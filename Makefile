@@ -2,6 +2,9 @@ PYTHON ?= python3
 MICROMAMBA ?= micromamba
 BIN := .venv/bin
 
+# The tests start streamvit many times, and each start takes twice as long without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTEST := $(BIN)/python -m pytest
 IN_PARALLEL := --numprocesses auto --maxprocesses 2 --dist worksteal
 
