@@ -11,7 +11,7 @@ import transformers
 from timm.layers import SwiGLUPacked
 
 import streamvit
-from tests.support.models import assert_close, images, loaded, pretrained, randomised, saved
+from tests.support.models import assert_close, frozen, images, loaded, pretrained, randomised, saved
 from tests.vision.consumers import (
     CLASS_TOKEN,
     NEW,
@@ -67,14 +67,14 @@ def test_timms_own_loader_reads_our_jax_files(target, options):
     streamvit.convert(saved(before), "out.npz", target=target, heads=3)
     if target == "big-vision":
         streamvit.convert("out.npz", "out.npz.npz", rename={"": "params/"})
-    after = new_timm(TINY, **options).eval()
+    after = frozen(new_timm(TINY, **options))
     after.load_pretrained("out.npz" if target == "jax" else "out.npz.npz")
     for name, value in after.state_dict().items():
         assert torch.equal(value, before.state_dict()[name]), name
     assert_close(after(IMAGES), before(IMAGES))
     back = converted("out.npz", "timm", new_timm(TINY, **options))
     torch.testing.assert_close(back.state_dict(), after.state_dict(), atol=0, rtol=0)
-    assert_close(back(IMAGES), after(IMAGES))
+    assert torch.equal(back(IMAGES), after(IMAGES))
 
 
 def test_jax_to_mmseg_with_the_settings_of_the_summary():
