@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from streamvit.errors import Error, listing
 from streamvit.tensor import Tensor
@@ -24,6 +24,7 @@ class Fate:
 class Ledger:
     read: list[Tensor] = field(default_factory=list)  # The source's weights.
     left_out: dict[str, str] = field(default_factory=dict)  # Its other tensors, with the reason.
+    made: set[str] = field(default_factory=set)  # Those that a step adds to the model.
     dropped: dict[str, str] = field(default_factory=dict)  # Of those read, with the reason.
     # Those of adapters, and scales. Each has become a part of the tensor of the source named here.
     merged: dict[str, str] = field(default_factory=dict)
@@ -46,6 +47,11 @@ class Ledger:
             said = " ".join(self.warnings)
             raise Error(f"--strict stops at a warning. {said}", kind="warning")
 
+    def make(self, tensor: Tensor) -> Tensor:
+        """Enter a tensor that a step adds. Like any other, it must be written or dropped."""
+        self.made.add(tensor.name)
+        return replace(tensor, origins=(tensor.name,))
+
     def drop(self, tensor: Tensor, reason: str) -> None:
         self.dropped.update(dict.fromkeys(tensor.origins, reason))
 
@@ -58,7 +64,7 @@ class Ledger:
             self.written.append(tensor)
             yield tensor
         uses, unwritten = set(self._uses()), self.dropped.keys() | self.merged.keys()
-        names = (tensor.name for tensor in self.read)
+        names = chain((tensor.name for tensor in self.read), self.made)
         if lost := listing(name for name in names if name not in uses and name not in unwritten):
             raise Error(
                 f"streamvit would lose {lost}. This is its bug: please report it.", kind="internal"
@@ -66,7 +72,10 @@ class Ledger:
 
     @property
     def not_written(self) -> dict[str, str]:
-        return self.left_out | self.dropped
+        """The tensors of the source that the output lacks, each with the reason."""
+        return self.left_out | {
+            name: why for name, why in self.dropped.items() if name not in self.made
+        }
 
     @property
     def generated(self) -> dict[str, str]:
@@ -101,7 +110,12 @@ class Ledger:
                 fate = _fate(heirs[name][0], shared)
             else:
                 fate = "merged" if host in uses else "dropped"
-            yield Fate(name, fate, [heir.name for heir in heirs[host]], reasons.get(host))
+            yield Fate(
+                name,
+                fate,
+                [heir.name for heir in heirs[host]],
+                self.dropped.get(host) or reasons.get(host),
+            )
 
     def _carried(self) -> Iterator[Tensor]:
         return (tensor for tensor in self.written if not tensor.generated)

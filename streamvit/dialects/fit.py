@@ -37,6 +37,11 @@ class Fit:
         return cls(source, source.table, source.model, keeps_names=True)
 
     @property
+    def is_tied(self) -> bool:
+        """Do the head and the embedding share one table?"""
+        return bool(self.source.ties)
+
+    @property
     def facts_before(self) -> Facts:
         return within(self.part, self.source.model.facts)
 

@@ -1,7 +1,8 @@
 """The stages that a source's tensors pass through, from its names to the target's."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 
 from streamvit.checkpoint import names, quantisation, weights
 from streamvit.checkpoint.source import Source
@@ -9,15 +10,22 @@ from streamvit.dialects.fit import Fit, drop_and_generate
 from streamvit.dialects.read import read
 from streamvit.dialects.rewrite import rewrite
 from streamvit.dialects.write import add_aside, resize_in_place, write
-from streamvit.jobs import gguf, mlx
+from streamvit.jobs import gguf, mlx, ties
 from streamvit.jobs.gguf.reading import in_its_architecture, warn_of_unknown_order
 from streamvit.jobs.gguf.tensors import for_llama_cpp
 from streamvit.jobs.options import Options
-from streamvit.jobs.survey import documents_of, survey, with_part
+from streamvit.jobs.survey import documents_of, survey, tables_for, with_part
 from streamvit.ledger import Ledger
 from streamvit.models import frames, positions
 from streamvit.tensor import Tensor, stages
 from streamvit.tensor.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Converted:
+    source: Source  # As the stages get it: with the user's edits, and its ties settled.
+    fit: Fit | None
+    tensors: Iterator[Tensor]
 
 
 def chain(
@@ -26,6 +34,7 @@ def chain(
     layers: Sequence[quantisation.Layer],
     options: Options,
     ledger: Ledger,
+    loader_ties: bool,
 ) -> Iterator[Tensor]:
     """The stages, in order. Each is a generator, so nothing happens until a tensor is asked for."""
     # llama.cpp wants each tensor in a type of its own, which the last stage rounds it to.
@@ -41,6 +50,7 @@ def chain(
             aside: list[Tensor] = []
             tensors = read(tensors, fit.source, aside, ledger)
             tensors = drop_and_generate(tensors, fit, ledger)
+            tensors = ties.for_target(tensors, fit, loader_ties=loader_ties)
             tensors = positions.widen(tensors, before, after, dtype)
             tensors = positions.resize(tensors, before, after, method)
             tensors = positions.move_prefix_rows(tensors, before, after)
@@ -64,9 +74,12 @@ def _edit_values(tensors: Iterable[Tensor], options: Options) -> Iterator[Tensor
 
 
 def convert_tensors(
-    source: Source, options: Options, ledger: Ledger
-) -> tuple[Iterator[Tensor], Fit | None]:
-    """Survey the headers, under the user's names for them, and then set up the stages."""
+    source: Source, options: Options, ledger: Ledger, *, has_config: bool = False
+) -> Converted:
+    """Survey the headers, under the user's names for them, and then set up the stages.
+
+    `has_config` is for an output that is loaded as a whole, with the config beside it.
+    """
     options = in_its_architecture(source, options)
     chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
     renamed = names.rename(chosen, options.rename)
@@ -74,10 +87,15 @@ def convert_tensors(
         renamed = stages.distinct(rewrite(list(renamed), options.rewrites, options.dtype, ledger))
     if (options.target or options.part) and options.unmapped != "keep":
         renamed = weights.without_training_state(renamed, ledger)
-    headers = list(renamed)
-    documents = cache(partial(documents_of, source, ledger))
+    headers: Sequence[Tensor] = list(renamed)
     if options.part:
-        headers, options = with_part(headers, documents(), options, ledger)
+        headers, options = with_part(headers, documents_of(source, ledger), options, ledger)
+    source = replace(source, tensors=headers)
+    if options.target or options.lora:
+        # With no target, a head that the source stores stays as it is.
+        drop = bool(options.target or ledger.made)
+        source = ties.settle(source, tables_for(headers, options), ledger, drop=drop)
+    headers = source.tensors
     layers = []
     if options.target or options.dtype:
         layers = quantisation.find_layers(headers, lambda: source.side_files.config)
@@ -85,7 +103,10 @@ def convert_tensors(
         quantisation.check_cast(layers, options.dtype, ledger)
     edited = list(_edit_values(headers, options))
     with quantisation.explaining_misfit(layers if options.target else []):
-        fit = survey(edited, documents, options, ledger)
+        fit = survey(edited, partial(documents_of, source, ledger), options, ledger)
     if fit:
         warn_of_unknown_order(source, fit, ledger)
-    return chain(headers, fit, layers, options, ledger), fit
+    is_whole_folder = has_config and not (fit and fit.model.absent)
+    loader_ties = options.is_for(gguf.TARGET) or options.is_for(mlx.TARGET)
+    loader_ties |= options.is_for("hf") and is_whole_folder
+    return Converted(source, fit, chain(headers, fit, layers, options, ledger, loader_ties))

@@ -50,8 +50,11 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
     source = open_sources(location, options, ledger)
     if source.format == gguf.FORMAT.name and output.has_shards:
         options = options.implying("hf")  # Nothing loads a folder with llama.cpp's names.
-    converted, fit = convert_tensors(source, options, ledger)
-    tensors = list(converted)  # A file's header lists them all, so the plan needs them all.
+    # Each stage of a pipeline loads its own shard, so the last needs the head in it.
+    has_config = output.has_shards and not options.pipeline
+    converted = convert_tensors(source, options, ledger, has_config=has_config)
+    source, fit = converted.source, converted.fit
+    tensors = list(converted.tensors)  # A file's header lists them all, so the plan needs them all.
     system.return_free_memory()  # With 100,000 tensors, the stages' tables have left much.
     if fit and output.format is gguf.FORMAT:
         files = gguf_files.lay_out(tensors, source, fit, output.path, options, ledger)

@@ -25,7 +25,7 @@ from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
 from streamvit.errors import ConfigError, UsageError, listing
 from streamvit.formats import Files
-from streamvit.jobs import mlx
+from streamvit.jobs import mlx, ties
 from streamvit.jobs.options import Options
 from streamvit.jobs.survey import documents_of, fit_as_it_is, label_warnings
 from streamvit.ledger import Ledger
@@ -214,6 +214,8 @@ def _following_options(
     configs = dict(description.configs)
     if config := configs.get("config.json"):
         fields: dict[tuple[str, ...], object] = {**model_types.in_dtype(config, options.dtype)}
+        if fit and fit.is_tied and not fit.keeps_names:
+            config = ties.stating(config, is_tied=True)
         if options.frames and "num_frames" in config:
             fields[("num_frames",)] = options.frames
         configs["config.json"] = overlaid(config, fields)

@@ -12,12 +12,11 @@ from streamvit.jobs.options import MLX_TYPES, Options
 from streamvit.jobs.output import Output
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor, affine, finite
-from streamvit.tensor.arrays import as_type
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 TARGET = "mlx"
 
-_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+_HEAD = "lm_head.weight"
 _LEFT_IN_FLOATS = ("vision_", "multi_modal_projector.")
 _ROUTER, _ROUTER_BITS = ".mlp.gate", 8  # Qwen3-MoE's. Mixtral's is as any other layer.
 
@@ -41,7 +40,7 @@ def for_mlx(
     """The tensors that MLX's class has, with the layers quantised that its converters choose."""
     if fit.model.absent:
         raise Error("MLX needs the whole model. For its text alone, use --part language.")
-    for tensor in _with_the_head_it_needs(tensors, fit, ledger):
+    for tensor in tensors:
         if tensor.dtype is DType.FLOAT64:
             raise Error(f"{tensor.origin!r} is float64, which MLX lacks. Add --dtype float32.")
         if not options.quantize:
@@ -60,43 +59,6 @@ def for_mlx(
 def _is_a_layer(tensor: Tensor) -> bool:
     is_matrix = len(tensor.shape) > 1 and tensor.dtype in CASTABLE
     return is_matrix and not tensor.name.startswith(_LEFT_IN_FLOATS)
-
-
-def _with_the_head_it_needs(
-    tensors: Iterable[Tensor], fit: Fit, ledger: Ledger
-) -> Iterator[Tensor]:
-    """It loads strictly, and most of its classes have no head where that is tied."""
-    tables = {}
-    for tensor in tensors:
-        ending = next(filter(tensor.name.endswith, (_EMBEDDING, _HEAD)), None)
-        if ending and ending not in tables:
-            tables[ending] = tensor
-        else:
-            yield tensor
-    embedding, head, facts = tables[_EMBEDDING], tables[_HEAD], fit.table.facts
-    is_copy = head.origins == embedding.origins
-    is_said = fit.model.facts.get(f"{fit.model.family.stack}tied")
-    is_tied = is_copy or (is_said and _look_alike(head, embedding))
-    if "needs_tie" in facts and not is_tied:
-        raise Error(
-            f"MLX takes this model's embedding for its head, and {head.origin!r} is another. "
-            "Choose another target."
-        )
-    if "needs_head" in facts or not is_tied:
-        yield from (embedding, head)
-        return
-    if not is_copy:
-        ledger.drop(head, "the config ties it to the embedding")
-    yield replace(embedding, generated="")
-
-
-def _look_alike(head: Tensor, embedding: Tensor) -> bool:
-    """A trainer may untie the two and leave the config as it was. Any row shows that."""
-    one, other = (
-        replace(each, array=as_type(each.array, DType.FLOAT32))[each.shape[0] // 2].numpy()
-        for each in (head, embedding)
-    )
-    return one.tobytes() == other.tobytes()
 
 
 def configured(configs: Configs, options: Options, ledger: Ledger) -> Configs:

@@ -27,7 +27,7 @@ def converted(
     source: Location | Mapping[str, Any], options: Options, ledger: Ledger
 ) -> list[Tensor]:
     """All handles pass the stages now, so that a refusal comes at the call and not midway."""
-    staged, fit = convert_tensors(open_sources(source, options, ledger), options, ledger)
-    tensors = list(staged)
-    advise(fit, options, ledger)
+    staged = convert_tensors(open_sources(source, options, ledger), options, ledger)
+    tensors = list(staged.tensors)
+    advise(staged.fit, options, ledger)
     return tensors

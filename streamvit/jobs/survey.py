@@ -49,7 +49,7 @@ def with_part(
     hints = _hints(documents, options)
     with naming_the_model(documents, hints.needed_by, always=True):
         names = parts.telling(tensors, str(options.part))
-        tables, prefix = candidates_for(names, _tables(tensors, options), hints)
+        tables, prefix = candidates_for(names, tables_for(tensors, options), hints)
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
     # The part alone may fit other dialects too, which say less of it.
     own = replace(options.catalogue[tables[0].dialect], tables=tables)
@@ -87,6 +87,8 @@ def survey(
     model, table = fit.model, fit.table
     if llava_original.IMAGE_TOKEN in documents.config:
         model = model.knowing({"has_image_token": True})
+    if target and f"{model.family.stack}head" in model.headers:
+        model = model.knowing({f"{model.family.stack}tied": fit.is_tied})
     if options.image_size:
         model = positions.at_image_size(model, options.image_size)
         if steps := model.of_tower("preprocessing"):
@@ -99,7 +101,7 @@ def survey(
 
 def _detect(tensors: Sequence[Tensor], documents: Documents, options: Options) -> Detected:
     """With --unmapped, a target that lacks the family may take the plainer one that it extends."""
-    tables, hints, target = _tables(tensors, options), _hints(documents, options), options.target
+    tables, hints, target = tables_for(tensors, options), _hints(documents, options), options.target
     found = detect(tensors, tables, hints)
     if (
         target
@@ -114,7 +116,8 @@ def _detect(tensors: Sequence[Tensor], documents: Documents, options: Options) -
     return found
 
 
-def _tables(tensors: Sequence[Tensor], options: Options) -> Sequence[Table]:
+def tables_for(tensors: Sequence[Tensor], options: Options) -> Sequence[Table]:
+    """The tables that the source may be of."""
     given = options.source_dialect
     return given.tables if given else tables_of(options.catalogue, tensors)
 

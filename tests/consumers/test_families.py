@@ -56,8 +56,6 @@ def test_the_names_written_are_those_that_transformers_saves(name):
     model = new(name)
     from_memory(model)
     ours, theirs = (read(each) for each in ("out", folder_of(model)))
-    if model.config.get_text_config().to_dict().get("tie_word_embeddings"):
-        del ours["lm_head.weight"]
     assert_same(ours, theirs)
 
 

@@ -85,6 +85,7 @@ def test_each_kind_of_adapter(settings):
 def test_tied_tables(settings, stays_tied, ensure_weight_tying):
     model = new_language_model(tie_word_embeddings=True)
     assert_merges(model, **settings, ensure_weight_tying=ensure_weight_tying)
+    stays_tied |= ensure_weight_tying and "trainable_token_indices" not in settings
     assert config_in()["tie_word_embeddings"] == stays_tied
     assert ("lm_head.weight" in streamvit.open("out")) != stays_tied
 

@@ -55,6 +55,13 @@ TYPES, DTYPES = [None, "q4", "q8"], [torch.bfloat16, torch.float16, torch.float3
 TILES = {"image_grid_pinpoints": [[8, 16], [16, 8]]}
 
 
+@pytest.fixture(autouse=True)
+def _transformers_keeps_its_processors(monkeypatch):
+    """mlx-vlm puts its own in their place, for the whole process."""
+    auto = transformers.AutoProcessor
+    monkeypatch.setattr(auto, "from_pretrained", vars(auto)["from_pretrained"])
+
+
 def text(kind, **settings):
     return families.text(kind) | WIDE | OWN.get(kind, {}) | settings
 

@@ -49,6 +49,11 @@ def nodes_of(config: Config) -> dict[Field, Config]:
     return {(): config} | {path: each for path, each in inner.items() if isinstance(each, dict)}
 
 
+def language_nodes(config: Config) -> dict[Field, Config]:
+    """The config and its language model's, both of which may hold that model's settings."""
+    return {path: node for path, node in nodes_of(config).items() if path in ((), ("text_config",))}
+
+
 def defaults_of(config: Config) -> dict[str, Any]:
     """In the config's own shape."""
     nodes = {path: _own_defaults(node) for path, node in nodes_of(config).items()}

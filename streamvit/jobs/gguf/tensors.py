@@ -37,29 +37,13 @@ def for_llama_cpp(
         raise Error("A GGUF needs the whole model. For its text alone, use --part language.")
     keys = language.keys_of(model, fit.table)
     facts = within(scope, {**fit.table.facts, **model.facts})
-    # It takes the embedding for a head that is missing, and Gemma 2 has no place for another.
-    is_copy = model.headers[f"{scope}head"].origin == model.headers[f"{scope}embedding"].origin
-    is_tied = is_copy or facts["gguf_architecture"] == "gemma2"
-
-    tensors = _with_one_table(tensors, ledger) if is_tied else tensors
     tensors = (each for tensor in tensors for each in _cut_along_time(tensor))
     dtypes = {header.origin: header.dtype for header in model.headers.values()}
     floats = (_in_float(each, options.dtype or dtypes.get(each.origin)) for each in tensors)
-    yield from _quantised(floats, _EMBEDDING if is_tied else _HEAD, facts, options, ledger)
+    yield from _quantised(floats, _EMBEDDING if fit.is_tied else _HEAD, facts, options, ledger)
     for name in (each for each in rotary.TENSORS if each in keys):
         array = in_memory.held(np.array(keys[name], np.float32))
         yield Tensor(name, array, (), generated="the rotary scaling, as llama.cpp takes it")
-
-
-def _with_one_table(tensors: Iterable[Tensor], ledger: Ledger) -> Iterator[Tensor]:
-    tables = {}
-    for tensor in tensors:
-        if tensor.name in (_HEAD, _EMBEDDING):
-            tables[tensor.name] = tensor
-        if tensor.name != _HEAD:
-            yield replace(tensor, generated="") if tensor.name == _EMBEDDING else tensor
-    if tables[_HEAD].origins != tables[_EMBEDDING].origins:
-        ledger.drop(tables[_HEAD], "the config ties it to the embedding")
 
 
 def _cut_along_time(tensor: Tensor) -> list[Tensor]:

@@ -61,8 +61,8 @@ def _as_clip_tower(added: Source, options: Options, ledger: Ledger) -> tuple[lis
     heads = options.heads.get("vision") or options.heads.get("")
     wanted = parse_options({"target": "hf", "part": "vision", "heads": heads})
     try:
-        converted, fit = convert_tensors(added, wanted, own)
-        tensors = list(converted)
+        converted = convert_tensors(added, wanted, own)
+        tensors, fit = list(converted.tensors), converted.fit
         assert fit  # There is a target.
         files = {**fit.source.documents.processors}
         files |= describe(added, fit, wanted, True, own).configs

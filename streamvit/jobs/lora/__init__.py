@@ -1,24 +1,23 @@
 """Merge LoRA adapters into a source, which keeps its names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from streamvit.checkpoint import side_files
 from streamvit.checkpoint.adapters import Adapter, Change
-from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import Source
-from streamvit.dialects.catalogue import Catalogue
+from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.configs.template import overlaid
+from streamvit.dialects.names import Names
+from streamvit.dialects.table import Table
 from streamvit.errors import listing
-from streamvit.jobs.lora import layers, places, tables
+from streamvit.jobs import ties
+from streamvit.jobs.lora import embeddings, layers, places
+from streamvit.jobs.lora.side_files import with_files_of
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType, commonest_float
-
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"}
-_TAKEN_ROLES = ("tokenizer", "generation", "images", "whole")
 
 
 def merge(
@@ -30,8 +29,10 @@ def merge(
 ) -> Source:
     """Each changed tensor is rounded once, to `dtype` or else to its own."""
     adapted: dict[str, Adapter] = {}
+    tables = tables_of(catalogue, source.tensors)
     for adapter in adapters:
-        source = _with_adapter(source, adapter, adapted, catalogue, dtype, ledger)
+        source = ties.settle(source, tables, ledger, drop=False)
+        source = _with_adapter(source, adapter, adapted, tables, dtype, ledger)
     return source
 
 
@@ -39,13 +40,13 @@ def _with_adapter(
     source: Source,
     adapter: Adapter,
     adapted: dict[str, Adapter],
-    catalogue: Catalogue,
+    tables: Sequence[Table],
     dtype: DType | None,
     ledger: Ledger,
 ) -> Source:
     """It enters in `adapted` each tensor that it changes."""
-    names = places.Names.of(source, catalogue)
-    source, changes = tables.untie(source, places.place(adapter, names), adapter, names, ledger)
+    names = Names.of(source.tensors, tables, source.side_files.config)
+    source, changes = embeddings.untie(source, places.place(adapter, names), adapter, names, ledger)
     before = {tensor.name: tensor for tensor in source.tensors}
     places.check_fit(adapter, changes, before, ledger)
 
@@ -61,7 +62,7 @@ def _with_adapter(
         ledger.merge((part for part in change.parts.values() if part.origins != base.origins), base)
 
     side = source.side_files
-    if fields := tables.new_sizes(before, after, side.config, adapter, ledger):
+    if fields := embeddings.new_sizes(before, after, side.config, adapter, ledger):
         side = side.edited(partial(overlaid, fields=fields))
     if trained_on := adapter.config.get("base_model_name_or_path"):
         ledger.note(f"The base of {adapter} was {trained_on!r:.200}. Only shapes are checked.")
@@ -75,7 +76,7 @@ def _with_adapter(
         source,
         tensors=list(after.values()),
         parts=[*source.parts, *local],
-        side_files=_with_files_of(adapter, source, side, ledger),
+        side_files=with_files_of(adapter, source, side, ledger),
     )
 
 
@@ -95,24 +96,3 @@ def _new(name: str, change: Change, source: Source) -> Tensor:
     """A module that the base lacks, such as a classifier, in the dtype of the rest."""
     usual = commonest_float(tensor.dtype for tensor in source.tensors)
     return layers.in_dtype(replace(change.parts["saved"], name=name), usual)
-
-
-def _with_files_of(adapter: Adapter, source: Source, side: SideFiles, ledger: Ledger) -> SideFiles:
-    """A trainer saves the tokenizer with the adapter, and that one may have more tokens."""
-    entries = adapter.source.side_files.entries
-    taken = {
-        name: each for name, each in entries.items() if side_files.role_of(name) in _TAKEN_ROLES
-    }
-    read = [*source.files, *adapter.source.files]
-    for name, path in entries.items():
-        if name not in taken and path not in read:
-            ledger.side_files.setdefault(f"{name} in {adapter.source.name}", "no loader needs it")
-    if not _VOCABULARIES.isdisjoint(taken):
-        older = [
-            name for name in side.entries.keys() - taken if side_files.role_of(name) == "tokenizer"
-        ]
-        side = side.without(older, f"{adapter} has a tokenizer of its own")
-    if taken:
-        ledger.note(f"Took {listing(taken, most=12)} from {adapter}.")
-    kept = {name: each for name, each in side.taken.items() if name not in side.outdated}
-    return replace(side, taken=kept | taken)

@@ -6,17 +6,10 @@ An adapter has the names that a model has in memory, and the base those on disk.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Self
 
 from streamvit.checkpoint import quantisation
 from streamvit.checkpoint.adapters import Adapter, Change
-from streamvit.checkpoint.source import Source
-from streamvit.dialects.catalogue import Catalogue, tables_of
-from streamvit.dialects.read import unwrap
-from streamvit.dialects.recognise import recognise
-from streamvit.dialects.table import Rule, Table
+from streamvit.dialects.names import Names
 from streamvit.errors import Error, listing, nearest
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
@@ -24,45 +17,6 @@ from streamvit.tensor.dtypes import CASTABLE
 
 _NUMBER = re.compile(r"\d+")
 _MOST_PARTS = 8
-
-
-@dataclass(frozen=True)
-class Names:
-    """Those of the base, each under its plain name and, in a known family, its canonical one."""
-
-    own: Mapping[str, str]  # By the plain name.
-    table: Table | None = None
-    by_canonical: Mapping[tuple[str, ...], str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, source: Source, catalogue: Catalogue) -> Self:
-        names = [tensor.name for tensor in source.tensors]
-        plain = cls({unwrap(name, ""): name for name in names})
-        with suppress(Error):
-            (table, *_), prefix = recognise(
-                names, tables_of(catalogue, source.tensors), source.side_files.config
-            )
-            found = {_canonical(table, unwrap(name, prefix)): name for name in names}
-            found.pop((), None)
-            return replace(plain, table=table, by_canonical=found)
-        return plain
-
-    def find(self, name: str) -> str | None:
-        # torch's MultiheadAttention has Q, K and V in one parameter.
-        for each in (name, name.removesuffix("weight") + "in_proj_weight"):
-            if found := self.own.get(each) or self.by_canonical.get(self.canonical(each)):
-                return found
-        return None
-
-    def canonical(self, name: str) -> tuple[str, ...]:
-        return _canonical(self.table, name) if self.table else ()
-
-
-def _canonical(table: Table, name: str) -> tuple[str, ...]:
-    match table.by_name.find(name):
-        case (Rule(stack="") as rule, numbers):
-            return tuple(rule.canonical_names(numbers))
-    return ()
 
 
 def place(adapter: Adapter, names: Names) -> dict[str, Change]:

@@ -77,9 +77,6 @@ def _gemma(architecture: str, facts: Facts, fields: Config) -> Keys:
         refuse("query_pre_attn_scalar", scalar)
     if fields.get("use_bidirectional_attention"):
         refuse("use_bidirectional_attention", True)
-    if is_second and not facts.get("tied"):
-        refuse("tie_word_embeddings", False)
-
     keys = {}
     # llama.cpp always caps Gemma 2's attention and logits, and never Gemma 3's attention.
     for cap, usual in {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}.items():
