@@ -33,6 +33,7 @@ Kind = Literal[
     "memory",
     "disk",
     "network",
+    "doubt",
     "warning",
     "internal",
 ]

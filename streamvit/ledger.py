@@ -1,13 +1,27 @@
 """The ledger of one job: the fate of each tensor and side file, and every note and warning."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
+from typing import Literal
 
 from streamvit.errors import Error, listing
 from streamvit.tensor import Tensor
+
+TraitKind = Literal["setting", "stop token", "chat template", "key"]
+
+
+@dataclass(frozen=True, order=True)
+class Trait:
+    """A piece of the model that is no tensor, such as the stop token 2 or a GGUF's key."""
+
+    kind: TraitKind
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
 
 
 @dataclass(frozen=True)
@@ -31,20 +45,42 @@ class Ledger:
     kept_unmapped: list[str] = field(default_factory=list)  # Written with no rule.
     written: list[Tensor] = field(default_factory=list)
     side_files: dict[str, str] = field(default_factory=dict)  # "copied", "rewritten", or why not.
+    omitted: dict[Trait, str] = field(default_factory=dict)  # Each with the reason.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # They are among the notes too.
+    doubts: dict[str, str] = field(default_factory=dict)  # Of those warnings, each with its name.
 
     def note(self, *sentences: str) -> None:
         self.notes.extend(each for each in sentences if each not in self.notes)
 
     def warn(self, *sentences: str) -> None:
-        """Note that the output may compute another function than the source."""
+        """Note something that the user must know, though the model is the same."""
         self.note(*sentences)
         self.warnings.extend(each for each in sentences if each not in self.warnings)
 
-    def refuse_warnings(self) -> None:
-        if self.warnings:
-            said = " ".join(self.warnings)
+    def doubt(self, name: str, *sentences: str) -> None:
+        """Note that the output is likely another model. Only `--accept name` lets a run go on."""
+        self.warn(*sentences)
+        self.doubts.update(dict.fromkeys(sentences, name))
+
+    def take_remarks(self, other: "Ledger", prefix: str = "") -> None:
+        """Enter another ledger's notes, warnings and doubts, each after the prefix."""
+        for sentence in other.notes:
+            if sentence in other.doubts:
+                self.doubt(other.doubts[sentence], prefix + sentence)
+            else:
+                (self.warn if sentence in other.warnings else self.note)(prefix + sentence)
+
+    def insist(self, accepted: Collection[str], *, strict: bool) -> None:
+        """Refuse the job for a doubt that is not accepted, and if `strict` for a warning."""
+        if doubts := {text: name for text, name in self.doubts.items() if name not in accepted}:
+            flags = " ".join(f"--accept {name}" for name in dict.fromkeys(doubts.values()))
+            raise Error(f"{' '.join(doubts)} To go on all the same, add {flags}.", kind="doubt")
+        idle = (name for name in accepted if name not in self.doubts.values())
+        self.warn(
+            *(f"--accept {name} does nothing, since there is no such doubt." for name in idle)
+        )
+        if strict and (said := " ".join(each for each in self.warnings if each not in self.doubts)):
             raise Error(f"--strict stops at a warning. {said}", kind="warning")
 
     def make(self, tensor: Tensor) -> Tensor:
@@ -54,6 +90,10 @@ class Ledger:
 
     def drop(self, tensor: Tensor, reason: str) -> None:
         self.dropped.update(dict.fromkeys(tensor.origins, reason))
+
+    def omit(self, kind: TraitKind, name: object, reason: str) -> None:
+        """Enter a trait that the output lacks, or has with another value."""
+        self.omitted[Trait(kind, str(name))] = reason
 
     def merge(self, parts: Iterable[Tensor], into: Tensor) -> None:
         self.merged.update({origin: into.origin for part in parts for origin in part.origins})

@@ -17,8 +17,9 @@ from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat, gguf
 from streamvit.io import system
 from streamvit.jobs import mlx
+from streamvit.jobs.beside import files_beside
 from streamvit.jobs.chain import convert_tensors
-from streamvit.jobs.describe import describe, files_beside
+from streamvit.jobs.describe import describe
 from streamvit.jobs.gguf import files as gguf_files
 from streamvit.jobs.options import Options
 from streamvit.jobs.output import advise, choose_output, lay_out
@@ -65,8 +66,7 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
     advise(output, files.older, plan, ledger)
-    if options.strict:
-        ledger.refuse_warnings()
+    ledger.insist(options.accept, strict=options.strict)
     read_as = fit.source.table if fit else None
     return Conversion(
         options, source, read_as, output, files, plan, ledger, device, started, earlier

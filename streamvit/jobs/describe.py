@@ -1,10 +1,9 @@
-"""What goes beside the weights: the output's config, and the fate of each of the source's files."""
+"""The output's configs, the kinds of side file that still hold, and advice for its consumer."""
 
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
-from streamvit.checkpoint import folders, side_files, vocabulary
-from streamvit.checkpoint.shards import json_file
+from streamvit.checkpoint import side_files
 from streamvit.checkpoint.source import Source
 from streamvit.dialects import settings
 from streamvit.dialects.configs import (
@@ -24,7 +23,6 @@ from streamvit.dialects.configs import (
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
 from streamvit.errors import ConfigError, UsageError, listing
-from streamvit.formats import Files
 from streamvit.jobs import mlx, ties
 from streamvit.jobs.options import Options
 from streamvit.jobs.survey import documents_of, fit_as_it_is, label_warnings
@@ -227,47 +225,3 @@ def _following_options(
             grids = fit.source.model.of_tower("grid"), fit.model.of_tower("grid")
             configs |= preprocessing.resized({**kept, **configs}, old, options.image_size, *grids)
     return replace(description, configs=configs)
-
-
-def files_beside(description: Description, source: Source, ledger: Ledger) -> Files:
-    """Each of the source's other files is copied, rewritten, or entered with the reason why not."""
-    side, configs = source.side_files, description.configs
-    runs_own_code = any("auto_map" in config for config in configs.values())
-    read = {path.name for path in source.files}
-    copied = {}
-    ledger.side_files.update(side.outdated)
-    for name, path in side.entries.items():
-        role = side_files.role_of(name)
-        if runs_own_code and name.endswith(".py"):
-            role = "code"
-        if name in read and role is None:
-            continue
-        if name in configs:
-            ledger.side_files[name] = "rewritten"
-        elif role in description.roles and (role != "code" or runs_own_code):
-            ledger.side_files[name], copied[name] = "copied", path
-        elif side.config_path and name == side.config_path.name and configs:
-            ledger.side_files[name] = "rewritten"
-        else:
-            ledger.side_files[name] = _reason(name, role, description, side)
-    written = {name: json_file(config) for name, config in configs.items()}
-    has_tokenizer = any(side_files.role_of(name) == "tokenizer" for name in side.entries)
-    if side.metadata and "tokenizer" in description.roles and not has_tokenizer:
-        written |= {
-            name: [each] for name, each in vocabulary.files_of(side.metadata, ledger).items()
-        }
-    return written | dict(side_files.copies(copied))
-
-
-def _reason(
-    name: str, role: str | None, description: Description, side: side_files.SideFiles
-) -> str:
-    if role == "config" and side.config_path and name != side.config_path.name:
-        return "it describes other weights than those that were read"
-    if role == "code" and "code" in description.roles:
-        return "it is code that the config does not ask for"
-    if role:
-        return description.reason
-    if folders.holds_weights(name):
-        return "it holds other weights, or a trainer's state"
-    return "no loader is known to need it"

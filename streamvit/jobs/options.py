@@ -77,7 +77,7 @@ _TEXT = Value(lambda flag, given: given)
 _SWITCH = Value(lambda flag, given: bool(given), (bool,))
 _SIZE = Value(parse_size, (int, str))
 _SIDES = Value(parse_sides, (int, str, list))
-_GLOBS = Value(parse_texts, (str, list), is_repeatable=True)
+_TEXTS = Value(parse_texts, (str, list), is_repeatable=True)
 _PAIRS = Value(parse_pairs, (str, list, dict), is_repeatable=True)
 _RECIPE = Value(lambda flag, given: read_recipe(parse_path("recipe", given)), is_path=True)
 _LOCATION = Value(lambda flag, given: parse_location(f"path of {flag}", given), is_path=True)
@@ -154,8 +154,8 @@ class TensorOptions:
         "Edit the source's names.",
         default=(),
     )
-    only: Sequence[str] = _option(_GLOBS, "GLOB", "Take only these tensors.", default=())
-    drop: Sequence[str] = _option(_GLOBS, "GLOB", "Leave these tensors out.", default=())
+    only: Sequence[str] = _option(_TEXTS, "GLOB", "Take only these tensors.", default=())
+    drop: Sequence[str] = _option(_TEXTS, "GLOB", "Leave these tensors out.", default=())
     unmapped: str | None = _option(
         _word("error", "keep", "drop"),
         "error|keep|drop",
@@ -184,6 +184,9 @@ class TensorOptions:
     )
     set: Mapping[str, Any] = _option(
         _PAIRS, "KEY=VALUE", "A setting that `targets` lists.", needs="target", default={}
+    )
+    accept: Sequence[str] = _option(
+        _TEXTS, "NAME", "Go on in spite of the doubt that a refusal names.", default=()
     )
     strict: bool = _option(
         _SWITCH, "", "Stop at a warning, before any byte is written.", default=False

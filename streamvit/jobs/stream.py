@@ -16,8 +16,6 @@ from streamvit.tensor import Tensor
 def stream(source: Location | Mapping[str, Any], options: Options) -> Generator[Tensor, None, None]:
     ledger = Ledger()
     tensors = converted(source, options, ledger)
-    if options.strict:
-        ledger.refuse_warnings()
     for warning in ledger.warnings:  # There is no report to hold them.
         logging.getLogger("streamvit").warning(warning)
     return (tensor for tensor in tensors)
@@ -30,4 +28,5 @@ def converted(
     staged = convert_tensors(open_sources(source, options, ledger), options, ledger)
     tensors = list(staged.tensors)
     advise(staged.fit, options, ledger)
+    ledger.insist(options.accept, strict=options.strict)
     return tensors

@@ -18,8 +18,7 @@ def open_added(path: Location, ledger: Ledger) -> Source:
     tensors = [replace(each, origins=(f"{each.name} in {path}",)) for each in source.tensors]
     ledger.read.extend(replace(each, name=each.origin) for each in tensors)
     ledger.left_out.update({f"{name} in {path}": why for name, why in own.left_out.items()})
-    ledger.warn(*own.warnings)
-    ledger.note(*own.notes)
+    ledger.take_remarks(own)
     return replace(source, tensors=tensors)
 
 
