@@ -197,7 +197,8 @@ def _try(source: Detected, whole: Model, part: str, table: Table, catalogue: Cat
     ]
     generated = [tensor for name, (tensor, _) in defaults.items() if name not in homeless]
     fit = Fit(source, table, model, part=part, dropped=dropped, generated=generated)
-    return fit, [*objections, *settings.notes(model, table, "refuse")]
+    refusals = (note.text for note in settings.notes(model, table) if note.kind == "refuse")
+    return fit, [*objections, *refusals]
 
 
 def _homeless(model: Model, table: Table) -> Iterator[tuple[str, str]]:

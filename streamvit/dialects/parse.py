@@ -137,7 +137,9 @@ def _build_table(variants: Variants, chosen: Mapping[str, str]) -> Table:
         constants=[entry for entry in entries if isinstance(entry, Constant)],
         asides=[entry for entry in entries if isinstance(entry, Aside)],
         notes=[
-            Note(note["text"], place.scope, place.condition(note), _kind(note))
+            Note(
+                note["text"], place.scope, place.condition(note), _kind(note), note.get("doubt", "")
+            )
             for part, place in parts
             for note in part.get("notes", [])
         ],
@@ -156,7 +158,7 @@ def _build_table(variants: Variants, chosen: Mapping[str, str]) -> Table:
 
 
 def _kind(note: Document) -> str:
-    return next((kind for kind in ("refuse", "warn") if note.get(kind)), "advice")
+    return next((kind for kind in ("refuse", "doubt", "warn") if note.get(kind)), "advice")
 
 
 def loose_rules(tensors: Document, family: Family) -> list[Entry]:

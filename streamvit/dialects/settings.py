@@ -1,9 +1,11 @@
 """Hold a model's settings against a target's table: refuse, warn, or say what to set."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from streamvit.dialects.table import Table
+from streamvit.dialects.table import Note, Table
+from streamvit.ledger import Ledger
 from streamvit.models.model import QUOTED_FACT, Model, split_fact, within
 
 _GELUS = ("gelu", "gelu_tanh")  # The second approximates the first.
@@ -87,12 +89,22 @@ def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
                 yield f"The source's {words} is {value}{contrast}. {filled}"
 
 
-def notes(model: Model, table: Table, kind: str) -> Iterator[str]:
-    """The table's own, of one kind: "advice", "warn" or "refuse"."""
+def notes(model: Model, table: Table) -> Iterator[Note]:
+    """Those of the table's own notes that hold for this model, with their facts filled in."""
     for note in table.notes:
-        is_absent = note.scope.startswith(model.absent)
-        if note.kind == kind and not is_absent and note.condition.holds(model):
-            yield from filter(None, [_fill(note.text, note.scope, model, table)])
+        is_due = not note.scope.startswith(model.absent) and note.condition.holds(model)
+        if is_due and (text := _fill(note.text, note.scope, model, table)):
+            yield replace(note, text=text)
+
+
+def remark(model: Model, table: Table, ledger: Ledger, *, configured: bool) -> None:
+    """Enter what the consumer must be told. `configured` is for an output with a config."""
+    for note in notes(model, table):
+        if note.kind == "doubt":
+            ledger.doubt(note.name, note.text)
+        else:
+            (ledger.warn if note.kind == "warn" else ledger.note)(note.text)
+    ledger.warn(*warnings(model, table, configured=configured))
 
 
 def _settings(model: Model) -> Iterator[tuple[str, Any]]:

@@ -59,7 +59,7 @@ _PART = {
     "holds": [str],
     "config": _Each(object),
     "positions": {"rows": [{"all", "class", "none"}], "resize": set(METHODS), "square": bool},
-    "notes": [{"text": _Needed(str), "refuse": bool, "warn": bool, **_CONDITION}],
+    "notes": [{"text": _Needed(str), "refuse": bool, "warn": bool, "doubt": str, **_CONDITION}],
 }
 _FAMILY = {
     **dict.fromkeys(["kind", "stack"], str),

@@ -112,12 +112,13 @@ class Aside:
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """Advice for the consumer, a warning, or the reason that it cannot take the model."""
+    """Advice for the consumer, a warning, a doubt, or the reason that it cannot take the model."""
 
     text: str
     scope: str
     condition: Condition
-    kind: str  # "advice", "warn" or "refuse".
+    kind: str  # "advice", "warn", "doubt" or "refuse".
+    name: str  # Of a doubt, for --accept.
 
 
 Entry = Rule | Constant | Aside

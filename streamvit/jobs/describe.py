@@ -53,9 +53,7 @@ def advise(fit: Fit | None, options: Options, ledger: Ledger, *, configured: boo
         if transformers.CARRIED not in model.facts:
             flags["new_config"] = True
         model = model.knowing_everywhere(flags)
-    ledger.note(*settings.notes(model, table, "advice"))
-    ledger.warn(*settings.notes(model, table, "warn"))
-    ledger.warn(*settings.warnings(model, table, configured=configured))
+    settings.remark(model, table, ledger, configured=configured)
     if ledger.kept_unmapped and (_has_renamed(ledger) or fit.part):
         ledger.warn(
             f"{table.dialect} may pass over {listing(ledger.kept_unmapped)}, which keep the "

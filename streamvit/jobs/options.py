@@ -22,6 +22,7 @@ from streamvit.jobs.values import (
     parse_heads,
     parse_location,
     parse_locations,
+    parse_names,
     parse_pairs,
     parse_path,
     parse_renamings,
@@ -186,7 +187,10 @@ class TensorOptions:
         _PAIRS, "KEY=VALUE", "A setting that `targets` lists.", needs="target", default={}
     )
     accept: Sequence[str] = _option(
-        _TEXTS, "NAME", "Go on in spite of the doubt that a refusal names.", default=()
+        replace(_TEXTS, parse=parse_names),
+        "NAME",
+        "Go on in spite of the doubt that a refusal names.",
+        default=(),
     )
     strict: bool = _option(
         _SWITCH, "", "Stop at a warning, before any byte is written.", default=False

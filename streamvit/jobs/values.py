@@ -120,6 +120,13 @@ def parse_texts(option: str, given: Texts) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
+def parse_names(option: str, given: Texts) -> tuple[str, ...]:
+    names = parse_texts(option, given)
+    if odd := listing(name for name in names if not re.fullmatch(r"[\w-]+", name)):
+        raise UsageError(f"{option} takes one name as a refusal gives it, not {odd}.")
+    return names
+
+
 def parse_pairs(option: str, given: Pairs) -> list[tuple[str, str]]:
     if isinstance(given, Mapping):
         return [(str(key), str(value)) for key, value in given.items()]
