@@ -1,22 +1,17 @@
 """A tokenizer in a GGUF gives the ids of transformers, and so does the one made from a GGUF."""
 
 import json
-import re
 import shutil
 import unicodedata
-from functools import cache
-from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import pytest
-import sentencepiece
 import tokenizers
 import transformers
 from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
 import streamvit
 from bench.tokenizer import GEMMA_TOKENS, write_tokenizer
@@ -25,133 +20,25 @@ from streamvit.checkpoint.vocabulary import files_of, for_gguf
 from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.ledger import Ledger
-from tests.support import llama_cpp
 from tests.support.checkpoints import refusal
 from tests.support.processes import peak_mebibytes
-from tests.support.transformers import config_in, folder_of, new_language_model
-
-ROWS = 704
-AWKWARD = (
-    "Hello, world!  It's 12345.678 o'clock; WE'LL see   camelCaseWords and HTTPServer/a/b\n\n"
-    "\tdef f(x):\r\n    return x**2  \n \nnaïve café ß 日本語 привет 🦙🚀 ½ \u00a0«quoted» \\n "
-    "aB aB aB aB <tool>the end</s><s>and <|im_end|> more   "
+from tests.support.transformers import config_in
+from tests.support.vocabularies import (
+    AWKWARD,
+    GEMMA,
+    KINDS,
+    PATTERNS,
+    ROWS,
+    TEMPLATE,
+    edit_tokenizer,
+    llama_cpp_ids,
+    save_byte_level,
+    text_for,
+    there_and_back,
+    with_model,
+    with_pieces,
+    with_tokenizer,
 )
-CORPUS = [AWKWARD.replace("🦙", "").split("<tool>")[0]] * 9 + json.__doc__.split("\n\n")
-TEMPLATE = "{% for each in messages %}«{{ each.content }}»\n{% endfor %}"
-# As the published tokenizers have them.
-LLAMA_3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-PATTERNS = {
-    "gpt-2": None,
-    "smollm": None,
-    "llama-bpe": LLAMA_3,
-    "smaug-bpe": LLAMA_3,
-    "qwen2": LLAMA_3.replace("{1,3}", ""),
-    "tekken": TEKKEN,
-    "gpt-4o": re.sub(r"(\\p\{M\}\][+*])\|", r"\1(?i:'s|'t|'re|'ve|'m|'ll|'d)?|", TEKKEN).replace(
-        r"|\p{N}|", r"|\p{N}{1,3}|"
-    ),
-}
-KINDS = [*PATTERNS, "llama by json", "gemma by json"]
-
-
-def save_byte_level(name):
-    ignores_merges = name in ("llama-bpe", "tekken")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=ignores_merges))
-    # Merges across all boundaries are learnt, so that a wrong splitter gives other ids.
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=650, initial_alphabet=alphabet, max_token_length=5, show_progress=False
-    )
-    tokenizer.train_from_iterator(CORPUS, trainer)
-    pattern = PATTERNS[name]
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    steps += [pre_tokenizers.Digits(individual_digits=True)] * (name == "smollm")
-    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(steps),
-        decoders.ByteLevel(),
-    )
-    tokenizer.add_special_tokens(["<s>", "</s>", "<|im_end|>"])
-    if name == "qwen2":
-        tokenizer.normalizer = normalizers.NFC()
-    if ignores_merges:
-        single = "<s> $A </s>" if name == "tekken" else "<s> $A"
-        special = [(each, tokenizer.token_to_id(each)) for each in ("<s>", "</s>")]
-        template = processors.TemplateProcessing(single, special_tokens=special)
-        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
-    return transformers.TokenizersBackend(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
-    )
-
-
-@cache
-def trained_pieces(**options):
-    model = BytesIO()
-    defaults = {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False}
-    defaults |= {"normalization_rule_name": "identity", "allow_whitespace_only_pieces": True}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS),
-        model_writer=model,
-        **{"vocab_size": 600, "hard_vocab_limit": False, "minloglevel": 2} | defaults | options,
-    )
-    return model.getvalue()
-
-
-GEMMA = {"add_dummy_prefix": False, "user_defined_symbols": "<tool>,▁▁,▁▁▁"}
-
-
-def sentencepiece_as_json(is_gemma):
-    pieces = sentencepiece.SentencePieceProcessor(
-        model_proto=trained_pieces(**GEMMA if is_gemma else {})
-    )
-    ids = {pieces.id_to_piece(number): number for number in range(len(pieces))}
-    scores = {piece: pieces.get_score(number) for piece, number in ids.items()}
-    merges = transformers.tokenization_utils_base.generate_merges(ids, scores)
-    roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
-    if is_gemma:
-        tokenizer = transformers.GemmaTokenizer(ids, merges, **roles)
-        tokenizer.add_tokens([AddedToken(each, normalized=False) for each in ("▁▁", "▁▁▁")])
-    else:
-        tokenizer = transformers.LlamaTokenizer(ids, merges, legacy=True, **roles)
-    tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
-    return tokenizer
-
-
-def with_tokenizer(kind="llama-bpe"):
-    tokenizer = save_byte_level(kind) if kind in PATTERNS else sentencepiece_as_json("gem" in kind)
-    tokenizer.add_tokens([AddedToken("<tool>", normalized=False)])
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(with_model())
-    return tokenizer
-
-
-def with_model(rows=ROWS, **settings):
-    return folder_of(new_language_model(vocab_size=rows, **settings))
-
-
-def with_pieces(**options):
-    Path(with_model(), "tokenizer.model").write_bytes(trained_pieces(**options))
-    return sentencepiece.SentencePieceProcessor(model_proto=trained_pieces(**options))
-
-
-def text_for(kind):
-    """Without the one case in which llama.cpp's space before a text is not transformers'."""
-    return AWKWARD.replace("> more", ">more") if kind == "llama by json" else AWKWARD
-
-
-def llama_cpp_ids(text, model="out.gguf"):
-    Path("text").write_bytes(text.encode())
-    options = ["--ids", "--no-escape", "--log-disable"]
-    return json.loads(llama_cpp.run("llama-tokenize", "-m", model, "-f", "text", *options))
 
 
 def keys_of(rows=ROWS, ledger=None):
@@ -162,18 +49,6 @@ def keys_of(rows=ROWS, ledger=None):
 def said(rows=ROWS):
     keys_of(rows, ledger := Ledger())
     return " ".join(ledger.notes), " ".join(ledger.warnings)
-
-
-def edit_tokenizer(edit, name="tokenizer.json"):
-    document = config_in("in", name)
-    edit(document)
-    Path("in", name).write_text(json.dumps(document))
-
-
-def there_and_back():
-    streamvit.convert("in", "out.gguf")
-    streamvit.convert("out.gguf", "back/")
-    return transformers.AutoTokenizer.from_pretrained("back")
 
 
 @pytest.mark.conda
@@ -334,7 +209,7 @@ def test_a_post_processor_beats_the_config_as_in_transformers():
         ("gpt-2", "normalizer", {"type": "Lowercase"}, "the normalizer"),
         ("gpt-2", "post_processor", {"type": "BertProcessing"}, "the post_processor"),
         ("gpt-2", "model.type", "WordPiece", "the type 'WordPiece'"),
-        ("gpt-2", "model.vocab", [["a", 0.0]], "a Unigram model"),
+        ("gpt-2", "model", {"type": "Unigram", "vocab": [["a", 0.0]]}, "the type 'Unigram'"),
         ("gpt-2", "model.end_of_word_suffix", "</w>", "end_of_word_suffix"),
         ("gpt-2", "model.vocab.new", 5, "two of its tokens have the id 5"),
         ("gpt-2", "model.vocab.new", "5", "no whole number"),

@@ -1,4 +1,5 @@
 // What llama.cpp's own programs do not print, as float32 in the file OUT:
+//   runner OUT MODEL                    the ids that end a generation
 //   runner OUT MODEL ID...              the logits at every position
 //   runner OUT MODEL MMPROJ SIDE RGB    the embeddings of a square picture, from a file of its bytes
 #include <ctype.h>
@@ -7,6 +8,14 @@
 
 #include "llama.h"
 #include "mtmd.h"
+
+static int stops(FILE *out, const struct llama_vocab *vocabulary) {
+    for (llama_token id = 0; id < llama_vocab_n_tokens(vocabulary); id++) {
+        float value = id;
+        if (llama_vocab_is_eog(vocabulary, id)) fwrite(&value, sizeof(float), 1, out);
+    }
+    return 0;
+}
 
 static int logits(FILE *out, struct llama_model *model, int count, char **ids) {
     struct llama_context_params settings = llama_context_default_params();
@@ -56,6 +65,7 @@ int main(int count, char **arguments) {
     struct llama_model *model = llama_model_load_from_file(arguments[2], settings);
     FILE *out = fopen(arguments[1], "wb");
     if (!model) return 1;
+    if (count == 3) return stops(out, llama_model_get_vocab(model));
     if (isdigit(arguments[3][0])) return logits(out, model, count - 3, arguments + 3);
     return embeddings(out, model, arguments[3], atoi(arguments[4]), arguments[5]);
 }

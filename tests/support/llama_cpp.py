@@ -37,6 +37,11 @@ def logits(model, ids):
     return _floats(model, *ids[0].tolist()).reshape(*ids.shape, -1)
 
 
+def stops(model):
+    """The ids that end its generation."""
+    return set(map(int, _floats(model).tolist()))
+
+
 def embeddings(model, picture):
     """Of bytes by row, column and channel. Those of all its tiles come in one run."""
     picture.tofile("picture.bin")

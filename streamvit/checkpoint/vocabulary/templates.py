@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from streamvit.checkpoint import side_files
 from streamvit.checkpoint.side_files import Config, SideFiles
+from streamvit.checkpoint.vocabulary.special import CONFIG
+from streamvit.checkpoint.vocabulary.tokens import unless_damaged
 from streamvit.formats.gguf import Items, Metadata
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
@@ -15,24 +17,57 @@ MOST_TEMPLATES = 100
 MOST_TEMPLATE_BYTES = 4 * MIB  # Of all their files.
 
 DEFAULT = "default"
-FILE = "chat_template.jinja"
-_FOLDER = "additional_chat_templates"
-_KEY = "tokenizer.chat_template"
+FILE, LEGACY_FILE, _FOLDER = FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",
+)
+FIELD = "chat_template"
+PROCESSOR = "processor_config.json"
+KEY = "tokenizer.chat_template"
+
+Templates = Mapping[str, str]
 
 
-def in_files(side: SideFiles, config: Config) -> Mapping[str, str]:
+def chat_templates(side: SideFiles) -> Templates:
+    """The templates that a folder's loader or llama.cpp takes, by name. A damaged file has none."""
+    with unless_damaged():
+        return in_files(side) or in_metadata(side.metadata)
+    return {}
+
+
+def in_files(side: SideFiles) -> Templates:
+    """Those of a processor, which has two places of its own for them, or else of the tokenizer."""
+    return _in_field(side, PROCESSOR) or _in_field(side, LEGACY_FILE) or of_tokenizer(side)
+
+
+def of_tokenizer(side: SideFiles) -> Templates:
     """As in transformers, files of their own come before those in the tokenizer's config."""
-    total = limits.Tally("The tokenizer", "bytes of chat templates", MOST_TEMPLATE_BYTES)
+    total = _tally()
     found = {name: _text(File.at(path), total) for name, path in _paths(side)}
-    if not found:
-        given = config.get("chat_template")
-        given = given or side.document("chat_template.json").get("chat_template") or {}
-        if isinstance(given, list):
-            given = {each["name"]: each["template"] for each in given}
-        found = {DEFAULT: given} if isinstance(given, str) else given
-        total.add(sum(len(name.encode()) + len(text.encode()) for name, text in found.items()))
+    limits.check_limit("The tokenizer", "chat templates", len(found), MOST_TEMPLATES)
+    return found or _in_field(side, CONFIG)
+
+
+def _in_field(side: SideFiles, name: str) -> Templates:
+    given = side.document(name).get(FIELD) or {}
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    found = {DEFAULT: given} if isinstance(given, str) else given
+    _tally().add(sum(len(name.encode()) + len(text.encode()) for name, text in found.items()))
     limits.check_limit("The tokenizer", "chat templates", len(found), MOST_TEMPLATES)
     return found
+
+
+def as_field(templates: Templates) -> Config:
+    """The field of a JSON file that holds them."""
+    if templates.keys() == {DEFAULT}:
+        return {FIELD: templates[DEFAULT]}
+    return {FIELD: [{"name": name, "template": text} for name, text in templates.items()]}
+
+
+def _tally() -> limits.Tally:
+    return limits.Tally("The tokenizer", "bytes of chat templates", MOST_TEMPLATE_BYTES)
 
 
 def _paths(side: SideFiles) -> Iterator[tuple[str, Location]]:
@@ -53,15 +88,15 @@ def _text(file: File, total: limits.Tally) -> str:
         raise file.damaged("it is not in UTF-8") from None
 
 
-def as_metadata(templates: Mapping[str, str]) -> Metadata:
-    keys = {_KEY if name == DEFAULT else f"{_KEY}.{name}": text for name, text in templates.items()}
+def as_metadata(templates: Templates) -> Metadata:
+    keys = {KEY if name == DEFAULT else f"{KEY}.{name}": text for name, text in templates.items()}
     names = [name.encode() for name in templates if name != DEFAULT]
-    return {**keys, **({f"{_KEY}s": Items.of_texts(names)} if names else {})}
+    return {**keys, **({f"{KEY}s": Items.of_texts(names)} if names else {})}
 
 
-def in_metadata(metadata: Metadata) -> Mapping[str, str]:
+def in_metadata(metadata: Metadata) -> Templates:
     return {
-        key[len(_KEY) + 1 :] or DEFAULT: text
+        key[len(KEY) + 1 :] or DEFAULT: text
         for key, text in metadata.items()
-        if f"{key}.".startswith(f"{_KEY}.") and isinstance(text, str)
+        if f"{key}.".startswith(f"{KEY}.") and isinstance(text, str)
     }

@@ -84,7 +84,7 @@ def _metadata(vocabulary: Vocabulary, side: SideFiles, rows: int, ledger: Ledger
     if "added_tokens_decoder" not in config:  # The older form, whose other files then count.
         config = {**config, **side.document("special_tokens_map.json")}
     config = {key: each for key, each in config.items() if key != "added_tokens_decoder"}
-    chat = templates.in_files(side, config)
+    chat = templates.in_files(side)
 
     own = len(tokens)
     numbers = _add(vocabulary, [*vocabulary.added, *added], ledger)
@@ -127,7 +127,7 @@ def _added_beside(side: SideFiles, config: Config) -> list[Added]:
 def _add(vocabulary: Vocabulary, given: Iterable[Added], ledger: Ledger) -> dict[str, int]:
     """Their ids. As in transformers, a new one takes the next id, whatever its file says."""
     tokens, numbers = vocabulary.tokens, {}
-    added = sorted({each.text: each for each in given}.values(), key=lambda each: each.number)
+    added = sorted({each.text: each for each in given}.values(), key=lambda each: each.number or 0)
     known = vocabulary.index.find(each.text.encode() for each in added).tolist()
     for each, number in zip(added, known, strict=True):
         numbers[each.text] = number = len(tokens) if number < 0 else number
@@ -145,7 +145,7 @@ def _add(vocabulary: Vocabulary, given: Iterable[Added], ledger: Ledger) -> dict
             f"The tokenizer's files give {moved} ids that do not follow from its vocabulary. The "
             "GGUF numbers them as transformers does."
         )
-    if greedy := listing(each.text for each in added if each.minds_neighbours):
+    if greedy := listing(each.text for each in added if each.minds_neighbours or each.strips_after):
         ledger.note(
             f"llama.cpp ignores lstrip, rstrip and single_word of {greedy}, so the text beside "
             "them may get other ids."

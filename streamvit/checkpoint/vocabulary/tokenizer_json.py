@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from io import TextIOWrapper
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import ijson
@@ -22,6 +22,7 @@ from streamvit.checkpoint.vocabulary.tokens import (
     Tokens,
     Vocabulary,
     batches,
+    numbered,
     reading,
     unknown,
 )
@@ -39,12 +40,28 @@ _Event = tuple[str, Any]
 
 
 def read(file: File, ledger: Ledger) -> Vocabulary:
+    with reading(file):
+        return _vocabulary(file, dict(_members(file)), ledger)
+
+
+def ids(file: File) -> Iterator[tuple[str, int]]:
+    """Each token and its id. The added ones mostly come first, before the large rest is parsed."""
+    for key, value in _members(file):
+        if key == "added_tokens":
+            yield from ((each.text, each.number) for each in value or ())
+        elif key == "model":
+            yield from numbered(value["vocab"])
+
+
+def _members(file: File) -> Iterator[tuple[str, Any]]:
     limits.check_limit(file, "bytes", file.size, limits.MOST_HEADER_BYTES)
-    with reading(file), closing(_events(file)) as pieces:
+    with closing(_events(file)) as pieces:
         values = limits.Tally(file, "values beside its tokens and merges", MOST_OTHER_VALUES)
         parser = _Parser(file, chain.from_iterable(pieces), values)
-        [document] = (parser.value(event, ()) for event in parser.events)
-        return _vocabulary(file, document, ledger)
+        for event, _ in parser.events:  # To the end, where the parser objects to anything further.
+            if event != "start_map":
+                raise TypeError
+            yield from parser.members(())
 
 
 def _events(file: File) -> Generator[list[_Event]]:
@@ -81,26 +98,34 @@ class _Parser:
             case "start_map", ("model", "vocab"):
                 return self._tokens()
             case "start_array", ("model", "vocab"):
-                raise unknown(self.file, "a Unigram model")
+                return self._unigrams()
             case "start_array", ("model", "merges"):
                 return Items.of_texts(self._merges())
             case "start_map", ("added_tokens", ""):
-                entry = self._object(path)
+                entry = dict(self.members(path))
                 return added_token(entry["id"], entry)
             case "start_map", _:
-                return self._object(path)
+                return dict(self.members(path))
             case "start_array", _:
                 members = iter(self.events.__next__, ("end_array", None))
                 return [self.value(each, (*path, "")) for each in members]
         return first[1]
 
-    def _object(self, path: tuple[str, ...]) -> dict[str, Any]:
-        found = {}
+    def members(self, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        seen = set()
         for _, key in iter(self.events.__next__, ("end_map", None)):
-            if key in found:
+            if key in seen:
                 raise self.file.damaged(f"its JSON has the key {key!r:.80} twice")
-            found[key] = self.value(next(self.events), (*path, key))
-        return found
+            seen.add(key)
+            yield key, self.value(next(self.events), (*path, key))
+
+    def _unigrams(self) -> Tokens:
+        """Their texts, each of which stands in a pair with its score."""
+        tokens = Tokens(self.file)
+        for _ in iter(self.events.__next__, ("end_array", None)):
+            (_, text), _, _ = islice(self.events, 3)
+            tokens.append(text.encode())
+        return tokens
 
     def _tokens(self) -> Tokens:
         tokens, events = Tokens(self.file), self.events
@@ -136,11 +161,13 @@ class _Parser:
                 yield merge.encode()
 
 
-def added_token(number: int, entry: Step) -> Added:
-    if type(number) is not int or type(entry["content"]) is not str or number < 0:
+def added_token(number: int | None, entry: Step) -> Added:
+    is_number = number is None or (type(number) is int and number >= 0)
+    if not is_number or type(entry["content"]) is not str:
         raise TypeError
-    minds_neighbours = any(map(entry.get, ("lstrip", "rstrip", "single_word")))
-    return Added(number, entry["content"], bool(entry.get("special")), minds_neighbours)
+    is_special, strips_after = (bool(entry.get(key)) for key in ("special", "rstrip"))
+    minds_neighbours = any(map(entry.get, ("lstrip", "single_word")))
+    return Added(number, entry["content"], is_special, strips_after, minds_neighbours)
 
 
 def _vocabulary(file: File, document: Step, ledger: Ledger) -> Vocabulary:

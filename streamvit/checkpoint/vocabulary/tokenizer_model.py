@@ -19,7 +19,8 @@ _MOST_FIELDS = 100_000  # Beside the pieces.
 _Message = dict[int, int | bytes]
 
 
-def read(file: File) -> Vocabulary:
+def parse(file: File) -> tuple[Tokens, _Message, _Message]:
+    """Its pieces, and the settings of its trainer and of its normaliser."""
     tokens, others = Tokens(file), dict[int, _Message]()
     try:
         for field, message in _messages(file):
@@ -27,12 +28,16 @@ def read(file: File) -> Vocabulary:
                 _append(tokens, message)
             else:
                 others[field] = message
-        trainer, normaliser = others[_TRAINER], others[_NORMALISER]
+        return tokens, others[_TRAINER], others[_NORMALISER]
     except (protobuf.WireError, KeyError, ValueError):
         raise DamagedError(
             f"{file} is no whole SentencePiece model. Download it again, or put the model's "
             "tokenizer.json beside it."
         ) from None
+
+
+def read(file: File) -> Vocabulary:
+    tokens, trainer, normaliser = parse(file)
     faults = {
         "another algorithm than BPE": trainer.get(_ALGORITHM) != _BPE,
         "no tokens for single bytes": not trainer.get(_BYTE_FALLBACK),

@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from streamvit.errors import DamagedError, Error
-from streamvit.formats.gguf import Items
+from streamvit.errors import DamagedError, Error, ExternalError
+from streamvit.formats.gguf import Items, Metadata
 from streamvit.io import limits
 from streamvit.sizes import MIB
 
@@ -118,10 +118,11 @@ class Index:
 class Added:
     """A token that is found in the text before the rest is split."""
 
-    number: int
+    number: int | None  # As its file gives it.
     text: str
     is_special: bool
-    minds_neighbours: bool = False  # It takes up the spaces beside it, or must be a whole word.
+    strips_after: bool = False  # It takes up the white space that follows it.
+    minds_neighbours: bool = False  # It takes up that before it, or must be a whole word.
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,18 @@ class Vocabulary:
     added: Sequence[Added] = field(default_factory=list)
     # The ids that go before and after every text, if the file says.
     around: tuple[Sequence[int], Sequence[int]] | None = None
+
+
+def id_in(metadata: Metadata, role: str) -> int | None:
+    """The id that a GGUF gives a special token such as "eos", if it is one of its vocabulary."""
+    number, tokens = metadata.get(f"{KEY}{role}_token_id"), metadata.get(f"{KEY}tokens")
+    if isinstance(number, int | np.integer) and isinstance(tokens, Items):
+        return int(number) if 0 <= number < tokens.count else None
+    return None
+
+
+def numbered(texts: Iterable[bytes]) -> Iterator[tuple[str, int]]:
+    return ((text.decode(errors="replace"), number) for number, text in enumerate(texts))
 
 
 def batches(members: Iterable[_Member]) -> Iterator[list[_Member]]:
@@ -161,3 +174,15 @@ def reading(source: object) -> Iterator[None]:
             f"{source} lacks a value that a tokenizer needs, or has one of the wrong type. "
             "Download the tokenizer again, or save it again with transformers."
         ) from None
+
+
+@contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Give up at a file that no loader could read either, since a job may do without it."""
+    try:
+        with reading("A file"):
+            yield
+    except ExternalError:
+        raise
+    except Error:
+        return
