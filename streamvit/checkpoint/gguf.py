@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from streamvit.checkpoint import folders
 from streamvit.errors import DamagedError, UsageError
 from streamvit.formats import Entry, gguf
@@ -20,7 +22,7 @@ def read_splits(
 ) -> tuple[list[Entry], list[Location], gguf.Metadata]:
     """From any one of them, unless that is wanted `alone`."""
     header = gguf.read_header(File.at(path))
-    count = header.metadata.get("split.count", 1)
+    count = _plain(header.metadata.get("split.count", 1))
     if alone or count in (0, 1):
         return list(header.entries), [path], header.metadata
     numbered = folders.NUMBERED.fullmatch(path.name)
@@ -60,7 +62,7 @@ def read_splits(
 def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, Any]:
     """As plain data, with those that llama.cpp takes from the tensors. Arrays are left unread."""
     plain = {
-        key: "an array" if isinstance(each, gguf.Items) else each
+        key: _plain(each)
         for key, each in metadata.items()
         if not key.startswith(("model_type", "rope_"))
     }
@@ -77,3 +79,9 @@ def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, An
     is_quantised = any(tensor.blocks for tensor in tensors)
     matrices = (each.dtype for each in tensors if len(each.shape) > 1 and not is_quantised)
     return plain | rotary | shown | {"matrix_dtype": commonest_float(matrices).value}
+
+
+def _plain(value: gguf.Value) -> object:
+    if isinstance(value, gguf.Items):
+        return "an array"
+    return value.item() if isinstance(value, np.generic) else value

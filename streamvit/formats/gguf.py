@@ -51,7 +51,7 @@ _KINDS = {dtype: kind for kind, dtype in _NUMBERS.items()}
 _LENGTH = struct.Struct("<Q")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Items:
     """An array of the metadata, as it is stored. A vocabulary is too large to hold as objects."""
 
@@ -71,6 +71,12 @@ class Items:
             count += 1
         return cls(_TEXT, count, stream.getvalue())
 
+    def __eq__(self, other: object) -> bool:
+        """Are the items the same, wherever they lie?"""
+        if not isinstance(other, Items) or (self.kind, self.count) != (other.kind, other.count):
+            return False
+        return self.data is other.data or self.load() == other.load()
+
     @property
     def are_texts(self) -> bool:
         return self.kind == _TEXT
@@ -86,7 +92,8 @@ class Items:
         return (stream.read(*_LENGTH.unpack(stream.read(8))) for _ in range(self.count))
 
 
-# To write, an int is 32 bits without a sign and a float has 32 bits, as llama.cpp wants most keys.
+# An int is 32 bits without a sign and a float has 32 bits, as llama.cpp wants most keys. Any other
+# number is NumPy's, so that it is written in the type that it was read in.
 Value = str | bool | int | float | np.generic | Items
 Metadata = Mapping[str, Value]
 
@@ -126,7 +133,7 @@ def read_header(file: File) -> Header:
         end = stream.tell()
 
     alignment = metadata.get("general.alignment", _ALIGNMENT)
-    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+    if type(alignment) is not int or alignment.bit_count() != 1:
         raise file.damaged("its alignment is no power of two")
     entries = []
     position = start = end + -end % alignment
@@ -181,8 +188,10 @@ class _Parser:
             return self.text()
         dtype = self._dtype(kind)
         [number] = np.frombuffer(self.take(dtype.itemsize), dtype)
-        # By its shortest digits, so that an epsilon of 1e-05 comes back as that.
-        return float(str(number)) if dtype.kind == "f" else number.tolist()
+        if dtype == np.float32:
+            return float(str(number))  # By its shortest digits, so that 1e-05 comes back as that.
+        value: Value = number.item() if dtype in (np.uint32, np.bool_) else number
+        return value
 
     def _items(self, kind: int, count: int) -> Items:
         start = end = self.stream.tell()

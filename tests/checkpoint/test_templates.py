@@ -1,15 +1,19 @@
 """The chat templates that a folder's loaders take."""
 
 import json
+import shutil
 from itertools import combinations
 from pathlib import Path
 
 import pytest
 import transformers
 
+import streamvit
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.vocabulary import chat_templates
-from tests.support.transformers import edit_config
+from tests.support.adapters import adapted
+from tests.support.gguf import values_in
+from tests.support.transformers import edit_config, loaded_as_it_says
 from tests.support.vocabularies import with_tokenizer
 
 PLACES = ["chat_template.jinja", "tokenizer_config.json", "chat_template.json"]
@@ -48,3 +52,55 @@ def test_of_two_places_the_one_counts_that_transformers_prefers(places):
         put_template("in", place, place)
     of_processor, of_tokenizer = loaded_templates("in")
     assert chat_templates(SideFiles(Path("in"))) == {"default": of_processor or of_tokenizer}
+
+
+def _with_adapter(place):
+    """A base with its template there, and an adapter with a tokenizer and a processor but none."""
+    tokenizer = without_template()
+    adapted(loaded_as_it_says("in"))
+    tokenizer.save_pretrained("adapter")
+    Path("adapter/processor_config.json").write_text("{}")
+    put_template("in", place, "base")
+
+
+def _in_a_gguf():
+    streamvit.convert("in", "out.gguf", lora="adapter")
+    return values_in("out.gguf")["tokenizer.chat_template"]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_adapter_without_a_template_keeps_that_of_the_base(place):
+    _with_adapter(place)
+    for target in (None, "mlx"):
+        streamvit.convert("in", f"{target}/", lora="adapter", target=target)
+        assert loaded_templates(str(target)) == loaded_templates("in")
+    assert _in_a_gguf() == "base"
+
+
+@pytest.mark.parametrize("own", PLACES[:3])
+@pytest.mark.parametrize("place", PLACES)
+def test_the_template_of_an_adapter_takes_the_place_of_any_of_the_base(place, own):
+    _with_adapter(place)
+    Path("adapter/processor_config.json").unlink()
+    put_template("adapter", own, "tuned")
+    streamvit.convert("in", "out/", lora="adapter")
+    of_processor, of_tokenizer = loaded_templates("out")
+    assert of_tokenizer == _in_a_gguf() == "tuned"
+    assert of_processor == "tuned" or (of_processor is None and place in PLACES[:2])
+
+
+def test_a_tokenizer_that_was_saved_unchanged_leaves_the_template_of_the_processor():
+    _with_adapter("chat_template.json")
+    for folder in ("in", "adapter"):
+        put_template(folder, "tokenizer_config.json", "for text")
+    streamvit.convert("in", "out/", lora="adapter")
+    assert loaded_templates("out") == ("base", "for text")
+
+
+def test_of_several_adapters_the_last_template_counts():
+    _with_adapter("tokenizer_config.json")
+    for name in ("second", "third"):
+        shutil.copytree("adapter", name)
+    put_template("second", "tokenizer_config.json", "second")
+    streamvit.convert("in", "out/", lora=["adapter", "second", "third"])
+    assert loaded_templates("out")[1] == "second"

@@ -16,13 +16,17 @@ from hypothesis import strategies as st
 import streamvit
 from bench.tokenizer import GEMMA_TOKENS, write_tokenizer
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.checkpoint.vocabulary import files_of, for_gguf
+from streamvit.checkpoint.vocabulary import for_folder, for_gguf
 from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.ledger import Ledger
+from tests.support import llama_cpp
 from tests.support.checkpoints import refusal
+from tests.support.doubts import accepting
+from tests.support.gguf import values_in, with_keys
+from tests.support.models import assert_close
 from tests.support.processes import peak_mebibytes
-from tests.support.transformers import config_in
+from tests.support.transformers import WORDS, config_in, loaded_as_it_says
 from tests.support.vocabularies import (
     AWKWARD,
     GEMMA,
@@ -30,6 +34,7 @@ from tests.support.vocabularies import (
     PATTERNS,
     ROWS,
     TEMPLATE,
+    configure,
     edit_tokenizer,
     llama_cpp_ids,
     save_byte_level,
@@ -37,6 +42,7 @@ from tests.support.vocabularies import (
     there_and_back,
     with_model,
     with_pieces,
+    with_post_processor,
     with_tokenizer,
 )
 
@@ -121,7 +127,7 @@ def test_the_older_files_beside_a_sentencepiece_model():
     files = {
         "added_tokens.json": {"<stop>": count + 1, "<plain>": count},
         "special_tokens_map.json": {"eos_token": {"content": "<stop>"}},
-        "tokenizer_config.json": {"add_bos_token": False, "add_eos_token": True},
+        "tokenizer_config.json": {"add_bos_token": False},
     }
     for name, content in files.items():
         Path("in", name).write_text(json.dumps(content))
@@ -129,7 +135,7 @@ def test_the_older_files_beside_a_sentencepiece_model():
     assert list(keys["tokens"].texts())[count : count + 2] == [b"<plain>", b"<stop>"]
     assert keys["token_type"].numbers()[count : count + 2].tolist() == [4, 3]
     assert (keys["bos_token_id"], keys["eos_token_id"]) == (1, count + 1)
-    assert (keys["add_bos_token"], keys["add_eos_token"]) == (False, True)
+    assert keys["add_bos_token"] is False
 
 
 def test_a_token_that_only_the_config_adds_has_the_id_that_transformers_gives_it():
@@ -141,12 +147,100 @@ def test_a_token_that_only_the_config_adds_has_the_id_that_transformers_gives_it
     assert "'<late>' ids that do not follow" in said()[1]
 
 
-def test_further_stop_tokens():
-    tokenizer = with_tokenizer()
-    stops = tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>", "<tool>"])
-    edit_tokenizer(lambda config: config.update(eos_token_id=stops), "generation_config.json")
+@pytest.mark.conda
+@pytest.mark.parametrize("kind", ["qwen2", "gemma by json"])
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_special_tokens_that_only_a_config_names_get_the_ids_of_transformers(kind, name):
+    with_tokenizer(kind)
+    edit_tokenizer(lambda it: it.pop("extra_special_tokens", None), "tokenizer_config.json")
+    named = {"additional_special_tokens": ["<b>", "<tool>", "<a>"], "pad_token": "<fill>"}
+    named |= {"eos_token": "<done>", "image_token": "<picture>"}
+    Path("in/special_tokens_map.json").write_text("{}")
+    configure(name, **named)
+    tokenizer, text = (
+        transformers.AutoTokenizer.from_pretrained("in"),
+        "<a>a<b><fill><picture><done>",
+    )
+    streamvit.convert("in", "out.gguf", strict=True)
+    assert len(tokenizer.tokenize(text)) == 6
+    assert llama_cpp_ids(text) == tokenizer.encode(text)
+    assert tokenizer.eos_token_id in llama_cpp.stops("out.gguf")
+
+
+def test_a_sentencepiece_model_that_no_config_speaks_of_has_its_usual_special_tokens():
+    with_pieces()
+    for name in ("config.json", "generation_config.json"):
+        configure(name, bos_token_id=None, eos_token_id=None)
     keys = keys_of()
-    assert (keys["eos_token_id"], keys["eot_token_id"]) == (stops[0], stops[2])
+    assert (keys["bos_token_id"], keys["eos_token_id"], keys["add_bos_token"]) == (1, 2, True)
+
+
+@pytest.mark.conda
+def test_a_tokenizer_that_ends_each_text_gives_a_gguf_that_generates():
+    with_tokenizer()
+    tokenizer = with_post_processor("<s> $A </s>")
+    assert "as for training" in str(streamvit.convert("in", "out.gguf", strict=True).notes)
+    assert llama_cpp_ids("Hello") == tokenizer.encode("Hello")[:-1]
+    asked = ["-p", "Hello", "-n", 3, "--temp", 0, "-no-cnv", "--ignore-eos", "-t", 1]
+    assert len(llama_cpp.run("llama-completion", "-m", "out.gguf", *asked).strip()) > len("Hello")
+
+
+@pytest.mark.conda
+def test_what_goes_before_each_text_is_followed_or_is_a_doubt():
+    with_tokenizer()
+    tokenizer = with_post_processor("<|im_end|> $A")
+    streamvit.convert("in", "out.gguf", strict=True)
+    assert llama_cpp_ids("Hello") == tokenizer.encode("Hello")
+    with_post_processor("<s> <tool> $A")
+    assert "only the bos token" in accepting("other-token-ids", "in", "two.gguf")[0]
+
+
+TURNS = "<s><|user|>\nHello<|end|>\n<|assistant|>\n the</s> end<|endoftext|> of<s> it"
+
+
+def with_turn_tokens(strips, plain=()):
+    """Phi-3's tokenizer as it is published, or one that is like it but does not strip."""
+    with_tokenizer("llama by json")
+    tokenizer = tokenizers.Tokenizer.from_file("in/tokenizer.json")
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer, tokenizer.pre_tokenizer = tokenizers.normalizers.Sequence(steps), None
+    turns = ["<|user|>", "<|assistant|>", "<|end|>", "</s>", "<|im_end|>", "<tool>"]
+    tokenizer.add_special_tokens([tokenizers.AddedToken(each, rstrip=strips) for each in turns])
+    tokenizer.add_special_tokens(["<|endoftext|>", *plain])
+    roles = {"bos_token": "<s>", "eos_token": "<|endoftext|>", "unk_token": "<unk>"}
+    saved = transformers.TokenizersBackend(tokenizer_object=tokenizer, **roles)
+    saved.chat_template = TURNS
+    saved.save_pretrained("in")
+    return transformers.AutoTokenizer.from_pretrained("in")
+
+
+@pytest.mark.conda
+def test_phi3_strips_after_its_turn_tokens_by_every_route():
+    unstripped, expected = (with_turn_tokens(each).encode(TURNS) for each in (False, True))
+    assert len(expected) < len(unstripped)
+    assert there_and_back().encode(TURNS) == llama_cpp_ids(TURNS) == expected
+    streamvit.convert("out.gguf", "half.gguf", dtype="float16", strict=True)
+    assert llama_cpp_ids(TURNS, "half.gguf") == expected
+
+    with_turn_tokens(True, plain=["<|new|>"])
+    report = streamvit.convert("in", "tuned.gguf")
+    assert "the rstrip of '<|new|>', so" in str(report.warnings)
+    assert llama_cpp_ids(TURNS, "tuned.gguf") == expected
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize(("strips", "name"), [(False, "My PHI3 merge"), (True, "Mine")])
+def test_a_name_that_does_not_fit_the_tokenizer_is_changed(strips, name):
+    expected = with_turn_tokens(strips).encode(TURNS)
+    streamvit.convert("in", "out.gguf")
+    assert llama_cpp_ids(TURNS) == expected
+    named = with_keys("out.gguf", {"general.name": name})
+    streamvit.convert(named, "back/")
+    back = transformers.AutoTokenizer.from_pretrained("back")
+    assert back.encode(TURNS) == llama_cpp_ids(TURNS, named) != expected
+    streamvit.convert(named, "mended.gguf", config="in")
+    assert llama_cpp_ids(TURNS, "mended.gguf") == expected
+    assert values_in("mended.gguf")["general.name"].startswith(name[:4])
 
 
 @pytest.mark.parametrize("as_files", [False, True])
@@ -182,7 +276,9 @@ def test_where_llama_cpp_departs():
     assert "NFC" in notes
     assert not warnings
     edit_tokenizer(lambda document: document["added_tokens"][0].update(rstrip=True))
-    assert "rstrip and single_word of '<s>'" in said()[0]
+    assert "the rstrip of '<s>'" in said()[1]
+    edit_tokenizer(lambda document: document["added_tokens"][1].update(lstrip=True))
+    assert "lstrip and single_word of '</s>'" in said()[1]
     edit_tokenizer(lambda document: document["model"].update(ignore_merges=True))
     assert "ignore_merges" in said()[1]
 
@@ -190,6 +286,9 @@ def test_where_llama_cpp_departs():
 def test_the_space_after_an_added_token_is_noted():
     with_tokenizer("llama by json")
     assert "after each added token" in said()[0]
+    assert not said()[1]
+    edit_tokenizer(lambda document: document["pre_tokenizer"].update(prepend_scheme="first"))
+    assert "each turn of a chat" in said()[1]
 
 
 def test_a_post_processor_beats_the_config_as_in_transformers():
@@ -250,12 +349,32 @@ def test_other_sentencepiece_models_are_refused(options, message):
     assert message in refusal("in", "out.gguf")
 
 
-def test_no_tokenizer_is_a_warning_and_another_form_is_refused():
-    with_model()
-    assert keys_of() == {"model": "none"}
-    assert "has no tokenizer" in said()[1]
-    Path("in/vocab.json").write_text("{}")
+@pytest.mark.conda
+def test_a_tokenizer_that_llama_cpp_cannot_express_is_left_out_if_that_is_accepted():
+    with_tokenizer()
+    edit_tokenizer(lambda document: document.update(normalizer={"type": "Lowercase"}))
+    assert "only token ids" in accepting("no-tokenizer", "in", "out.gguf")[0]
+    assert_close(llama_cpp.logits("out.gguf", WORDS), loaded_as_it_says("in")(WORDS).logits, 1e-4)
+
+
+def test_no_tokenizer_is_a_warning_and_config_supplies_one():
+    with_tokenizer()
+    shutil.copytree("in", "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert "has no tokenizer" in str(streamvit.convert("bare", "bare.gguf").warnings)
+    assert values_in("bare.gguf")["tokenizer.ggml.model"] == "none"
+    assert "holds no tokenizer" in str(streamvit.convert("bare.gguf", "none/").warnings)
+    streamvit.convert("bare.gguf", "out.gguf", config="in", strict=True)
+    assert values_in("out.gguf")["tokenizer.ggml.pre"] == "llama-bpe"
+
+
+def test_a_tokenizer_in_another_form_converts_once_it_is_saved_anew():
+    with_tokenizer("gpt-2").backend_tokenizer.model.save("in")
+    Path("in/tokenizer.json").unlink()
+    configure("tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert "save_pretrained" in refusal("in", "out.gguf")
+    transformers.AutoTokenizer.from_pretrained("in").save_pretrained("in")
+    streamvit.convert("in", "out.gguf")
+    assert values_in("out.gguf")["tokenizer.ggml.pre"] == "gpt-2"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -280,7 +399,8 @@ def test_a_damaged_file_gives_no_other_exception(name):
     def check(place, count, filler):
         Path("in", name).write_bytes(whole[:place] + filler + whole[place:][count:])
         try:
-            assert keys_of()["tokens"].count == ROWS
+            keys = keys_of(ledger=(ledger := Ledger()))
+            assert name in str(ledger.doubts) or keys["tokens"].count == ROWS
         except streamvit.Error as error:
             assert name in str(error)  # noqa: PT017
 
@@ -308,7 +428,6 @@ def test_from_gguf_to_gguf_the_tokenizer_is_unchanged():
 @pytest.mark.parametrize(
     ("kind", "key", "value", "message"),
     [
-        ("gpt-2", "model", "none", "holds no tokenizer"),
         ("gpt-2", "model", "t5", "kind of tokenizer, 't5'"),
         ("gpt-2", "pre", "falcon", "pre-tokenizer, 'falcon'"),
         ("gpt-2", "tokens", 7, "tokens is missing or damaged"),
@@ -320,13 +439,24 @@ def test_from_gguf_to_gguf_the_tokenizer_is_unchanged():
     ],
     ids=lambda each: str(each)[:16],
 )
-def test_what_cannot_be_rebuilt_is_a_warning(kind, key, value, message):
+def test_what_cannot_be_rebuilt_is_a_doubt(kind, key, value, message):
     with_tokenizer(kind)
     metadata = for_gguf(SideFiles(Path("in")), ROWS, Ledger())
-    files = files_of({**metadata, f"tokenizer.ggml.{key}": value}, ledger := Ledger())
-    [warning] = ledger.warnings
-    assert message in warning
-    assert bool(files) == (message == "one score")
+    side = SideFiles(metadata={**metadata, f"tokenizer.ggml.{key}": value})
+    files = for_folder(side, ledger := Ledger())
+    [doubt] = ledger.doubts
+    assert message in doubt
+    assert ("tokenizer.json" in files) == (message == "one score")
+
+
+def test_the_folder_of_config_supplies_a_tokenizer_that_cannot_be_rebuilt():
+    tokenizer = with_tokenizer()
+    streamvit.convert("in", "out.gguf")
+    source = with_keys("out.gguf", {"tokenizer.ggml.pre": "falcon"})
+    assert "--config" in accepting("no-tokenizer", source, "bare/")[0]
+    streamvit.convert(source, "out/", config="in", strict=True)
+    supplied = transformers.AutoTokenizer.from_pretrained("out")
+    assert supplied.encode(AWKWARD) == tokenizer.encode(AWKWARD)
 
 
 @pytest.mark.slow

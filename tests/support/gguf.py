@@ -86,11 +86,42 @@ def written_by_the_library(path, tensors, architecture="llama", alignment=32):
     writer.add_custom_alignment(alignment)
     for name, (values, kind) in tensors.items():
         writer.add_tensor(name, values, raw_dtype=kind)
+    return _finished(writer, path)
+
+
+def _finished(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def keys_in(path):
+    """The types and the value of each."""
+    fields = gguf.GGUFReader(path).fields.items()
+    return {key: (each.types, each.contents()) for key, each in fields if key[:5] != "GGUF."}
+
+
+def values_in(path):
+    return {key: value for key, (_, value) in keys_in(path).items()}
+
+
+def with_keys(path, changes, output="edited.gguf"):
+    """A copy by llama.cpp's library. Each change is a value, or the names of its types and that."""
+    keys = keys_in(path)
+    for key, change in changes.items():
+        if isinstance(change, tuple):
+            keys[key] = [gguf.GGUFValueType[each] for each in change[0].split()], change[1]
+        else:
+            keys[key] = [gguf.GGUFValueType.get_type(change)], change
+    writer = gguf.GGUFWriter(output, keys.pop("general.architecture")[1])
+    writer.data_alignment = keys.get("general.alignment", (None, 32))[1]
+    for key, (types, value) in keys.items():
+        writer.add_key_value(key, value, *types)
+    for tensor in gguf.GGUFReader(path).tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    return _finished(writer, output)
 
 
 def add_tokenizer(folder):
@@ -99,4 +130,5 @@ def add_tokenizer(folder):
     tokenizer = tokenizers.Tokenizer(letters)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
     tokenizer.save(f"{folder}/tokenizer.json")

@@ -36,6 +36,7 @@ TEKKEN = (
 PATTERNS = {
     "gpt-2": None,
     "smollm": None,
+    "deepseek-coder": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"],
     "llama-bpe": LLAMA_3,
     "smaug-bpe": LLAMA_3,
     "qwen2": LLAMA_3.replace("{1,3}", ""),
@@ -58,8 +59,11 @@ def save_byte_level(name):
     )
     tokenizer.train_from_iterator(CORPUS, trainer)
     pattern = PATTERNS[name]
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    steps += [pre_tokenizers.Digits(individual_digits=True)] * (name == "smollm")
+    patterns = [pattern] if isinstance(pattern, str) else pattern or []
+    steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in patterns]
+    steps += [pre_tokenizers.Digits(individual_digits=True)] * (
+        name in ("smollm", "deepseek-coder")
+    )
     steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
     tokenizer.pre_tokenizer, tokenizer.decoder = (
         pre_tokenizers.Sequence(steps),
@@ -69,9 +73,8 @@ def save_byte_level(name):
     if name == "qwen2":
         tokenizer.normalizer = normalizers.NFC()
     if ignores_merges:
-        single = "<s> $A </s>" if name == "tekken" else "<s> $A"
         special = [(each, tokenizer.token_to_id(each)) for each in ("<s>", "</s>")]
-        template = processors.TemplateProcessing(single, special_tokens=special)
+        template = processors.TemplateProcessing("<s> $A", special_tokens=special)
         tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
     return transformers.TokenizersBackend(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
@@ -149,3 +152,16 @@ def there_and_back():
     streamvit.convert("in", "out.gguf")
     streamvit.convert("out.gguf", "back/")
     return transformers.AutoTokenizer.from_pretrained("back")
+
+
+def with_post_processor(single):
+    """Make the saved tokenizer put special tokens around each text, as in `<s> $A </s>`."""
+    tokenizer = tokenizers.Tokenizer.from_file("in/tokenizer.json")
+    special = [(each, tokenizer.token_to_id(each)) for each in single.split() if each != "$A"]
+    tokenizer.post_processor = processors.TemplateProcessing(single, special_tokens=special)
+    tokenizer.save("in/tokenizer.json")
+    return transformers.AutoTokenizer.from_pretrained("in")
+
+
+def configure(name, **fields):
+    edit_tokenizer(lambda config: config.update(fields), name)

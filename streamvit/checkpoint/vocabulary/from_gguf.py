@@ -8,41 +8,84 @@ from typing import Any
 
 import numpy as np
 
-from streamvit.checkpoint.vocabulary import splitters, templates
+from streamvit.checkpoint.shards import json_file
+from streamvit.checkpoint.side_files import Config, SideFiles
+from streamvit.checkpoint.vocabulary import (
+    generation,
+    special,
+    splitters,
+    stops,
+    stripping,
+    templates,
+)
 from streamvit.checkpoint.vocabulary.splitters import Splitter, Step
-from streamvit.checkpoint.vocabulary.tokens import KEY, ROLES, SPACE, Index, Kind, Tokens, batches
+from streamvit.checkpoint.vocabulary.tokens import (
+    ADDED,
+    KEY,
+    ROLES,
+    SPACE,
+    Index,
+    Kind,
+    Tokens,
+    batches,
+    id_in,
+)
 from streamvit.errors import DamagedError, Error, ExternalError
 from streamvit.formats.gguf import Items, Metadata
 from streamvit.io import limits
 from streamvit.ledger import Ledger
 
 _SOURCE = "The GGUF's tokenizer"
-_ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # Where the GGUF does not say.
+_FOR_ONE = "Give the model's folder with --config."
 
 
 def files_of(metadata: Metadata, ledger: Ledger) -> Mapping[str, bytes]:
-    """Those of transformers, by name."""
-    keys = {key.removeprefix(KEY): each for key, each in metadata.items() if key.startswith(KEY)}
+    """The files of transformers for a GGUF that has none beside it, by name."""
+    return for_folder(SideFiles(metadata=metadata), ledger)
+
+
+def for_folder(side: SideFiles, ledger: Ledger) -> Mapping[str, bytes]:
+    """The files, by name, for what a GGUF holds and an adapter or --config has not replaced."""
+    files, config = ({}, {}) if special.vocabulary_file(side) else _rebuilt(side.metadata, ledger)
+    chat = templates.in_metadata(side.metadata)
+    if chat and chat == templates.chat_templates(side):
+        if chat.keys() == {templates.DEFAULT}:
+            files[templates.FILE] = chat[templates.DEFAULT].encode()
+        else:  # In the config, so that no name from the GGUF becomes a path.
+            config |= templates.as_field(chat)
+    documents: dict[str, Config] = {}
+    if config:
+        documents[special.CONFIG] = {**config, **side.document(special.CONFIG)}
+    ids, given = stops.stop_ids(side), side.document(stops.GENERATION)
+    if not (given and ids <= set(stops.in_generate(side))):
+        documents[stops.GENERATION] = generation.stopping_at(side, ids)
+    return files | {name: json_file(each)[0] for name, each in documents.items() if each}
+
+
+def _rebuilt(metadata: Metadata, ledger: Ledger) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """tokenizer.json by its name, and the tokenizer's config. Without a tokenizer, neither."""
+    if metadata.get(f"{KEY}model", "none") in ("none", "no_vocab"):
+        ledger.warn(f"The GGUF holds no tokenizer, so the output has none. {_FOR_ONE}")
+        return {}, {}
     try:
-        return _files(keys, templates.in_metadata(metadata), ledger)
+        return _tokenizer(metadata, ledger)
     except ExternalError:
         raise
     except (Error, UnicodeError) as error:
         reason = error if isinstance(error, Error) else f"{_SOURCE} is not in UTF-8."
-        ledger.warn(
-            f"{reason} The output has no tokenizer: give the model's folder with --config for one."
-        )
-        return {}
+        ledger.doubt("no-tokenizer", f"{reason} The output would have no tokenizer. {_FOR_ONE}")
+        return {}, {}
 
 
-def _files(keys: Metadata, chat: Mapping[str, str], ledger: Ledger) -> dict[str, bytes]:
+def _tokenizer(metadata: Metadata, ledger: Ledger) -> tuple[dict[str, bytes], dict[str, Any]]:
+    keys = {key.removeprefix(KEY): each for key, each in metadata.items() if key.startswith(KEY)}
     splitter = _splitter(keys)
     tokens = _tokens(keys, is_scored=splitter is None)
     index = Index(tokens)
-    given = {} if splitter else _SENTENCEPIECE_ROLES
-    offers = {role: keys.get(f"{role}_token_id", given.get(role)) for role in ROLES}
-    roles = {role: n for role, n in offers.items() if type(n) is int and 0 <= n < len(tokens)}
+    stated = {role: n for role in ROLES if (n := id_in(metadata, role)) is not None}
+    offers = stated if splitter else _SENTENCEPIECE_ROLES | stated
+    roles = {role: offers[role] for role in ROLES if offers.get(role, len(tokens)) < len(tokens)}
     defaults = {"bos": splitter.adds_bos if splitter else True, "eos": False}
     adds = {
         role: role in roles and keys.get(f"add_{role}_token", defaults[role]) is True
@@ -64,23 +107,17 @@ def _files(keys: Metadata, chat: Mapping[str, str], ledger: Ledger) -> dict[str,
 
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     # An ordinary token would become special by being named, and so change the ids of a text.
-    named = {role: number for role, number in roles.items() if tokens.kinds[number] in _ADDED}
+    named = {role: number for role, number in roles.items() if tokens.kinds[number] in ADDED}
     config |= {ROLES[role]: tokens[number].decode() for role, number in named.items()}
     config |= {"model_input_names": ["input_ids", "attention_mask"]}
     config |= {"clean_up_tokenization_spaces": False}
-    files = {"tokenizer.json": _tokenizer_json(steps, model, tokens, merges)}
-    if chat.keys() == {templates.DEFAULT}:
-        files[templates.FILE] = chat[templates.DEFAULT].encode()
-    elif chat:  # In the config, so that no name from the GGUF becomes a path.
-        config["chat_template"] = [{"name": name, "template": text} for name, text in chat.items()]
-    return files | {"tokenizer_config.json": f"{json.dumps(config, indent=2)}\n".encode()}
+    strips = stripping.in_llama_cpp(metadata, tokens)
+    return {"tokenizer.json": _tokenizer_json(steps, model, tokens, strips, merges)}, config
 
 
 def _splitter(keys: Metadata) -> Splitter | None:
     """None for SentencePiece."""
-    model, name = keys.get("model", "none"), str(keys.get("pre", "default"))
-    if model in ("none", "no_vocab"):
-        raise Error("The GGUF holds no tokenizer.")
+    model, name = keys["model"], str(keys.get("pre", "default"))
     if model == "llama":
         return None
     if model != "gpt2":
@@ -176,9 +213,10 @@ def _merges_by_score(tokens: Tokens, index: Index, ledger: Ledger) -> Iterator[t
     normal = np.flatnonzero(np.frombuffer(tokens.kinds, np.uint8) == Kind.NORMAL).astype(np.int32)
     scores = np.frombuffer(tokens.scores, np.float32)[normal]
     if len(scores) > 1 and scores.min() == scores.max():
-        ledger.warn(
+        ledger.doubt(
+            "other-token-ids",
             f"{_SOURCE} gives all tokens one score, so the order of its merges is lost and "
-            "transformers may give other ids. Give the model's folder with --config."
+            f"transformers would give other ids. {_FOR_ONE}",
         )
     texts = map(tokens.__getitem__, normal[np.argsort(-scores, kind="stable")])
     cuts = ((text[:cut], text[cut:]) for text in texts for cut in range(1, len(text)))
@@ -190,7 +228,11 @@ def _merges_by_score(tokens: Tokens, index: Index, ledger: Ledger) -> Iterator[t
 
 
 def _tokenizer_json(
-    steps: Step, model: Step, tokens: Tokens, merges: Iterable[tuple[bytes, bytes]]
+    steps: Step,
+    model: Step,
+    tokens: Tokens,
+    strips: set[int],
+    merges: Iterable[tuple[bytes, bytes]],
 ) -> bytes:
     stream = BytesIO()
 
@@ -201,11 +243,12 @@ def _tokenizer_json(
             limits.check_limit(_SOURCE, "bytes or more", stream.tell(), limits.MOST_HEADER_BYTES)
         stream.write(closing.encode())
 
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     added = (
-        {"id": n, "content": tokens[n].decode(), **flags, "special": kind != Kind.USER_DEFINED}
+        {"id": n, "content": tokens[n].decode(), **flags}
+        | {"rstrip": n in strips, "special": kind != Kind.USER_DEFINED}
         for n, kind in enumerate(tokens.kinds)
-        if kind in _ADDED
+        if kind in ADDED or n in strips
     )
     head = json.dumps({"version": "1.0", **steps}).removesuffix("}")
     write(f'{head},\n"added_tokens": [', map(json.dumps, added), "],\n")

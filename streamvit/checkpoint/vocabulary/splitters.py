@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from streamvit.checkpoint.vocabulary.tokens import SPACE, unknown
+from streamvit.checkpoint.vocabulary.tokens import SPACE, SpacePrefix, unknown
 from streamvit.ledger import Ledger
 
 Step = Mapping[str, Any]  # Of a normaliser, a pre-tokenizer or the like, as tokenizer.json has it.
@@ -15,6 +15,9 @@ PREPEND = {"type": "Prepend", "prepend": SPACE}
 REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 
+_ONLY_BYTES = BYTES | {"use_regex": False}
+_SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
+_EAST_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -37,14 +40,22 @@ class Splitter:
 
 
 def _split(*choices: str) -> list[Step]:
-    pattern = {"Regex": "|".join([*choices, _BLANKS])}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return [split, BYTES | {"use_regex": False}]
+    return [_isolate("|".join([*choices, _BLANKS])), _ONLY_BYTES]
+
+
+def _isolate(pattern: str) -> Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 SPLITTERS = {
     "gpt-2": Splitter([BYTES]),
-    "smollm": Splitter([{"type": "Digits", "individual_digits": True}, BYTES]),
+    "smollm": Splitter([_SINGLE_DIGITS, BYTES]),
+    "deepseek-coder": Splitter(
+        [
+            *map(_isolate, [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN]),
+            *(_SINGLE_DIGITS, _ONLY_BYTES),
+        ]
+    ),
     "llama-bpe": Splitter(_split(_WORDS, _DIGITS, _SIGNS), ignores_merges=True, adds_bos=True),
     "smaug-bpe": Splitter(_split(_WORDS, _DIGITS, _SIGNS)),
     "qwen2": Splitter(_split(_WORDS, _DIGIT, _SIGNS), normaliser=NFC),
@@ -112,22 +123,27 @@ def _plain(step: Step) -> Step:
     """One spelling for steps that cut alike."""
     if step["type"] == "ByteLevel":
         return {key: step.get(key, True) for key in BYTES}
-    # Every known pattern matches all of a text, so keeping only its matches loses nothing.
-    if step.get("behavior") == "Removed" and step.get("invert"):
-        return {**step, "behavior": "Isolated", "invert": False}
-    return step
+    if step["type"] != "Split" or "Regex" not in step["pattern"]:
+        return step
+    pattern = step["pattern"]["Regex"].replace("\r", r"\r").replace("\n", r"\n")
+    # A known pattern with this ending matches all of a text, so nothing is removed.
+    keeps_all = step.get("behavior") == "Removed" and step.get("invert")
+    if keeps_all and pattern.endswith(_BLANKS):
+        return _isolate(pattern)
+    return {**step, "pattern": {"Regex": pattern}}
 
 
-def has_space_prefix(source: object, document: Step) -> bool:
+def space_prefix(source: object, document: Step) -> SpacePrefix:
     """Of a SentencePiece tokenizer, which llama.cpp does not cut at all."""
     normalisers = steps_of(document.get("normalizer"))
     if normalisers not in ([], [REPLACE], [PREPEND, REPLACE]):
         raise _unknown_step(source, document, "normalizer")
     match steps_of(document.get("pre_tokenizer")):
         case [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
-            return PREPEND in normalisers or step.get("prepend_scheme") != "never"
+            scheme = "always" if PREPEND in normalisers else step.get("prepend_scheme")
+            return "first" if scheme == "first" else "never" if scheme == "never" else "always"
         case steps if normalisers and steps in ([], [_AT_SPACES | {"invert": False}]):
-            return PREPEND in normalisers
+            return "always" if PREPEND in normalisers else "never"
     raise _unknown_step(source, document, "pre_tokenizer")
 
 

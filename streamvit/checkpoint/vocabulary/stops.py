@@ -3,7 +3,9 @@
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.checkpoint.vocabulary import special
 from streamvit.checkpoint.vocabulary.tokens import KEY, id_in, unless_damaged
+from streamvit.errors import listing
 from streamvit.formats.gguf import Items, Metadata
+from streamvit.ledger import Ledger
 
 GENERATION = "generation_config.json"
 FIELD = "eos_token_id"
@@ -29,6 +31,8 @@ _EXCEPTIONS = {
     "<|end|>": [{a, b} for a in ("<|return|>", "<|flush|>") for b in ("<|call|>", "<|calls|>")],
     "</s>": [{"<|tool_response>"}],
 }
+# Free for any token. llama.cpp itself puts the second at the end of a turn, so that comes last.
+_SPARE_ROLES = ("eom", "eot")
 _USUAL_EOS = {"llama": 2, "gpt2": 11, "t5": 1}  # By the kind of tokenizer.
 _SOUGHT = {text.encode() for text in _SPELLINGS.union(*_ROLES.values())}
 
@@ -72,3 +76,28 @@ def in_llama_cpp(metadata: Metadata) -> set[int]:
         stops.update([number for number in offers if number is not None][:1])
     idle = (text for text, sets in _EXCEPTIONS.items() if any(each <= ids.keys() for each in sets))
     return stops - {ids.get(text) for text in idle}
+
+
+def is_spelled_as_one(text: bytes) -> bool:
+    return text in _SOUGHT and text.decode() in _SPELLINGS
+
+
+def further_keys(keys: Metadata, wanted: set[int], ledger: Ledger) -> Metadata:
+    """The keys to add to a tokenizer's, for llama.cpp to stop at all the `wanted` ids."""
+    tokens = keys.get(f"{KEY}tokens")
+    count = tokens.count if isinstance(tokens, Items) else 0
+    for number in (each for each in wanted if each >= count):
+        ledger.omit("stop token", number, "the GGUF has no such token")
+    if not (missing := sorted(each for each in wanted - in_llama_cpp(keys) if each < count)):
+        return {}
+    spare = (f"{KEY}{role}_token_id" for role in _SPARE_ROLES if id_in(keys, role) is None)
+    further = dict(zip(spare, missing, strict=False))
+    if lost := sorted(set(missing) - in_llama_cpp({**keys, **further})):
+        for number in lost:
+            ledger.omit("stop token", number, "a GGUF has no key left for it")
+        ledger.doubt(
+            "other-stops",
+            f"llama.cpp would not stop at the ids {listing(map(str, lost))}, as the source does. A "
+            "GGUF has keys for three stop tokens, beside those that llama.cpp knows by spelling.",
+        )
+    return further

@@ -190,14 +190,14 @@ def _vocabulary(file: File, document: Step, ledger: Ledger) -> Vocabulary:
 
     if model.get("ignore_merges"):
         raise unknown(file, "a SentencePiece model with ignore_merges")
-    has_prefix = splitters.has_space_prefix(file, document)
+    prefix = splitters.space_prefix(file, document)
     marked = {b"<0x%02X>" % byte: Kind.BYTE for byte in range(256)}
     if model.get("unk_token"):
         marked[model["unk_token"].encode()] = Kind.UNKNOWN
     for number, mark in zip(index.find(marked), marked.values(), strict=True):
         if number >= 0:
             tokens.kinds[number] = mark
-    return Vocabulary(tokens, index, has_space_prefix=has_prefix, added=added, around=around)
+    return Vocabulary(tokens, index, space_prefix=prefix, added=added, around=around)
 
 
 def _score(file: File, tokens: Tokens, index: Index, merges: Items) -> None:

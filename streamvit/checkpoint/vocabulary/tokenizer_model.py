@@ -48,8 +48,8 @@ def read(file: File) -> Vocabulary:
     }
     for fault in filter(faults.get, faults):
         raise unknown(file, fault)
-    has_prefix = bool(normaliser.get(_ADDS_PREFIX, True))
-    return Vocabulary(tokens, Index(tokens), has_space_prefix=has_prefix)
+    has_prefix = normaliser.get(_ADDS_PREFIX, True)
+    return Vocabulary(tokens, Index(tokens), space_prefix="always" if has_prefix else "never")
 
 
 def _messages(file: File) -> Iterator[tuple[int, _Message]]:

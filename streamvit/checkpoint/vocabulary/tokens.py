@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import islice
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ NEVER_MERGED = -1e9  # The score of a token that no merge makes.
 # The special tokens, by their names in GGUF and in transformers.
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
+SpacePrefix = Literal["always", "first", "never"]
 _Member = TypeVar("_Member")
 
 
@@ -39,6 +40,9 @@ class Kind(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)  # Found in a text before it is split.
 
 
 class Tokens:
@@ -133,7 +137,8 @@ class Vocabulary:
     index: Index  # Of those that are not added.
     splitter: str | None = None  # llama.cpp's name for it. SentencePiece has none.
     merges: Items | None = None
-    has_space_prefix: bool = False
+    # Which pieces of a text between its added tokens get a space before them.
+    space_prefix: SpacePrefix = "never"
     added: Sequence[Added] = field(default_factory=list)
     # The ids that go before and after every text, if the file says.
     around: tuple[Sequence[int], Sequence[int]] | None = None
@@ -157,11 +162,12 @@ def batches(members: Iterable[_Member]) -> Iterator[list[_Member]]:
         yield batch
 
 
+class NoEqualError(Error):
+    """A tokenizer is whole, and a GGUF cannot be made of it."""
+
+
 def unknown(source: object, what: str) -> Error:
-    return Error(
-        f"{source} has {what}, for which streamvit knows no equal in llama.cpp. Convert a copy of "
-        "the folder without the tokenizer's files to get a GGUF that takes only token ids."
-    )
+    return NoEqualError(f"{source} has {what}, for which streamvit knows no equal in llama.cpp.")
 
 
 @contextmanager

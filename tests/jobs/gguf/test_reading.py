@@ -16,7 +16,8 @@ from streamvit.jobs.inspect import inspect
 from streamvit.jobs.options import Options
 from tests.support import families
 from tests.support.checkpoints import assert_same, read, refusal
-from tests.support.gguf import LANGUAGES, language, qwen2_5_vl, written_by_the_library
+from tests.support.doubts import accepting
+from tests.support.gguf import LANGUAGES, language, written_by_the_library
 from tests.support.models import assert_close
 from tests.support.transformers import WORDS, config_in, folder_of, loaded_as_it_says
 
@@ -51,16 +52,11 @@ def test_a_rotary_strength_that_the_config_cannot_hold_is_a_warning():
     assert "attn_factor" in str(reading.warnings(metadata))
 
 
-def test_a_qwen2vl_that_loses_its_rotary_sections_is_a_warning():
-    streamvit.convert(folder_of(qwen2_5_vl()), "m.gguf")
-    assert "text alone" in str(streamvit.convert("m.gguf", "out.gguf").warnings)
-
-
-def test_its_names_without_its_architecture_are_a_warning():
+def test_its_names_without_its_architecture_are_a_doubt():
     streamvit.convert(folder_of(language("qwen2")), "m.gguf")
     streamvit.convert("m.gguf", "bare.safetensors")
-    report = streamvit.convert("bare.safetensors", "guessed.safetensors", target="hf", heads=4)
-    assert "wrong for a Qwen2" in str(report.warnings)
+    said, _ = accepting("row-order", "bare.safetensors", "guess.safetensors", target="hf", heads=4)
+    assert "wrong for a Qwen2" in said
     assert not streamvit.convert("bare.safetensors", "out/", target="hf", config="in").warnings
     assert_same(read("out"), read("in"))
 

@@ -111,11 +111,6 @@ def test_a_setting_that_llama_cpp_lacks_is_refused(name, settings, word):
     assert word in refusal(folder_of(language(name, **settings)), "out.gguf")
 
 
-def test_a_window_that_llama_cpp_ignores_is_a_warning():
-    report = streamvit.convert(folder_of(language("mistral", sliding_window=4)), "out.gguf")
-    assert "last 4 tokens" in str(report.warnings)
-
-
 def test_what_cannot_be_a_gguf_is_refused_with_a_remedy():
     model = language("llama")
     assert "--config" in refusal(saved(model), "out.gguf")

@@ -11,6 +11,7 @@ from streamvit.errors import Error
 Keys = dict[str, Any]
 
 ARCHITECTURE = "general.architecture"
+CAUSAL = "attention.causal"  # It is false in some embedding models.
 
 # By key, after the architecture's name and a dot: the field in a config of transformers.
 FIELDS = {

@@ -3,6 +3,7 @@
 from streamvit.dialects.configs import Config, as_positive, get, model_types, positive, section
 from streamvit.dialects.configs.gguf import (
     ARCHITECTURE,
+    CAUSAL,
     GEMMAS,
     Keys,
     layer_types,
@@ -27,7 +28,7 @@ _COUNTS = {
 }
 _REALS = {"attention.layer_norm_rms_epsilon": "rms_epsilon", "rope.freq_base": "rope_theta"}
 _USUALLY_CHOSEN = {"llama": 2, "qwen3moe": 8}  # Experts for each token.
-_MOST_BLOCKS = _MOST_EXPERTS = 512
+_MOST_BLOCKS, _MOST_EXPERTS = 512, 1024
 
 
 def keys_of(model: Model, table: Table) -> Keys:
@@ -52,7 +53,9 @@ def keys_of(model: Model, table: Table) -> Keys:
         keys |= _experts(architecture, facts, fields)
     if architecture in GEMMAS:
         keys |= _gemma(architecture, facts, fields)
-    if architecture == "qwen2vl":
+    if fields.get("is_causal") is False:
+        keys[CAUSAL] = False
+    if architecture == "qwen2vl" and scope:  # One without its tower is a GGUF's, which has them.
         keys["rope.dimension_sections"] = _sections(model.facts[CARRIED], width)
     named = {key if key in rotary.TENSORS else f"{architecture}.{key}": keys[key] for key in keys}
     return {ARCHITECTURE: architecture} | named
@@ -77,6 +80,8 @@ def _gemma(architecture: str, facts: Facts, fields: Config) -> Keys:
         refuse("query_pre_attn_scalar", scalar)
     if fields.get("use_bidirectional_attention"):
         refuse("use_bidirectional_attention", True)
+    if fields.get("is_causal") is False:
+        refuse("is_causal", False)
     keys = {}
     # llama.cpp always caps Gemma 2's attention and logits, and never Gemma 3's attention.
     for cap, usual in {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}.items():

@@ -3,6 +3,7 @@
 from streamvit.dialects.configs import Config, known, model_types, positive
 from streamvit.dialects.configs.gguf import (
     ARCHITECTURE,
+    CAUSAL,
     FIELDS,
     GEMMAS,
     Keys,
@@ -19,11 +20,14 @@ TIED, _ONLY_QKV_BIASES, _DTYPE = "tied", "only_qkv_biases", "matrix_dtype"
 
 _TYPES = {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe", "qwen2vl": "qwen2"}
 _TOKENS = {"bos": "bos_token_id", "eos": "eos_token_id", "padding": "pad_token_id"}
-_READ_BY_RULE = {
+# The keys, after the architecture's name, that say what a config says.
+OF_A_CONFIG = {
+    *(*FIELDS, CAUSAL),
     *("attention.value_length", "attention.sliding_window_pattern", "rope.dimension_count"),
-    *("rope.dimension_sections", "rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
+    *("rope.scale_linear", "rope.scaling.type", "rope.scaling.factor"),
     *("rope.scaling.original_context_length", "rope.scaling.finetuned"),
 }
+_OTHERS = {"rope.dimension_sections"}  # Those that text alone does not need.
 _MOST_BLOCKS = 4096
 
 
@@ -60,6 +64,8 @@ def translated(metadata: Config) -> Config:
     tensors = {name: metadata[name] for name in rotary.TENSORS if name in metadata}
     config |= rotary.fields_of(keys | tensors, base, rotated)
 
+    if keys.get(CAUSAL) is False:
+        config["is_causal"] = False
     if architecture == "phi3":
         config.setdefault("pad_token_id", None)  # Its default may lie outside the vocabulary.
     if architecture == "qwen3moe":
@@ -77,7 +83,7 @@ def translated(metadata: Config) -> Config:
 
 
 def warnings(metadata: Config) -> list[str]:
-    keys = within(f"{metadata[ARCHITECTURE]}.", metadata).keys() - FIELDS.keys() - _READ_BY_RULE
+    keys = within(f"{metadata[ARCHITECTURE]}.", metadata).keys() - OF_A_CONFIG - _OTHERS
     if rotary.LONG in metadata or metadata.get(f"{metadata[ARCHITECTURE]}.{rotary.STRENGTH}") == 1:
         keys -= {rotary.STRENGTH}  # transformers has it only beside long factors.
     names = listing(sorted(keys))

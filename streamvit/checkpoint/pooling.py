@@ -1,0 +1,69 @@
+"""How an embedding model makes one vector of a text: sentence-transformers' modules, or a key."""
+
+import re
+from pathlib import PurePosixPath
+
+from streamvit.checkpoint import side_files
+from streamvit.checkpoint.side_files import Config, SideFiles
+from streamvit.errors import listing
+from streamvit.io import json_documents
+from streamvit.io.files import File, FileBytes
+from streamvit.ledger import Ledger
+
+MODULES = "modules.json"
+KEY = "pooling_type"  # After the architecture's name.
+
+_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}  # llama.cpp's numbers.
+# The older config has a switch for each mode.
+_SWITCHES = {
+    "mean": "pooling_mode_mean_tokens",
+    "cls": "pooling_mode_cls_token",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_FOLDER = re.compile(r"\w[\w.-]*")
+_HELD = ("Transformer", "Pooling", "Normalize")  # llama.cpp normalises unless it is told not to.
+
+
+def type_for_gguf(side: SideFiles, ledger: Ledger) -> int | None:
+    """llama.cpp's number for the folder's pooling. What it cannot compute is a doubt."""
+    if MODULES not in side.entries:
+        return None
+    path, number = side.entries[MODULES], None
+    modules = _modules(file := File.at(path))
+    lost = [f"a module {kind}" for kind, _ in modules if kind not in _HELD]
+    for folder in (folder for kind, folder in modules if kind == "Pooling"):
+        if not _FOLDER.fullmatch(folder):
+            raise file.damaged(f"its module {folder!r:.80} is no folder beside it")
+        config = side_files.read(path.parent / folder / "config.json")
+        mode = " and ".join(_modes(config))
+        number = _TYPES.get(mode)
+        lost += [] if number else [f"pooling by {mode}"]
+        if config.get("include_prompt") is False and mode != "lasttoken":
+            lost.append("pooling without the prompt")
+    if lost:
+        ledger.doubt(
+            "other-embeddings",
+            f"{MODULES} asks for {listing(lost)}, which this GGUF cannot hold. llama.cpp would "
+            "give other embeddings than sentence-transformers.",
+        )
+    return number
+
+
+def _modules(file: File) -> list[tuple[str, str]]:
+    """The class and the folder of each."""
+    data = json_documents.in_utf8(FileBytes.whole(file))
+    listed = json_documents.whole(json_documents.Unread(data))
+    try:
+        return [
+            (each["type"].rpartition(".")[2], str(PurePosixPath(each["path"]))) for each in listed
+        ]
+    except (AttributeError, LookupError, TypeError):
+        raise file.damaged("it is no list of modules, each with a type and a path") from None
+
+
+def _modes(config: Config) -> list[str]:
+    if given := config.get("pooling_mode"):
+        return list(map(str, given if isinstance(given, list) else [given]))
+    names = {switch: mode for mode, switch in _SWITCHES.items()}
+    switches = (key for key in config if key.startswith("pooling_mode_") and config[key])
+    return [names.get(key, key.removeprefix("pooling_mode_")) for key in switches] or ["mean"]
