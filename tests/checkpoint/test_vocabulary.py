@@ -180,9 +180,8 @@ def test_a_tokenizer_that_ends_each_text_gives_a_gguf_that_generates():
     with_tokenizer()
     tokenizer = with_post_processor("<s> $A </s>")
     assert "as for training" in str(streamvit.convert("in", "out.gguf", strict=True).notes)
-    assert llama_cpp_ids("Hello") == tokenizer.encode("Hello")[:-1]
-    asked = ["-p", "Hello", "-n", 3, "--temp", 0, "-no-cnv", "--ignore-eos", "-t", 1]
-    assert len(llama_cpp.run("llama-completion", "-m", "out.gguf", *asked).strip()) > len("Hello")
+    ids = llama_cpp.completed("out.gguf", "Hello", 3, "--ignore-eos")
+    assert ids[:-3] == tokenizer.encode("Hello")[:-1]
 
 
 @pytest.mark.conda

@@ -1,6 +1,7 @@
 // What llama.cpp's own programs do not print, as float32 in the file OUT:
 //   runner OUT MODEL                    the ids that end a generation
 //   runner OUT MODEL ID...              the logits at every position
+//   runner OUT MODEL - ID...            the one vector that an embedding model makes of them
 //   runner OUT MODEL MMPROJ SIDE RGB    the embeddings of a square picture, from a file of its bytes
 #include <ctype.h>
 #include <stdio.h>
@@ -17,13 +18,18 @@ static int stops(FILE *out, const struct llama_vocab *vocabulary) {
     return 0;
 }
 
-static int logits(FILE *out, struct llama_model *model, int count, char **ids) {
+static struct llama_context *new_context(struct llama_model *model, bool embeds) {
     struct llama_context_params settings = llama_context_default_params();
     settings.n_ctx = 256;
     settings.n_threads = settings.n_threads_batch = 1;
     settings.type_k = settings.type_v = GGML_TYPE_F32;
     settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    struct llama_context *context = llama_init_from_model(model, settings);
+    settings.embeddings = embeds;
+    return llama_init_from_model(model, settings);
+}
+
+static int logits(FILE *out, struct llama_model *model, int count, char **ids) {
+    struct llama_context *context = new_context(model, false);
     if (!context) return 1;
     int words = llama_vocab_n_tokens(llama_model_get_vocab(model));
     for (int place = 0; place < count; place++) {
@@ -32,6 +38,15 @@ static int logits(FILE *out, struct llama_model *model, int count, char **ids) {
         fwrite(llama_get_logits_ith(context, -1), sizeof(float), words, out);
     }
     return 0;
+}
+
+static int pooled(FILE *out, struct llama_model *model, int count, char **ids) {
+    struct llama_context *context = new_context(model, true);
+    llama_token tokens[count];
+    for (int place = 0; place < count; place++) tokens[place] = atoi(ids[place]);
+    if (!context || llama_decode(context, llama_batch_get_one(tokens, count))) return 1;
+    const float *vector = llama_get_embeddings_seq(context, 0);
+    return !vector || !fwrite(vector, sizeof(float), llama_model_n_embd(model), out);
 }
 
 static int embeddings(FILE *out, struct llama_model *model, char *mmproj, int side, char *path) {
@@ -66,6 +81,7 @@ int main(int count, char **arguments) {
     FILE *out = fopen(arguments[1], "wb");
     if (!model) return 1;
     if (count == 3) return stops(out, llama_model_get_vocab(model));
+    if (arguments[3][0] == '-') return pooled(out, model, count - 4, arguments + 4);
     if (isdigit(arguments[3][0])) return logits(out, model, count - 3, arguments + 3);
     return embeddings(out, model, arguments[3], atoi(arguments[4]), arguments[5]);
 }

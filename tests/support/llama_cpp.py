@@ -42,6 +42,23 @@ def stops(model):
     return set(map(int, _floats(model).tolist()))
 
 
+def pooled(model, ids):
+    """The one vector that an embedding model makes of a list of ids."""
+    return _floats(model, "-", *ids)
+
+
+def completed(model, prompt, count, *options):
+    """The ids of the prompt, and so many that llama-completion draws after them.
+
+    They come from its session's file, since it may exit before it has printed all its text.
+    """
+    Path("session").unlink(missing_ok=True)
+    saving = ["--prompt-cache", "session", "--prompt-cache-all", "-no-cnv", "-fa", "off", "-t", 1]
+    run("llama-completion", "-m", model, "-p", prompt, "-n", count + 1, *saving, *options)
+    _, _, length, *rest = np.fromfile("session", np.int32).tolist()
+    return rest[:length]
+
+
 def embeddings(model, picture):
     """Of bytes by row, column and channel. Those of all its tiles come in one run."""
     picture.tofile("picture.bin")

@@ -16,7 +16,7 @@ from tests.support.doubts import accepting
 from tests.support.gguf import LANGUAGES, keys_in, language, qwen2_5_vl, values_in, with_keys
 from tests.support.models import assert_close
 from tests.support.transformers import WORDS, folder_of, loaded_as_it_says
-from tests.support.vocabularies import configure, with_post_processor, with_tokenizer
+from tests.support.vocabularies import configure, llama_cpp_ids, with_post_processor, with_tokenizer
 
 _ALL_SLIDE = {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}
 
@@ -152,9 +152,7 @@ def test_llama_cpp_samples_as_the_generation_config_asks(asked, is_greedy):
     ids = loaded_as_it_says("in").generate(
         **tokenizer("Hi", return_tensors="pt"), max_new_tokens=6, do_sample=False
     )
-    options = ["-p", "Hi", "-n", 6, "-no-cnv", "--seed", 1, "-t", 1, "-fa", "off"]
-    said = llama_cpp.run("llama-completion", "-m", "out.gguf", *options)
-    assert (said.strip() == tokenizer.decode(ids[0, 1:]).strip()) == is_greedy
+    assert (llama_cpp.completed("out.gguf", "Hi", 6, "--seed", 1) == ids[0].tolist()) == is_greedy
 
 
 def with_modules(pooling, *others):
@@ -187,11 +185,10 @@ def test_llama_cpp_pools_as_the_modules_say(pooling, pool, is_causal):
     configure("config.json", is_causal=is_causal)
     streamvit.convert("in", "m.gguf", strict=True)
     streamvit.convert("m.gguf", "out.gguf")
-    options = ["-p", "Hello, world", "--embd-output-format", "array", "-t", 1, "-fa", "off"]
-    [found] = json.loads(llama_cpp.run("llama-embedding", "-m", "out.gguf", *options))
+    found = llama_cpp.pooled("out.gguf", llama_cpp_ids("Hello, world"))
     model = loaded_as_it_says("in").model
     expected = pool(model(**tokenizer("Hello, world", return_tensors="pt"))[0][0])
-    assert_close(torch.tensor(found), expected / expected.norm(), 3e-3)
+    assert_close(found, expected, 1e-4)
 
 
 @pytest.mark.parametrize(
