@@ -1,11 +1,12 @@
 // What llama.cpp's own programs do not print, as float32 in the file OUT:
 //   runner OUT MODEL                    the ids that end a generation
 //   runner OUT MODEL ID...              the logits at every position
-//   runner OUT MODEL - ID...            the one vector that an embedding model makes of them
+//   runner OUT MODEL - TEXT             the one vector that an embedding model makes of it
 //   runner OUT MODEL MMPROJ SIDE RGB    the embeddings of a square picture, from a file of its bytes
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "llama.h"
 #include "mtmd.h"
@@ -40,10 +41,11 @@ static int logits(FILE *out, struct llama_model *model, int count, char **ids) {
     return 0;
 }
 
-static int pooled(FILE *out, struct llama_model *model, int count, char **ids) {
+static int pooled(FILE *out, struct llama_model *model, char *text) {
     struct llama_context *context = new_context(model, true);
-    llama_token tokens[count];
-    for (int place = 0; place < count; place++) tokens[place] = atoi(ids[place]);
+    const struct llama_vocab *vocabulary = llama_model_get_vocab(model);
+    llama_token tokens[256];
+    int count = llama_tokenize(vocabulary, text, strlen(text), tokens, 256, true, true);
     if (!context || llama_decode(context, llama_batch_get_one(tokens, count))) return 1;
     const float *vector = llama_get_embeddings_seq(context, 0);
     return !vector || !fwrite(vector, sizeof(float), llama_model_n_embd(model), out);
@@ -81,7 +83,7 @@ int main(int count, char **arguments) {
     FILE *out = fopen(arguments[1], "wb");
     if (!model) return 1;
     if (count == 3) return stops(out, llama_model_get_vocab(model));
-    if (arguments[3][0] == '-') return pooled(out, model, count - 4, arguments + 4);
+    if (arguments[3][0] == '-') return pooled(out, model, arguments[4]);
     if (isdigit(arguments[3][0])) return logits(out, model, count - 3, arguments + 3);
     return embeddings(out, model, arguments[3], atoi(arguments[4]), arguments[5]);
 }

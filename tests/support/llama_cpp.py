@@ -42,9 +42,9 @@ def stops(model):
     return set(map(int, _floats(model).tolist()))
 
 
-def pooled(model, ids):
-    """The one vector that an embedding model makes of a list of ids."""
-    return _floats(model, "-", *ids)
+def pooled(model, text):
+    """The one vector that an embedding model makes of a text."""
+    return _floats(model, "-", text)
 
 
 def completed(model, prompt, count, *options):

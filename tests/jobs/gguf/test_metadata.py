@@ -16,7 +16,7 @@ from tests.support.doubts import accepting
 from tests.support.gguf import LANGUAGES, keys_in, language, qwen2_5_vl, values_in, with_keys
 from tests.support.models import assert_close
 from tests.support.transformers import WORDS, folder_of, loaded_as_it_says
-from tests.support.vocabularies import configure, llama_cpp_ids, with_post_processor, with_tokenizer
+from tests.support.vocabularies import configure, with_post_processor, with_tokenizer
 
 _ALL_SLIDE = {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}
 
@@ -185,7 +185,7 @@ def test_llama_cpp_pools_as_the_modules_say(pooling, pool, is_causal):
     configure("config.json", is_causal=is_causal)
     streamvit.convert("in", "m.gguf", strict=True)
     streamvit.convert("m.gguf", "out.gguf")
-    found = llama_cpp.pooled("out.gguf", llama_cpp_ids("Hello, world"))
+    found = llama_cpp.pooled("out.gguf", "Hello, world")
     model = loaded_as_it_says("in").model
     expected = pool(model(**tokenizer("Hello, world", return_tensors="pt"))[0][0])
     assert_close(found, expected, 1e-4)
