@@ -1,13 +1,9 @@
-"""A model folder as an output: its shards and their index, and the older checkpoint it replaces."""
+"""The weights of a model folder as an output: its shards, and their index."""
 
 import json
-import re
 from collections.abc import Sequence
 
-from streamvit.checkpoint import side_files
-from streamvit.checkpoint.folders import STEMS
 from streamvit.formats import INDEX_ENDING, FileFormat, Files
-from streamvit.io.remote.paths import Location
 from streamvit.tensor import Tensor
 
 
@@ -40,16 +36,3 @@ def lay_out_shards(format: FileFormat, shards: Sequence[Sequence[Tensor]]) -> Fi
 
 def json_file(content: object) -> list[bytes]:
     return [f"{json.dumps(content, indent=2)}\n".encode()]
-
-
-def older_checkpoint(format: FileFormat, folder: Location) -> list[Location]:
-    """Its weights in this format, the index first, and then the side files that go with them."""
-    paths: list[Location] = list(folder.iterdir())
-    paths.sort(key=lambda path: (not path.name.endswith(INDEX_ENDING), path.name))
-    suffix, ending = re.escape(format.suffixes[0]), re.escape(INDEX_ENDING)
-    # Beside the first that it has, any other is a model of its own, such as an adapter.
-    for stem in (format.shard_stem, *STEMS):
-        ours = re.compile(rf"{stem}(-\d+-of-\d+)?{suffix}({ending})?")
-        if weights := [path for path in paths if ours.fullmatch(path.name) and not path.is_dir()]:
-            return [*weights, *side_files.belonging_to(stem, folder, paths)]
-    return []

@@ -11,10 +11,9 @@ from typing import Any, Self
 from streamvit.errors import NotFoundError, explaining
 from streamvit.formats import Files
 from streamvit.formats.gguf import Metadata
-from streamvit.io import documents, json_documents, limits
+from streamvit.io import json_documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location, is_listed
-from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Strided
 from streamvit.tensor.dtypes import DType
@@ -26,7 +25,7 @@ CONFIGS = {
     "config.json": ("model", "pytorch_model"),
     "open_clip_config.json": ("open_clip",),
     "params.json": ("consolidated",),
-    "adapter_config.json": ("adapter_model",),
+    "adapter_config.json": ("adapter",),
 }
 # The names that loaders know. A web server lists nothing, so it is asked for each of these.
 _NAMES = {
@@ -41,23 +40,33 @@ _NAMES = {
     "whole": ["processor_config.json", "video_preprocessor_config.json", "chat_template.json"],
     "licence": ["LICENSE"],
 }
+_TEMPLATES = "additional_chat_templates"  # The one folder that a loader knows by its name.
+_LICENCE = r"licen[cs]e|notices?|copying|(acceptable_)?use_policy"
+_OF_A_LICENCE = r"model|weights|code|data|agreement|third[_-]party|apache|mit|bsd|[al]?gpl|cc"
 _PATTERNS = {
-    "tokenizer": r"tokenizer\.model\.v\w+|[\w.-]+\.(tiktoken|spm)|bpe\.codes|normalizer\.json"
-    r"|additional_chat_templates",
-    # sentence-transformers' files and modules, and the quantisers' settings.
-    "whole": r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"
-    r"|\d{1,2}_[A-Z][A-Za-z]+|(quant|quantize|quantization|hf_quant)_config\.json",
-    "code": r"(modeling|configuration|tokenization|(image_)?processing)_\w+\.py",
-    "licence": r"(?i:(licen[cs]e|notice|copying|use_policy)[\w-]*(\.(txt|md))?)",
+    "tokenizer": rf"{_TEMPLATES}|tokenizer\.model\.v\w+|\w[\w.-]*\.(tiktoken|spm)|bpe\.codes"
+    r"|(spm|spm_char|sentencepiece|tiktoken)\.model|prophetnet\.tokenizer|dict\.txt"
+    r"|((entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation))\.json"
+    r"|(normalizer|emoji|byte_maps)\.json",
+    # sentence-transformers' files, and the quantisers' settings.
+    "whole": r"modules\.json|config_sentence_transformers\.json"
+    r"|(sentence_[\w-]+|router|quant|quantize|quantization|hf_quant)_config\.json",
+    # Only known words may go with it, since a license_key.txt is no licence.
+    "licence": rf"(?i:(({_OF_A_LICENCE})[_-])?({_LICENCE})([_.-]({_OF_A_LICENCE}|\d\.\d))*"
+    r"(\.(txt|md|rst))?)",
 }
-LOADED_BY_NAME = ("config", "tokenizer", "generation", "images")
-_MOST_FILES = 1000  # In one folder of a module.
+_MOST_FILES = 1000  # In a folder within the model's.
 
 
 def role_of(name: str) -> str | None:
     exact = (role for role, names in _NAMES.items() if name in names)
     fitting = (role for role, pattern in _PATTERNS.items() if re.fullmatch(pattern, name))
     return next(exact, None) or next(fitting, None)
+
+
+def is_of_its_kind(path: Location) -> bool:
+    """Is it a file, or a folder, as a loader expects one of its name to be?"""
+    return role_of(path.name) is not None and path.is_dir() == (path.name == _TEMPLATES)
 
 
 @dataclass(frozen=True)
@@ -149,24 +158,6 @@ def config_in(folder: Location, weights: str) -> Location | None:
     return next(filter(is_listed, paths), None)
 
 
-def belonging_to(weights: str, folder: Location, paths: Iterable[Location]) -> list[Location]:
-    """Those that a loader would take with these weights. In doubt, a file is the user's own."""
-    config = config_in(folder, weights)
-    # Code and modules count only where the model's own files name them.
-    lists = (each for each in (config, folder / "modules.json") if each and each.is_file())
-    named = b"".join(documents.head(FileBytes.whole(File.at(each)), MIB) for each in lists)
-
-    def belongs(path: Location) -> bool:
-        role = role_of(path.name)
-        if role == "config":
-            return path == config
-        if role == "code" or (role == "whole" and path.is_dir()):
-            return re.search(rb'"%s[."]' % re.escape(path.stem.encode()), named) is not None
-        return role not in (None, "licence")
-
-    return list(filter(belongs, paths))
-
-
 def _entries(folder: Location) -> dict[str, Location]:
     with explaining(f"read {folder}"):
         names = [path.name for path in folder.iterdir()]
@@ -182,16 +173,26 @@ def copies(entries: Mapping[str, Location]) -> Files:
 
 
 def files_in(entries: Iterable[tuple[str, Location]]) -> Iterator[tuple[str, Location]]:
+    """Yield each file as it is, and of the folder of chat templates only the templates."""
     for name, path in entries:
-        if not path.is_dir():
+        if name != _TEMPLATES:
             yield name, path
             continue
-        with explaining(f"read {path}"):
-            inside = sorted(islice((each.name for each in path.iterdir()), _MOST_FILES + 1))
-        limits.check_limit(path, "files", len(inside), _MOST_FILES)
-        # A server's names are text, and may hold a slash.
-        inside = [each for each in inside if Path(each).name == each and (path / each).is_file()]
-        yield from ((f"{name}/{each}", path / each) for each in inside)
+        for each, inner in files_of(path).items():
+            if each.endswith(".jinja") and not each.startswith("."):
+                yield f"{name}/{each}", inner
+
+
+def files_of(folder: Location) -> dict[str, Location]:
+    """List the files of a folder within the model's. One that is absent has none."""
+    if not folder.is_dir():
+        return {}
+    with explaining(f"read {folder}"):
+        names = sorted(islice((each.name for each in folder.iterdir()), _MOST_FILES + 1))
+    limits.check_limit(folder, "files", len(names), _MOST_FILES)
+    # A server's names are text, and may hold a slash.
+    paths = {name: folder / name for name in names if Path(name).name == name}
+    return {name: path for name, path in paths.items() if not path.is_dir()}
 
 
 def _as_data(name: str, file: File) -> Tensor:

@@ -5,14 +5,25 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Protocol
 
 from streamvit.engine.journal import Journal
 from streamvit.engine.plan import Plan
-from streamvit.errors import Error, ExternalError, UsageError
+from streamvit.errors import Error, ExternalError
 from streamvit.io.remote.paths import Location
 
 # The entries of a folder that make up an older checkpoint, the one that lists the others first.
 Older = Callable[[Location], Sequence[Location]]
+
+
+class Guard(Protocol):
+    """What the job knows of the files that it reads, and of those that must not be lost."""
+
+    def check_replacing(self, plan: Plan, entries: Sequence[Location]) -> None:
+        """Refuse to publish the plan in place of these files and folders, even on request."""
+
+    def check_unchanged(self, plan: Plan) -> None:
+        """Refuse to publish the plan if a file that decided it has changed since."""
 
 
 class Destination(ABC):
@@ -36,14 +47,6 @@ class Destination(ABC):
 def work_name(output: str = "") -> str:
     """Of the hidden folder beside the output of this name, or else inside an output folder."""
     return f".streamvit-{zlib.crc32(os.fsencode(output)):08x}"
-
-
-def own_folder_error(output: Location) -> Error:
-    return UsageError(f"{output} is the source's own folder. Choose another output.")
-
-
-def replaces_source_error(path: object) -> Error:
-    return UsageError(f"The output would replace {path}, which is the source. Choose another.")
 
 
 def spoils_work(error: BaseException) -> bool:

@@ -9,8 +9,9 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -30,6 +31,7 @@ from streamvit.sizes import KIB, MIB
 ReadAt = Callable[[int, memoryview], None]  # Fills a buffer from an offset.
 
 _CHECKED_AT_ONCE = 256 * KIB
+_opened: ContextVar[dict[Location, "File"] | None] = ContextVar("opened", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,13 @@ class File:
 
     @classmethod
     def at(cls, path: Location) -> Self:
+        file = cls._found_at(path)
+        if (opened := _opened.get()) is not None:
+            opened.setdefault(file.path, file)
+        return file
+
+    @classmethod
+    def _found_at(cls, path: Location) -> Self:
         if isinstance(path, RemotePath):
             return cls(path, path.version().size, 0)
         with explaining(f"read {path}"):
@@ -134,6 +143,13 @@ class File:
             assert self.status
             return f"{self.path.resolve()} {self.size} {self.modified} {self.status.changed}"
 
+    def check_unchanged(self) -> None:
+        """Look at it again, or ask its server again, and refuse it if it has changed."""
+        if isinstance(self.path, RemotePath):
+            self.path.confirm()
+        else:
+            self.stamp()
+
     def truncated(self, needed: int) -> Error:
         return DamagedError(
             f"{self} is truncated: it should have at least {needed:,} bytes, and has "
@@ -142,6 +158,17 @@ class File:
 
     def damaged(self, fault: str) -> Error:
         return DamagedError(f"{self} is damaged: {fault}. Copy or download it again.")
+
+
+@contextmanager
+def watching() -> Iterator[Mapping[Location, File]]:
+    """Collect each file that this thread opens within the block, as it was the first time."""
+    opened: dict[Location, File] = {}
+    token = _opened.set(opened)
+    try:
+        yield opened
+    finally:
+        _opened.reset(token)
 
 
 @dataclass(frozen=True, slots=True)

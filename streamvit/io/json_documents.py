@@ -51,6 +51,11 @@ def read_file(file: File) -> dict[str, Any]:
     return read_object(FileBytes.whole(file))
 
 
+def read_value(file: File) -> Any:
+    """Parse a JSON file that need not hold an object."""
+    return whole(Unread(in_utf8(FileBytes.whole(file))))
+
+
 def read_fields(file: File, keys: Collection[str]) -> dict[str, Any]:
     """These members of a JSON object that may be large. A large one is left `Unread`."""
     root = Unread(in_utf8(FileBytes.whole(file)))

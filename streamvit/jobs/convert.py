@@ -5,6 +5,7 @@
 
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,13 +17,15 @@ from streamvit.engine.shares import make_on_cluster
 from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat, gguf
 from streamvit.io import system
-from streamvit.jobs import mlx
+from streamvit.io.files import watching
+from streamvit.jobs import leftovers, mlx
 from streamvit.jobs.beside import files_beside
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe
 from streamvit.jobs.gguf import files as gguf_files
+from streamvit.jobs.inputs import inputs_of
 from streamvit.jobs.options import Options
-from streamvit.jobs.output import advise, choose_output, lay_out
+from streamvit.jobs.output import Output, choose_output, lay_out
 from streamvit.jobs.report import Conversion, Report, hold_against, report_of
 from streamvit.jobs.sources import open_sources
 from streamvit.jobs.values import Given, parse_source
@@ -40,8 +43,20 @@ def convert(
 
 
 def prepare(given: Given, output_path: str | os.PathLike[str], options: Options) -> Conversion:
+    output = choose_output(output_path, options)
+    with watching() as opened:
+        conversion = _planned(given, output, options)
+    ledger = conversion.ledger
+    inputs = inputs_of(opened, conversion.source, conversion.files.beside, options, ledger)
+    conversion = replace(conversion, output=replace(conversion.output, inputs=inputs))
+    leftovers.advise(conversion)
+    ledger.insist(options.accept, strict=options.strict)
+    return conversion
+
+
+def _planned(given: Given, output: Output, options: Options) -> Conversion:
     started, ledger = time.monotonic(), Ledger()
-    location, output = parse_source(given), choose_output(output_path, options)
+    location = parse_source(given)
     device = Device(options.device) if options.device and not options.cluster else None
     earlier = MemoryUse.now()
     if output.format is gguf.FORMAT:
@@ -65,8 +80,8 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
         files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
-    advise(output, files.older, plan, ledger)
-    ledger.insist(options.accept, strict=options.strict)
+    if isinstance(output.format, FileFormat):
+        ledger.note(*output.format.advise(max(file.size for file in plan)))
     read_as = fit.source.table if fit else None
     return Conversion(
         options, source, read_as, output, files, plan, ledger, device, started, earlier
@@ -75,6 +90,7 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
 
 def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Report:
     options, plan = conversion.options, conversion.plan
+    leftovers.insist(conversion)
     like = hold_against(conversion, options.like) if options.like else None
     is_on_disk = isinstance(conversion.output.path, Path)
     budget = _budget(plan, options, conversion.device, conversion.earlier, is_on_disk)

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from streamvit.checkpoint import folders, side_files
-from streamvit.checkpoint.shards import json_file, lay_out_shards, older_checkpoint, shards_by_size
+from streamvit.checkpoint.older import ADAPTER_CONFIG, is_adapter, older_checkpoint
+from streamvit.checkpoint.shards import json_file, lay_out_shards, shards_by_size
 from streamvit.dialects.fit import Fit
 from streamvit.engine.destination import Destination, Older
 from streamvit.engine.disk.publish import DiskDestination
-from streamvit.engine.plan import Plan
-from streamvit.errors import Error, UsageError, explaining, listing
+from streamvit.errors import Error, UsageError, explaining
 from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format, gguf
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, folder_format, format_by_suffix
 from streamvit.io.remote.paths import Location, RemotePath
+from streamvit.jobs.guard import DataGuard
+from streamvit.jobs.inputs import Inputs
 from streamvit.jobs.options import OutputOptions
 from streamvit.jobs.values import parse_output
 from streamvit.ledger import Ledger
@@ -42,6 +43,7 @@ class Output:
     format: Format
     writer: FileFormat | FolderWriter
     has_shards: bool = False
+    inputs: Inputs = field(default_factory=Inputs)  # What it is made from, and may not replace.
 
     @property
     def is_folder(self) -> bool:
@@ -56,14 +58,17 @@ class Output:
         return self.home / name
 
     def destination(
-        self, older: Older | None, overwrite: bool, protected: Sequence[Path]
+        self, older: Older | None, overwrite: bool, parts: Sequence[Path]
     ) -> Destination:
+        """`parts` are the local files of the source."""
+        guard = DataGuard(self.home, self.is_folder, parts, self.inputs)
         if isinstance(path := self.path, Path):
             home = path if self.is_folder else path.parent
-            return DiskDestination(path, home, older, overwrite, protected)
+            return DiskDestination(path, home, older, overwrite, guard)
         from streamvit.engine.bucket.publish import BucketDestination  # It needs the s3 extra.
 
-        return BucketDestination(path, path if self.is_folder else path.parent, older, overwrite)
+        place = path if self.is_folder else path.parent
+        return BucketDestination(path, place, older, overwrite, guard)
 
 
 @dataclass(frozen=True)
@@ -204,37 +209,7 @@ def _older(format: FileFormat, written: Sequence[str], folder: Location) -> list
     paths = (folder / name for name in written)
     # A folder is replaced only as a module of the older checkpoint.
     others = [path for path in paths if path.is_file() or os.path.islink(str(path))]
-    return list(dict.fromkeys([*older_checkpoint(format, folder), *others]))
-
-
-def advise(output: Output, older: Older | None, plan: Plan, ledger: Ledger) -> None:
-    """On the files themselves, and on what else lies in their folder."""
-    if isinstance(output.format, FileFormat):
-        ledger.note(*output.format.advise(max(file.size for file in plan)))
-    if not older or (isinstance(output.home, Path) and not os.path.isdir(output.home)):
-        return
-    if not output.is_folder:
-        with explaining(f"write {output.path}"):
-            leaving = {path.name for path in older(output.home)} - {file.name for file in plan}
-        if stale := listing(sorted(leaving)):
-            ledger.note(f"The older {stale} would be loaded with the new model, and is removed.")
-        return
-    with explaining(f"write {output.path}"):
-        planned = {Path(file.name).parts[0] for file in plan}
-        leaving = {path.name for path in older(output.path)} - planned
-        names = {path.name for path in output.path.iterdir()} - planned - leaving
-        others = folders.other_weights(output.path, planned | leaving)
-    if stale := listing(sorted(filter(side_files.role_of, leaving)), most=20):
-        removal = f"The older checkpoint in {output.path} is removed with its {stale}."
-        if leaving & side_files.CONFIGS.keys() and planned.isdisjoint(side_files.CONFIGS):
-            ledger.warn(f"{removal} The new one has no config.")
-        else:
-            ledger.note(removal)
-    if others:
-        ledger.warn(f"{output.path} also holds {listing(others)}, which a loader may prefer.")
-    foreign = (name for name in names if side_files.role_of(name) in side_files.LOADED_BY_NAME)
-    if output.has_shards and (foreign_files := listing(sorted(foreign))):
-        ledger.warn(
-            f"{output.path} holds {foreign_files}, which this conversion does not write and a "
-            "loader will take. Move that to a folder of its own, and name it with --config."
-        )
+    # An adapter does not take the place of a model.
+    is_an_adapter = any(is_adapter(name) and name != ADAPTER_CONFIG for name in written)
+    older = [] if is_an_adapter else older_checkpoint(format, folder)
+    return list(dict.fromkeys([*older, *others]))

@@ -16,9 +16,8 @@ from streamvit.engine.bucket.journal import BucketJournal
 from streamvit.engine.bucket.parts import check_fits, parts_of
 from streamvit.engine.destination import (
     Destination,
+    Guard,
     Older,
-    own_folder_error,
-    replaces_source_error,
     say_work_is_kept,
     spoils_work,
     work_name,
@@ -31,11 +30,9 @@ from streamvit.engine.plan import (
     check_unchanged,
     digest_of,
     stamp_sources,
-    storages_of,
 )
 from streamvit.errors import Error, ExistsError
 from streamvit.formats import INDEX_ENDING
-from streamvit.io.files import files_of
 from streamvit.io.remote import uploads
 from streamvit.io.remote.paths import RemotePath
 from streamvit.io.remote.uploads import Upload, afresh
@@ -55,6 +52,7 @@ class BucketDestination(Destination):
     home: RemotePath  # The folder that its files lie in: the output itself, or else its parent.
     older: Older | None  # None for one file.
     overwrite: bool
+    guard: Guard
 
     @property
     def _work(self) -> RemotePath:
@@ -86,6 +84,7 @@ class BucketDestination(Destination):
         try:
             yield journal
             check_unchanged(stamps)
+            self.guard.check_unchanged(plan)
             if _read(record) != attempt:
                 raise journal.uploads[-1].lost()
             self._publish(journal, attempt)
@@ -170,11 +169,7 @@ class BucketDestination(Destination):
         ]
         if len(paths) < len(found):  # The older ones are gone, and what is left was never theirs.
             paths = [path for path in paths if str(path) in planned]
-        sources = [file.path for file in files_of(storages_of(plan))]
-        if self.home == self.path and str(self.path) in (str(each.parent) for each in sources):
-            raise own_folder_error(self.path)
-        if doomed := {*map(str, paths)} & {*map(str, sources)}:
-            raise replaces_source_error(min(doomed))
+        self.guard.check_replacing(plan, paths)
         if paths and not self.overwrite:
             raise ExistsError(paths[0])
         return paths

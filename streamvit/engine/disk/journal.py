@@ -112,7 +112,7 @@ class DiskJournal(Journal):
     def _place_of(self, file: PlannedFile) -> Path:
         self.work.check_held()
         path = self.folder / file.name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def _share_of(self, number: int) -> Path:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from streamvit.engine.destination import (
     Destination,
+    Guard,
     Older,
-    own_folder_error,
-    replaces_source_error,
     say_work_is_kept,
     spoils_work,
     work_name,
@@ -33,7 +32,7 @@ class DiskDestination(Destination):
     home: Path  # The folder that its files lie in: the output itself, or else its parent.
     older: Older | None  # None for one file. In the home, what it does not list stays.
     overwrite: bool
-    protected: Sequence[Path]
+    guard: Guard
 
     @property
     def is_folder(self) -> bool:
@@ -69,6 +68,7 @@ class DiskDestination(Destination):
                 with _keeping_sound_work(work):
                     yield journal
                     check_unchanged(stamps)
+                    self.guard.check_unchanged(plan)
                 if work.path == self.work_path():
                     return _publish(self, plan, work)
                 journal.record(marks_between(plan)[-1])
@@ -123,8 +123,8 @@ def _publish(destination: DiskDestination, plan: Plan, work: WorkFolder) -> None
     for path in filter(Path.is_file, replaced):
         with suppress(OSError):
             shutil.copymode(path, work.new / path.name)
-    for folder in {(work.new / file.name).parent for file in plan} | {work.new}:
-        sync_folder(folder)
+    for folder in {folder for file in plan for folder in Path(file.name).parents}:
+        sync_folder(work.new / folder)
     is_one_file = {*_entries(plan), *(path.name for path in replaced)} == {output.name}
     work.check_held()  # Again, since the disk may have taken long.
     if work.path == destination.beside if destination.is_folder else is_one_file:
@@ -141,9 +141,10 @@ def _entries(plan: Plan) -> list[str]:
 
 def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
     """What publishing would replace, if it may."""
-    output, older, protected = destination.path, destination.older, destination.protected
+    output, older = destination.path, destination.older
     if not os.path.lexists(destination.home):
         return []
+    strangers = set()
     if older is None or not destination.is_folder:
         # A dry run may meet the links of a swap that was killed.
         paths = [each for each in destination.older_entries() if each.exists() or not older]
@@ -152,33 +153,24 @@ def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
                 f"{odd} exists, and is not a regular file. Choose another output.", kind="exists"
             )
     elif output.is_dir():
-        if any(map(output.samefile, {path.parent for path in protected})):
-            raise own_folder_error(output)
         paths = destination.older_entries()
-        for path in sorted({output / name for name in _entries(plan)}.difference(paths)):
-            # A dry run may meet the links of a swap that was killed.
-            if os.path.lexists(path) and not WorkFolder(destination.work_path()).is_our_link(path):
-                raise Error(
-                    f"{path} is in the way, and is no part of a checkpoint. Move it first.",
-                    kind="exists",
-                )
+        strangers = {output / name for name in _entries(plan)}.difference(paths)
     else:
         raise Error(
             f"{output} is not a folder. Name another, or end the name with a suffix.", kind="exists"
         )
 
-    doomed = {_identity(path): path for path in paths if path.exists()}
-    for part in filter(Path.exists, protected):
-        for identity in doomed.keys() & map(_identity, [part, *part.resolve().parents]):
-            raise replaces_source_error(doomed[identity])
+    destination.guard.check_replacing(plan, paths)
+    for path in sorted(strangers):
+        # A dry run may meet the links of a swap that was killed.
+        if os.path.lexists(path) and not WorkFolder(destination.work_path()).is_our_link(path):
+            raise Error(
+                f"{path} is in the way, and is no part of a checkpoint. Move it first.",
+                kind="exists",
+            )
     if paths and not destination.overwrite:
         raise ExistsError(paths[0])
     return paths
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def _check_space(output: Path, disk: Path, work: WorkFolder, plan: Plan) -> None:

@@ -181,7 +181,7 @@ class RemotePath:
         if pin.is_in_doubt:
             pin.is_in_doubt = False
             try:
-                self._confirm(pin.version)
+                self.confirm()
             except BaseException:
                 pin.is_in_doubt = True
                 raise
@@ -189,12 +189,13 @@ class RemotePath:
         tag = next(iter(pin.version.tags.values()), self.site.nonce)
         return " ".join(filter(None, [f"{self} {pin.version.size} {tag}", pin.version.variant]))
 
-    def _confirm(self, version: Version) -> None:
+    def confirm(self) -> None:
+        """Ask the server whether the file is still in the version that was found first."""
         now = self.site.ask(self.store_key, partial(self.site.store.version, is_guess=False))
         if now is None:
             message = f"Cannot read {self}: it is no longer there. Put it back, and run again."
             raise ExternalError(message, kind="not-found")
-        if now != version:
+        if now != self.version():
             raise changed_error(self)
 
     def download(

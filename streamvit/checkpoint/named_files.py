@@ -1,0 +1,137 @@
+"""The side files that count only because another one names them: code, and modules.
+
+A damaged file names nothing. No loader would get past it either.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from streamvit.checkpoint import side_files
+from streamvit.checkpoint.side_files import Config
+from streamvit.errors import DamagedError
+from streamvit.io import documents, json_documents, limits
+from streamvit.io.files import File, FileBytes
+from streamvit.io.remote.paths import Location, is_listed
+from streamvit.sizes import MIB
+
+_MODULES, _ROUTES = "modules.json", "router_config.json"
+# What sentence-transformers reads in a module's folder, beside a model's usual side files.
+_OF_A_MODULE = re.compile(
+    r"(lstm|cnn|wordembedding|(whitespace|phrase)tokenizer)_config\.json|idf\.json"
+    r"|((adapter_)?model(-\d+-of-\d+)?\.safetensors|(pytorch|adapter)_model(-\d+-of-\d+)?\.bin)"
+    r"(\.index\.json)?"
+)
+# The files and the keys in which a loader looks for classes of the model's own.
+_NAMING_CODE = re.compile(r"((tokenizer|(video_)?(pre)?processor)_)?config\.json")
+_KEYS = ("auto_map", "custom_pipelines", "model_file")
+_CLASS = re.compile(r"(?!.*--)([\w-]+)\.\w+")  # Before "--" stands another repository.
+_RELATIVE_IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+\.(\w+)\s", re.MULTILINE)
+_LONGEST_CODE = 4 * MIB
+_MOST_NAMED = 1000
+
+
+@dataclass(frozen=True)
+class Named:
+    """Files by their names in a model's folder, which may have slashes."""
+
+    needed: dict[str, Location] = field(default_factory=dict)
+    others: set[str] = field(default_factory=set)  # They only lie in a module's folder.
+
+
+def named_by(files: Mapping[str, Location], home: Location | None = None) -> Named:
+    """Find what these side files name. It lies beside each of them, or else in `home`."""
+    named = Named()
+    for name, path in files.items():
+        folders = [path.parent, home] if home else [path.parent]
+        if _NAMING_CODE.fullmatch(name):
+            named.needed.update(code_for(_fields(path, _KEYS), folders))
+        elif name == _MODULES:
+            modules = _modules_in(path)
+            named.needed.update(_code((kind for _, kind in modules), folders))
+            _add_modules(named, path.parent, [place for place, _ in modules])
+    return named
+
+
+def code_for(config: Config, folders: Sequence[Location]) -> dict[str, Location]:
+    """Find the Python files that a config names, with all that they import from their folder."""
+    return _code(_texts([config.get(key) for key in _KEYS]), folders)
+
+
+def _texts(node: Any) -> Iterator[str]:
+    waiting = [node]
+    while waiting:
+        if isinstance(node := waiting.pop(), str):
+            yield node
+        elif isinstance(node, dict | list):
+            waiting += node.values() if isinstance(node, dict) else node
+
+
+def _code(classes: Iterable[str], folders: Sequence[Location]) -> dict[str, Location]:
+    found: dict[str, Location] = {}
+    waiting = sorted({match[1] for match in map(_CLASS.fullmatch, classes) if match})
+    seen = set(waiting)
+    while waiting:
+        limits.check_limit(folders[0], "Python files that it needs", len(seen), _MOST_NAMED)
+        name = f"{waiting.pop()}.py"
+        if path := next(filter(is_listed, (folder / name for folder in folders)), None):
+            found[name] = path
+            text = documents.head(FileBytes.whole(File.at(path)), _LONGEST_CODE)
+            imported = {each.decode() for each in _RELATIVE_IMPORT.findall(text)}
+            waiting += sorted(imported - seen)
+            seen |= imported
+    return found
+
+
+def _fields(path: Location, keys: Sequence[str]) -> Config:
+    with suppress(DamagedError):
+        fields = json_documents.read_fields(File.at(path), keys)
+        return {key: json_documents.whole(value) for key, value in fields.items()}
+    return {}
+
+
+def _modules_in(listing: Location) -> list[tuple[str, str]]:
+    """Read the folder and the class of each module."""
+    with suppress(DamagedError):
+        modules = json_documents.read_value(File.at(listing))
+        if isinstance(modules, list):
+            entries = (each for each in modules if isinstance(each, dict))
+            return [(str(each.get("path", "")), str(each.get("type"))) for each in entries]
+    return []
+
+
+def _add_modules(named: Named, root: Location, places: Iterable[str]) -> None:
+    waiting = [*map(PurePosixPath, places)]
+    seen: set[PurePosixPath] = set()
+    while waiting:
+        place = waiting.pop()
+        if place in seen or not _is_inside(place):
+            continue
+        seen.add(place)
+        limits.check_limit(root, "modules", len(seen), _MOST_NAMED)
+        files = side_files.files_of(root / str(place)) if place.parts else {}
+        read = {name: path for name, path in files.items() if _is_read_in_a_module(name)}
+        for name in filter(_NAMING_CODE.fullmatch, list(read)):
+            read |= code_for(_fields(read[name], _KEYS), [root / str(place)])
+        named.needed.update({f"{place}/{name}": path for name, path in read.items()})
+        named.others.update(f"{place}/{name}" for name in files.keys() - read)
+        waiting += (place / route for route in _routes_in(root / str(place)))
+
+
+def _is_inside(place: PurePosixPath) -> bool:
+    is_hidden = any(part.startswith(".") for part in place.parts)  # So is "..".
+    return str(place).isprintable() and not (place.is_absolute() or is_hidden)
+
+
+def _is_read_in_a_module(name: str) -> bool:
+    return side_files.role_of(name) not in (None, "licence") or bool(_OF_A_MODULE.fullmatch(name))
+
+
+def _routes_in(folder: Location) -> list[str]:
+    """List the modules within a Router's folder. An older one has them in its config.json."""
+    path = next(filter(is_listed, (folder / _ROUTES, folder / "config.json")), None)
+    routes = _fields(path, ["types"]).get("types") if path else None
+    return list(routes) if isinstance(routes, dict) else []
