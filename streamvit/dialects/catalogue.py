@@ -26,6 +26,7 @@ class Dialect:
     wrapper: str | None  # The key that a torch file has its weights under.
     instead: str  # What else a user can do, where it cannot hold a language model.
     with_prefix: Callable[[str], "Dialect"]  # The same, with this for `{prefix}`.
+    is_implied: bool = False  # It is the target, though the user did not name it.
 
     @property
     def is_target(self) -> bool:

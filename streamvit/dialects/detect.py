@@ -17,9 +17,10 @@ from streamvit.dialects.read import (
     to_canonical,
     unwrap,
 )
-from streamvit.dialects.recognise import nearest_rule, recognise
+from streamvit.dialects.recognise import WAY_OUT, nearest_rule, recognise
 from streamvit.dialects.table import Aside, Found, Rule, Table
 from streamvit.errors import ConfigError, Error, UsageError, listing
+from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.models.model import Facts, Geometry, Header, Model, split_fact
 from streamvit.models.patterns import Numbers
@@ -40,15 +41,12 @@ class Hints:
     is_edited: bool = False  # The user has left tensors out, which the config still counts.
     as_plainer_family: bool = False  # The user will do without what the config's family adds.
     keep_padding: bool = False  # To tell it from weights, some values must be read.
-    needed_by: str = "--target"
-
-
-class _NoRuleError(Error):
-    pass
+    way_out: str = WAY_OUT
+    allow_keeping: bool = True  # The output could hold tensors under the source's own names.
 
 
 def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
-    with naming_the_model(hints.documents, hints.needed_by):
+    with naming_the_model(hints.documents, hints.way_out):
         names = [tensor.name for tensor in tensors]
         candidates, prefix = candidates_for(names, tables, hints)
         try:
@@ -66,12 +64,12 @@ def candidates_for(
     names: Sequence[str], tables: Sequence[Table], hints: Hints
 ) -> tuple[list[Table], str]:
     is_edited = hints.is_edited or hints.as_plainer_family
-    return recognise(names, tables, hints.documents.config, hints.needed_by, is_edited=is_edited)
+    return recognise(names, tables, hints.documents.config, hints.way_out, is_edited=is_edited)
 
 
 @contextmanager
-def naming_the_model(documents: Documents, option: str, *, always: bool = False) -> Iterator[None]:
-    """What the names suggest misleads, where the config says that it is another model.
+def naming_the_model(documents: Documents, way_out: str, *, always: bool = False) -> Iterator[None]:
+    """Turn a refusal into one that names the model, if the config says that it is an unknown one.
 
     A mistake in the options is left as it is, unless `always`.
     """
@@ -85,11 +83,13 @@ def naming_the_model(documents: Documents, option: str, *, always: bool = False)
             raise
         if registry.form_of(documents.config) is not registry.TRANSFORMERS:
             raise
-        model = f"{documents.name} says that this is a {foreign['model_type']!r}"
-        remedy = f"Leave {option} out to convert it with its names unchanged."
-        detail = error if isinstance(error, _NoRuleError | ConfigError) else remedy
-        kind = ConfigError if isinstance(error, ConfigError) else Error
-        raise kind(f"{model}, which streamvit does not know. {detail}") from None
+        model = f"{documents.name} says that this is a {foreign['model_type']!r:.80}"
+        if isinstance(error, ConfigError):
+            raise ConfigError(f"{model}, which streamvit does not know. {error}") from None
+        raise Error(
+            f"{model}, which streamvit does not know: {way_out} to convert it with its names "
+            "unchanged, or give it the rules of a known model with --recipe."
+        ) from None
 
 
 def _choose(
@@ -128,7 +128,8 @@ def _try(
     tensors: Sequence[Tensor], table: Table, prefix: str, hints: Hints
 ) -> tuple[Detected, dict[str, Tensor]]:
     """The model as this table has it, and the canonical tensors to tell two tables apart by."""
-    stated, doubts = _stated(table, hints)
+    remarks = Ledger()
+    stated = _stated(table, hints, remarks)
     found = [(each, table.by_name.find(unwrap(each.name, prefix))) for each in tensors]
     geometry = Geometry(table.family, table.facts)
     measured, unmapped = _measure_all(found, geometry, table, stated, hints)
@@ -142,10 +143,11 @@ def _try(
     model = Model(table.family, headers, {}, absent)
     for part, heads in hints.heads.items():
         if (scope := _scope_of(part, model)) in absent:
-            doubts.append(f"--heads does nothing for the {part} part, which is left out.")
+            remarks.warn(f"--heads does nothing for the {part} part, which is left out.")
         else:
             geometry.learn(f"{scope}heads", heads, "--heads")
-    doubts += learn_config(stated, hints.documents.name, model, geometry, is_edited=hints.is_edited)
+    name = hints.documents.name
+    remarks.warn(*learn_config(stated, name, model, geometry, is_edited=hints.is_edited))
     guesses = dict.fromkeys(_guessed(table, geometry), table.dialect)
     model = replace(model, facts=geometry.conclude(headers), guesses=guesses)
 
@@ -157,32 +159,34 @@ def _try(
     if missing := listing(table.missing(model)):
         raise Error(
             f"This {table} is incomplete: it lacks {missing}. Convert a checkpoint that has "
-            f"every part, name the parts that it has with --only, or leave {hints.needed_by} out."
+            f"every part, name the parts that it has with --only, or {hints.way_out}."
         )
-    doubts += _assumptions(canonical.values(), ties, stated)
+    _enter_assumptions(canonical.values(), ties, stated, remarks)
     model = positions.with_grid(model, table.positions, hints.grid)
     detected = Detected(
-        table, prefix, model, ties, unmapped, hints.documents, stated.unknown, doubts
+        table, prefix, model, ties, unmapped, hints.documents, stated.unknown, remarks
     )
     return detected, canonical
 
 
-def _stated(table: Table, hints: Hints) -> tuple[Stated, list[str]]:
-    """With a warning, where the config is of another model."""
+def _stated(table: Table, hints: Hints, remarks: Ledger) -> Stated:
+    """What the config says of the table's model, with a remark where it is of another."""
     stated, name = registry.stated_by(hints.documents, table), hints.documents.name
+    is_asked_for = hints.is_edited or hints.as_plainer_family
     if stated and not stated.others:
-        return stated, []
-    if hints.documents.is_supplied and not (
-        stated and (hints.is_edited or hints.as_plainer_family)
-    ):
+        return stated
+    if hints.documents.is_supplied and not (stated and is_asked_for):
         raise ConfigError(f"{name} is not of a {table.family}. Check --config.")
     if stated is None:
-        return Stated(), [f"{name} is not of a {table.family}, and is not read."]
-    return stated, [
-        f"{name} says that this is a {kind}, and the tensors make a {family}, which may compute "
-        "something else."
-        for kind, family in stated.others.items()
-    ]
+        remarks.warn(f"{name} is not of a {table.family}, and is not read.")
+        return Stated()
+    for kind, family in stated.others.items():
+        said = f"{name} says that this is a {kind}, and the tensors make a {family}"
+        if is_asked_for:
+            remarks.warn(f"{said}, which may compute something else.")
+        else:
+            remarks.doubt("wrong-config", f"{said}. Give the model's own file with --config.")
+    return stated
 
 
 def _measure_all(
@@ -195,9 +199,9 @@ def _measure_all(
     """Those that have a canonical form, and those that have no rule."""
     for tensor, entry in found:
         if entry and isinstance(entry[0], Aside) and entry[0].action == "refuse":
-            raise _NoRuleError(
-                f"{tensor.name!r} belongs to {entry[0].reason}, which no target can hold. Leave "
-                f"{hints.needed_by} out to convert the checkpoint with its names unchanged."
+            raise Error(
+                f"{tensor.name!r} belongs to {entry[0].reason}, which no target can hold. To "
+                f"convert the checkpoint with its names unchanged, {hints.way_out}."
             )
     measured: list[tuple[Tensor, Header]] = []
     unmapped = []
@@ -230,14 +234,20 @@ def _guessed(table: Table, geometry: Geometry) -> Iterator[str]:
             yield fact
 
 
-def _assumptions(canonical: Iterable[Tensor], ties: Sequence[Tie], stated: Stated) -> Iterator[str]:
+def _enter_assumptions(
+    canonical: Iterable[Tensor], ties: Sequence[Tie], stated: Stated, remarks: Ledger
+) -> None:
     said = {**stated.defaults, **stated.facts}
     for tie in ties:
         if not any(value for fact, value in said.items() if fact.endswith("tied")):
-            yield f"The output's {tie.name.rpartition('.')[2]} is {tie.reason}."
+            remarks.doubt(
+                "missing-head",
+                f"The source has no {tie.name.rpartition('.')[2]}, and no config says that it is "
+                "tied to the embedding. Give a config that does with --config.",
+            )
     for tensor in canonical:
         if "stripped of zeros" in tensor.changed and "channels" not in stated.facts:
-            yield (
+            remarks.warn(
                 f"{tensor.origin!r} is {tensor.changed}, which are taken for padding. If the model "
                 'has more channels, give --config a JSON file with their number as "num_channels".'
             )
@@ -309,11 +319,11 @@ def _unmapped_error(table: Table, unmapped: Sequence[Tensor], prefix: str, hints
             hint = f"The model is under {prefix!r}."
         case _:
             hint = f"The nearest rule is {nearest_rule(table, first)!r}."
-    return _NoRuleError(
+    return Error(
         f"No rule for {table} knows {listing(tensor.name for tensor in unmapped)}. {hint} "
         "Without such tensors the model may compute something else. Give them rules with "
-        f"--recipe, or leave {hints.needed_by} out."
+        f"--recipe, or {hints.way_out}."
         # The names of a part change, so those that are kept would fit no class.
         + " For a consumer that knows them under these names, use --unmapped keep."
-        * (not hints.allow_absent_parts)
+        * (hints.allow_keeping and not hints.allow_absent_parts)
     )

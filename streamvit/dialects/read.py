@@ -8,6 +8,7 @@ from streamvit.dialects.configs import Documents
 from streamvit.dialects.layout import strip
 from streamvit.dialects.table import Aside, Constant, Found, Rule, Table
 from streamvit.ledger import Ledger
+from streamvit.models import rope
 from streamvit.models.model import Facts, Model, within
 from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor, stages
@@ -36,7 +37,7 @@ class Detected:
     unmapped: Sequence[Tensor]
     documents: Documents  # That it was read with.
     unknown: Sequence[str]  # What its config has that streamvit cannot interpret.
-    doubts: Sequence[str]  # Warnings, on what had to be assumed.
+    remarks: Ledger  # On what had to be assumed.
 
     def find(self, name: str) -> Found:
         return self.table.by_name.find(unwrap(name, self.prefix))
@@ -50,6 +51,7 @@ def read(
     The others are set `aside`, unless a rule drops them.
     """
     shared, twins = {tie.twin for tie in source.ties}, {}
+    is_interleaved = any(fact.endswith(rope.INTERLEAVED) for fact in source.model.facts)
     for tensor in tensors:
         match source.find(tensor.name):
             case (Rule() as rule, _) if is_void(tensor, rule):
@@ -59,7 +61,7 @@ def read(
                     for part in to_canonical(layer, rule, place, source.model.facts):
                         if part.name in shared:
                             twins[part.name] = part
-                        yield part
+                        yield rope.deinterleaved(part, source.model) if is_interleaved else part
             case (Constant(), _):
                 ledger.drop(tensor, "a constant that is made for each target")
             case (Aside(action="drop", reason=reason), _):

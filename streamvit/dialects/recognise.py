@@ -12,6 +12,8 @@ from streamvit.errors import Error, listing, nearest
 from streamvit.models import patterns
 from streamvit.models.patterns import Census
 
+WAY_OUT = "leave --target out"  # What a user does to convert a model that is not known.
+
 _MOST_PREFIX_LEVELS = 6
 _BODY = "model."  # transformers has a language model under this, unless it has no head.
 
@@ -25,7 +27,7 @@ def recognise(
     names: Sequence[str],
     tables: Sequence[Table],
     config: Config,
-    needed_by: str = "--target",
+    way_out: str = WAY_OUT,
     *,
     is_edited: bool = False,
 ) -> tuple[list[Table], str]:
@@ -53,8 +55,8 @@ def recognise(
     if not ruled_out and (names_known > len(names) / 2 or share_of_rules > 1 / 2):
         return candidates, best_prefix
     if any(_is_body_of(table, names) for table in tables):
-        raise _headless_error(needed_by)
-    raise _unknown_model_error(names, candidates, best_prefix, names_known, needed_by)
+        raise _headless_error(way_out)
+    raise _unknown_model_error(names, candidates, best_prefix, names_known, way_out)
 
 
 def _belief(config: Config, is_edited: bool, table: Table) -> tuple[int, int]:
@@ -96,17 +98,17 @@ def _is_body_of(table: Table, names: Sequence[str]) -> bool:
     return is_possible and all(table.by_name.find(_BODY + name) for name in names)
 
 
-def _headless_error(needed_by: str) -> Error:
+def _headless_error(way_out: str) -> Error:
     return Error(
         "These are the names of a language model that transformers saved without its head, as it "
         "does an embedding model, and streamvit knows only the whole. If the head is tied to the "
-        f"embedding, add --rename '*={_BODY}*'. Or leave {needed_by} out to convert it with its "
+        f"embedding, add --rename '*={_BODY}*'. Or {way_out} to convert it with its "
         "names unchanged."
     )
 
 
 def _unknown_model_error(
-    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int, needed_by: str
+    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int, way_out: str
 ) -> Error:
     table = closest[0]
     if not names_known:  # Then all the tables are tied, and a likeness must decide.
@@ -117,7 +119,7 @@ def _unknown_model_error(
         f"The names in this checkpoint fit no model that streamvit knows. The closest is the "
         f"{table}, which knows {names_known} of the {len(names)}, and not {listing(unknown, 3)}. "
         f"Its nearest rule is {nearest_rule(table, unknown[0])!r}. Adapt the names with --rename, "
-        f"--only or --recipe, or leave {needed_by} out to convert it with its names unchanged."
+        f"--only or --recipe, or {way_out} to convert it with its names unchanged."
     )
 
 

@@ -8,6 +8,8 @@ from streamvit.dialects.table import Note, Table
 from streamvit.ledger import Ledger
 from streamvit.models.model import QUOTED_FACT, Model, split_fact, within
 
+OTHER_ARCHITECTURE = "the architecture "  # How an option starts that is a whole `model_type`.
+
 _GELUS = ("gelu", "gelu_tanh")  # The second approximates the first.
 _SMALL_EPSILON = 1e-5
 
@@ -27,12 +29,17 @@ def objections(model: Model, table: Table) -> Iterator[str]:
     for fact, value in _settings(model):
         scope, name = split_fact(fact)
         if fact in table.fixed:
-            is_lost = fact not in model.guesses and not _is_close(value, table.facts[fact])
+            is_lost = fact not in model.guesses and not is_close(value, table.facts[fact])
         else:
             is_lost = _is_unusual(model, fact, value) and not _holds(table, fact, value)
         if name == "pooling":
             is_lost = is_lost and any(scope + each in model.headers for each in _AFTER_POOLING)
-        if is_lost:
+        if is_lost and str(value).startswith(OTHER_ARCHITECTURE):
+            yield (
+                f"streamvit does not know how to write {value} for {table.dialect}. Choose "
+                "--target hf, which carries its config whole."
+            )
+        elif is_lost:
             yield objection(table.dialect, _shown(fact, value))
 
 
@@ -44,7 +51,7 @@ def objection(target: str, setting: str) -> str:
 
 
 def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
-    """Where the output may compute another function. `configured` is for one with a config."""
+    """Name the usual values that were taken, and those that the user must pass to the library."""
     settings = dict(_settings(model))
     for fact, value in settings.items():
         _, name = split_fact(fact)
@@ -70,6 +77,8 @@ def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
         if not _applies(model, fact):
             continue
         value, usual, words = settings.get(fact), table.facts.get(fact), name.replace("_", " ")
+        if name == "activation" and value is None and (configured or fact in table.fixed):
+            continue  # That is a doubt.
         if configured:
             if name in ("activation", "epsilon") and (value is None or fact in model.guesses):
                 yield (
@@ -104,7 +113,20 @@ def remark(model: Model, table: Table, ledger: Ledger, *, configured: bool) -> N
             ledger.doubt(note.name, note.text)
         else:
             (ledger.warn if note.kind == "warn" else ledger.note)(note.text)
+    ledger.doubt("unstated-settings", *_unstated_activations(model, table, configured))
     ledger.warn(*warnings(model, table, configured=configured))
+
+
+def _unstated_activations(model: Model, table: Table, configured: bool) -> Iterator[str]:
+    """Name each activation that has no usual value, and that the output would settle for good."""
+    for fact in (*table.remedies, *table.fixed):
+        is_unknown = split_fact(fact)[1] == "activation" and fact not in model.facts
+        if is_unknown and _applies(model, fact) and (configured or fact in table.fixed):
+            remedy = "its dialect with --source" if fact in table.fixed else "--set activation=NAME"
+            yield (
+                "The source does not state its activation, and models with these names have "
+                f"either GELU or quick GELU. Give its config with --config, or {remedy}."
+            )
 
 
 def _settings(model: Model) -> Iterator[tuple[str, Any]]:
@@ -133,7 +155,8 @@ def _holds(table: Table, fact: str, value: object) -> bool:
     return bool({fact, f"{fact}={value}"}.intersection(terms)) if terms else fact in table.remedies
 
 
-def _is_close(value: object, other: object) -> bool:
+def is_close(value: object, other: object) -> bool:
+    """Do two values of a setting give the same results, to within rounding?"""
     both = (value, other)
     are_small = all(isinstance(each, float) and each <= _SMALL_EPSILON for each in both)
     return value == other or are_small or all(each in _GELUS for each in both)
@@ -141,7 +164,7 @@ def _is_close(value: object, other: object) -> bool:
 
 def _shown(fact: str, value: object) -> str:
     if fact.endswith("_options"):
-        return str(value).removeprefix("the ")
+        return str(value)
     return f"{fact.replace('.', ' ').replace('_', ' ')} of {value!r}"
 
 

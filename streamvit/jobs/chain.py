@@ -34,7 +34,8 @@ def chain(
     layers: Sequence[quantisation.Layer],
     options: Options,
     ledger: Ledger,
-    loader_ties: bool,
+    *,
+    loader_ties: bool = False,
 ) -> Iterator[Tensor]:
     """The stages, in order. Each is a generator, so nothing happens until a tensor is asked for."""
     # llama.cpp wants each tensor in a type of its own, which the last stage rounds it to.
@@ -106,7 +107,8 @@ def convert_tensors(
         fit = survey(edited, partial(documents_of, source, ledger), options, ledger)
     if fit:
         warn_of_unknown_order(source, fit, ledger)
-    is_whole_folder = has_config and not (fit and fit.model.absent)
+    is_whole = bool(fit and fit.source.documents.config and not fit.model.absent)
     loader_ties = options.is_for(gguf.TARGET) or options.is_for(mlx.TARGET)
-    loader_ties |= options.is_for("hf") and is_whole_folder
-    return Converted(source, fit, chain(headers, fit, layers, options, ledger, loader_ties))
+    loader_ties |= options.is_for("hf") and has_config and is_whole
+    tensors = chain(headers, fit, layers, options, ledger, loader_ties=loader_ties)
+    return Converted(source, fit, tensors)

@@ -20,6 +20,7 @@ from streamvit.dialects.configs import (
     transformers,
     without,
 )
+from streamvit.dialects.configs.mlx import TRADITIONAL
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
 from streamvit.errors import ConfigError, UsageError, listing
@@ -120,7 +121,8 @@ def _with_names_unchanged(
     is_own_form = form is not None and form is registry.form_of(documents.config)
     # A config from elsewhere is written anew for these tensors, where their dialect has one.
     if own and form and (documents.is_supplied or (is_edited and is_own_form)):
-        ledger.warn(*own.source.doubts, *label_warnings(own.model, documents))
+        ledger.take_remarks(own.source.remarks)
+        ledger.warn(*label_warnings(own.model, documents))
         return _for_table(documents, own, options, ledger)
     if own and documents.is_supplied and registry.form_of(documents.config):
         ledger.warn(
@@ -172,7 +174,8 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
         is_language = model.family.has("language")
         if form is registry.TRANSFORMERS and (documents.config or not is_language):
             raise UsageError(f"The folder's config.json needs {gap}") from None
-        ledger.warn(f"No config was written, so the folder will not load. It needs {gap}")
+        needs = "the model's own: give that with --config." if is_language else gap
+        ledger.warn(f"No config was written, so the folder will not load. It needs {needs}")
         return unconfigured
 
     processor = preprocessing.image_processor(documents.processors)
@@ -204,14 +207,22 @@ def _roles(model: Model, form: registry.Form, *, is_whole: bool) -> Set[str]:
     return _ALWAYS | roles
 
 
+def _following_tensors(config: Config, fit: Fit) -> Config:
+    """The config with what reading the tensors has settled: their tie, and their rotary order."""
+    nodes = model_types.language_nodes(config).items()
+    in_halves = {(*path, TRADITIONAL): False for path, node in nodes if node.get(TRADITIONAL)}
+    config = overlaid(config, in_halves)
+    return ties.stating(config, is_tied=True) if fit.is_tied else config
+
+
 def _following_options(
     description: Description, documents: Documents, fit: Fit | None, options: Options
 ) -> Description:
     configs = dict(description.configs)
     if config := configs.get("config.json"):
         fields: dict[tuple[str, ...], object] = {**model_types.in_dtype(config, options.dtype)}
-        if fit and fit.is_tied and not fit.keeps_names:
-            config = ties.stating(config, is_tied=True)
+        if fit and not fit.keeps_names:
+            config = _following_tensors(config, fit)
         if options.frames and "num_frames" in config:
             fields[("num_frames",)] = options.frames
         configs["config.json"] = overlaid(config, fields)

@@ -67,7 +67,7 @@ def configured(configs: Configs, options: Options, ledger: Ledger) -> Configs:
         return configs
     names = [tensor.name for tensor in ledger.written]
     is_tied = not any(name.endswith(_HEAD) for name in names)
-    config = mlx.adapted(configs["config.json"], is_tied=is_tied)
+    config = mlx.adapted(configs["config.json"], ledger, is_tied=is_tied)
     if options.quantize:
         settings = _quantisation(names, MLX_TYPES[options.quantize])
         config |= {"quantization": settings, "quantization_config": settings}

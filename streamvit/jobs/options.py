@@ -1,5 +1,6 @@
 """The options of a conversion, each declared once for the commands, batch files and Python."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from functools import partial
@@ -48,6 +49,7 @@ _DTYPES = {
 }
 _INFLATIONS = {name: name for name in frames.INFLATIONS} | {"interp": "nearest"}  # TimeSformer's.
 _MOST_THREADS = 256
+_OTHER_GGUF_TYPES = re.compile(r"q2_k(_s)?|q3_k(_[sml])?|q[45]_1|iq[1-4]_(x*s|m|nl)|tq[12]_0")
 MLX_TYPES = {"q4": 4, "q8": 8}  # With their bits.
 
 
@@ -72,6 +74,28 @@ def _word(*words: str) -> Value:
 
 def _count(most: int) -> Value:
     return Value(partial(parse_count, most=most), (int, str))
+
+
+def _parse_dtype(flag: str, given: str) -> DType:
+    spelled = str(given).strip().lower()
+    if re.match(r"(float|fp|f|u?int|nf)[48]|e\dm\d|i?q\d", spelled):
+        raise UsageError(
+            f"{flag} takes float32, float16 or bfloat16, not {given!r}. Fewer bits need scales: "
+            "for those, write a GGUF with --quantize q8_0, or use --target mlx --quantize q8."
+        )
+    return _DTYPES[choose(flag, given, _DTYPES)]
+
+
+def _parse_quantize(flag: str, given: str) -> str:
+    spelled = str(given).strip().lower()
+    if dtype := (_DTYPES | {"f16": DType.FLOAT16, "f32": DType.FLOAT32}).get(spelled):
+        raise UsageError(f"{given!r} needs no quantising. Give --dtype {dtype} in place of {flag}.")
+    if spelled not in MIXES and _OTHER_GGUF_TYPES.fullmatch(spelled):
+        raise UsageError(
+            f"streamvit does not write {spelled}. Leave {flag} out, and give that GGUF to "
+            f"llama-quantize with the type {spelled.upper()}. Or choose among {', '.join(MIXES)}."
+        )
+    return choose(flag, given, [*MIXES, *MLX_TYPES])
 
 
 _TEXT = Value(lambda flag, given: given)
@@ -115,7 +139,9 @@ class TensorOptions:
         flag="--source",
     )
     dtype: DType | None = _option(
-        _one_of(_DTYPES), "TYPE", "Cast floats to float32, float16 or bfloat16."
+        replace(_one_of(_DTYPES), parse=_parse_dtype),
+        "TYPE",
+        "Cast floats to float32, float16 or bfloat16.",
     )
     key: str | None = _option(_TEXT, "PATH", "Which weights of a training checkpoint; . for all.")
     config: Location | None = _option(
@@ -134,7 +160,7 @@ class TensorOptions:
     )
     dequantize: bool = _option(_SWITCH, "", "Turn quantised weights into floats.", default=False)
     quantize: str | None = _option(
-        _word(*MIXES, *MLX_TYPES),
+        replace(_word(*MIXES, *MLX_TYPES), parse=_parse_quantize),
         "TYPE",
         "For GGUF, q8_0, q4_k_m and their kin. For MLX, q4 or q8.",
     )
@@ -212,7 +238,7 @@ class TensorOptions:
         """With this target, unless one is given."""
         if self.target:
             return self
-        dialect = self.catalogue[target]
+        dialect = replace(self.catalogue[target], is_implied=True)
         return replace(self, target=dialect, set=parse_settings(dialect, {}))
 
     def check_quantize(self) -> None:

@@ -8,10 +8,18 @@ from streamvit.checkpoint import side_files
 from streamvit.checkpoint.source import Source
 from streamvit.dialects import parts, settings
 from streamvit.dialects.catalogue import built_in, tables_of
-from streamvit.dialects.configs import Documents, llava_original, preprocessing, registry
+from streamvit.dialects.configs import (
+    Documents,
+    llava_original,
+    model_types,
+    preprocessing,
+    registry,
+)
+from streamvit.dialects.configs.gguf import reading as gguf
 from streamvit.dialects.detect import Hints, candidates_for, detect, naming_the_model, wrappers_of
 from streamvit.dialects.fit import Fit, fit_target, holds
 from streamvit.dialects.read import Detected
+from streamvit.dialects.recognise import WAY_OUT
 from streamvit.dialects.table import Table
 from streamvit.errors import ConfigError, DamagedError, Error, UsageError, listing
 from streamvit.jobs.options import Options
@@ -47,7 +55,7 @@ def with_part(
 ) -> tuple[list[Tensor], Options]:
     """The part's tensors, and the options with the source's dialect for a target that they lack."""
     hints = _hints(documents, options)
-    with naming_the_model(documents, hints.needed_by, always=True):
+    with naming_the_model(documents, hints.way_out, always=True):
         names = parts.telling(tensors, str(options.part))
         tables, prefix = candidates_for(names, tables_for(tensors, options), hints)
         chosen = list(parts.take_part(tensors, tables[0], prefix, str(options.part), ledger))
@@ -82,7 +90,11 @@ def survey(
             raise
         return None  # Stages need only the numbers of the blocks.
     fit = _fit(found, options, ledger) if target else Fit.keeping_names(found)
-    ledger.warn(*found.doubts, *_idle(options, fit))
+    if target:
+        ledger.take_remarks(found.remarks)
+    else:
+        ledger.warn(*found.remarks.warnings)  # The tensors and their config stay as they are.
+    ledger.warn(*_idle(options, fit))
 
     model, table = fit.model, fit.table
     if llava_original.IMAGE_TOKEN in documents.config:
@@ -130,14 +142,21 @@ def _hints(documents: Documents, options: Options) -> Hints:
         allow_unmapped=options.unmapped in ("keep", "drop") or not options.target,
         allow_absent_parts=bool(options.only or options.drop or options.part),
         is_edited=bool(options.only or options.drop),
-        needed_by=_needed_by(options),
+        way_out=_way_out(options),
+        allow_keeping=not options.is_for("gguf"),
     )
 
 
-def _needed_by(options: Options) -> str:
-    """The options that a user must leave out, to do without knowing the model."""
-    given = {"--target": options.target, "--part": options.part, "--image-size": options.image_size}
-    return " and ".join(flag for flag, value in given.items() if value) or "--target"
+def _way_out(options: Options) -> str:
+    """What a user must change in the command, to do without knowing the model."""
+    target = options.target
+    is_named = target is not None and not target.is_implied
+    given = {"--target": is_named, "--part": options.part, "--image-size": options.image_size}
+    flags = " and ".join(flag for flag, value in given.items() if value)
+    steps = [f"leave {flags} out"] if flags else []
+    if options.is_for("gguf") or (target and not flags):
+        steps.append("name the output NAME.safetensors")
+    return " and ".join(steps) or WAY_OUT
 
 
 def _fit(found: Detected, options: Options, ledger: Ledger) -> Fit:
@@ -151,27 +170,40 @@ def _fit(found: Detected, options: Options, ledger: Ledger) -> Fit:
         ledger.warn(objection)  # A recipe's consumer may have settings that it does not list.
     if wrappers := wrappers_of(found):
         ledger.note(f"Took {wrappers} off the source's names.")
-    ledger.warn(*_losses(fit, options))
+    _enter_losses(fit, options, ledger)
     return fit
 
 
-def _losses(fit: Fit, options: Options) -> Iterator[str]:
+def _enter_losses(fit: Fit, options: Options, ledger: Ledger) -> None:
+    """Enter what the source has and the target will not."""
     found, table, documents = fit.source, fit.table, fit.source.documents
     config, lost = registry.in_transformers_form(documents.config)
-    yield from lost
+    is_of_pictures = llava_original.recognise(documents.config)
+    is_carried = options.is_for("gguf") and gguf.recognise(documents.config)
+    if not (is_carried or (is_of_pictures and fit.part)):
+        ledger.doubt("lost-settings", *lost)
     form = registry.form_for(table)
     if found.unknown and form is not registry.form_of(config):
-        yield (
-            f"{documents.name} has {' and '.join(found.unknown)}, which streamvit does not know. "
-            f"The weights are carried as they are, so check that {table.dialect} computes the same."
+        ledger.doubt(
+            "lost-settings",
+            f"{documents.name} has {' and '.join(found.unknown)}, which streamvit does not know, "
+            f"so {table.dialect} may compute something else with these weights.",
         )
-    if options.unmapped == "drop" and (names := listing(each.name for each in found.unmapped)):
-        yield f"{table.dialect} does not get {names}, so the model may compute something else."
+    names = listing(each.name for each in found.unmapped)
+    if names and options.unmapped == "drop":
+        ledger.warn(f"{table.dialect} does not get {names}, as --unmapped drop asks.")
+    elif names and options.is_for("gguf"):
+        raise UsageError(
+            f"llama.cpp loads no file with tensors that it does not know, such as {names}. If the "
+            "model computes the same without them, give --unmapped drop."
+        )
     for name in (fit.part + each for each in _LAST_LAYERS):
         if form and name in fit.dropped:
             origin = found.model.headers[name].origin
-            yield f"{table.dialect} cannot hold {origin!r}, so its model ends before that layer."
-    yield from label_warnings(fit.model, documents)
+            ledger.warn(
+                f"{table.dialect} cannot hold {origin!r}, so its model ends before that layer."
+            )
+    ledger.warn(*label_warnings(fit.model, documents))
 
 
 def label_warnings(model: Model, documents: Documents) -> Iterator[str]:
@@ -195,7 +227,9 @@ def _idle(options: Options, fit: Fit | None) -> Iterator[str]:
 
 def fit_as_it_is(tensors: Sequence[Tensor], documents: Documents, options: Options) -> Fit | None:
     """For tensors that keep their names, if they make a whole model. A wrong config is raised."""
-    hints = replace(_hints(documents, options), keep_padding=True)
+    # An unknown model with names of its own may mean something else by its config's fields too.
+    is_foreign = model_types.is_foreign(documents.config)
+    hints = replace(_hints(documents, options), keep_padding=True, allow_unmapped=not is_foreign)
     try:
         found = detect(tensors, tables_of(options.catalogue, tensors), hints)
     except ConfigError:

@@ -27,6 +27,7 @@ from tests.support.checkpoints import (
     timm_vit,
     without,
 )
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, randomised
 from tests.support.quantised import quantised_llava
 from tests.support.transformers import (
@@ -100,7 +101,7 @@ def test_the_language_model_beside_a_tower_that_has_no_rules():
 
 def test_heads_of_the_one_part_that_is_left():
     options = {"only": "language_model.*", "target": "hf", "heads": 2}
-    streamvit.convert(save(llava()), "out/", **options)
+    accepting("unstated-settings", save(llava()), **options)
     assert config_in()["num_attention_heads"] == 2
 
 
@@ -241,8 +242,18 @@ REMEDIES = [
         "",
     ),
     ("vit.safetensors out/ --target hf", "Give it with --heads N", "", "--heads 3"),
-    ("clip.safetensors out/ --target hf", "--heads N,text=N", "", "--heads 3,text=3"),
-    ("llava.safetensors out/ --target hf", "--heads N,language=N", "", "--heads 2,language=2"),
+    (
+        "clip.safetensors out/ --target hf",
+        "--heads N,text=N",
+        "",
+        "--heads 3,text=3 --set activation=gelu",
+    ),
+    (
+        "clip.safetensors out.ckpt --target mindspore",
+        "dialect with --source",
+        "",
+        "--source openai-clip",
+    ),
     ("vit.safetensors out/ --target timm", "Give it with --heads N", "", "--heads 3"),
     ("vit.safetensors out.npz --target jax", "Give it with --heads", "", "--heads 3"),
     (
@@ -277,7 +288,7 @@ REMEDIES = [
     ),
     (
         "clip.safetensors out/ --target open-clip --heads 3,text=3",
-        r"with --set activation=",
+        r"or --set activation=",
         "",
         "--set activation=gelu",
     ),
@@ -295,8 +306,8 @@ REMEDIES = [
         r"--image-size \1",
     ),
     ("other.safetensors out.pth --image-size 8", "leave --image-size out", "--image-size 8", ""),
-    ("hybrid.safetensors out.pth --image-size 8", "Leave --image-size out", "--image-size 8", ""),
-    ("hybrid.safetensors out.pth --target timm", "Leave --target out", "--target timm", ""),
+    ("hybrid.safetensors out.pth --image-size 8", "leave --image-size out", "--image-size 8", ""),
+    ("hybrid.safetensors out.pth --target timm", "leave --target out", "--target timm", ""),
     ("other.safetensors out.pth --target timm", "leave --target out", "--target timm", ""),
     ("vit.safetensors out.pth --frames 2", "add (--target timesformer)", "", r"\1"),
     ("stray.safetensors out.pth --target timm", "rules with --recipe", "", "--recipe rules.toml"),
@@ -391,7 +402,13 @@ OF_FOLDERS = [
         "",
     ),
     ("bare.pth out/ --target hf --heads 3", "its config with --config", "", "--config vit-hf"),
-    ("words.pth out/ --target hf --heads 4", "model's own with --config", "", "--config llava-hf"),
+    (
+        "words.pth out/ --target hf --heads 4",
+        "its own config with --config",
+        "",
+        "--config llava-hf",
+    ),
+    ("words.pth out/ --target hf", "give that with --config", "", "--config llava-hf"),
     ("bare.pkl out.pth --target timm", "give --config a JSON file", "", "--config channels.json"),
 ]
 

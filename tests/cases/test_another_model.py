@@ -18,6 +18,7 @@ from safetensors.numpy import load_file
 import streamvit
 from tests.support import processes
 from tests.support.checkpoints import in_layout, read, refusal, save, timm_vit
+from tests.support.doubts import accepting
 from tests.support.families import build
 from tests.support.frameworks import from_torch
 from tests.support.models import assert_close, images, pretrained, saved
@@ -79,7 +80,7 @@ def test_the_flat_config_of_llavas_authors(kind, text):
     model = new_llava(language_config(**text), vision_feature_layer=-1)
     source = as_its_authors_save_it(model, kind)
     assert "--heads" in refusal(source, "out/", target="hf")
-    [warning] = streamvit.convert(source, "out/", target="hf", heads=3).warnings
+    [warning] = accepting("image-token", source, target="hf", heads=3)[1].warnings
     assert "image_token_index is 32000, in a vocabulary of 40" in warning
     again = pretrained(type(model), "out", image_token_index=IMAGE_TOKEN)
     assert_close(result_of(again), result_of(model))
@@ -175,7 +176,7 @@ def test_clips_legacy_block_is_read_as_transformers_reads_it(target):
 def test_either_tower_of_a_new_clip_loads_alone():
     model = new_clip()
     streamvit.convert(folder_of(model), "open.pt", target="open-clip")
-    streamvit.convert("open.pt", "out/", target="hf", heads="3,text=3")
+    streamvit.convert("open.pt", "out/", target="hf", heads="3,text=3", set="activation=quick_gelu")
     tower = transformers.CLIPVisionModelWithProjection.from_pretrained("out")
     assert_close(tower(images(8)).image_embeds, model.get_image_features(images(8)).pooler_output)
     assert (
@@ -186,8 +187,8 @@ def test_either_tower_of_a_new_clip_loads_alone():
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
-        ("gemma", {"head_dim": 8}, "gemma architecture (its norms add 1"),
-        ("granite", {}, "granite architecture"),
+        ("gemma", {"head_dim": 8}, "architecture gemma (its norms add 1"),
+        ("granite", {}, "know how to write the architecture granite"),
         ("mistral", {"sliding_window": 4}, "window of 4"),
         ("llama", {"hidden_act": "relu"}, "activation of 'relu'"),
     ],

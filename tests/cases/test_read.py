@@ -113,7 +113,8 @@ def test_no_head_and_a_config_that_ties_it(saver):
 )
 def test_no_head_and_a_config_that_is_less_plain(config, reason):
     weights = without(llava(), "lm_head")
-    report = streamvit.convert(save_shards(weights, config=config), "out.npz", target="mindspore")
+    options = {"target": "mindspore", "accept": None if config else "missing-head"}
+    report = streamvit.convert(save_shards(weights, config=config), "out.npz", **options)
     assert_same(dict(np.load("out.npz")), expected.mindformers_llava(weights))
     assert reason in report.generated[HEAD]
 

@@ -163,8 +163,7 @@ def test_metas_consolidated_file(source):
     assert_close(result_of(loaded_as_it_says())[0], metas_logits(weights, params), 1e-4)
 
     Path("in/params.json").write_text(json.dumps(params | {"use_scaled_rope": True}))
-    [warning] = streamvit.convert(source, "scaled/", target="hf").warnings
-    assert ("Llama 3.2" in warning, config_in("scaled")["rope_scaling"]["factor"]) == (True, 8)
+    assert 'Add "rope_scale_factor"' in refusal(source, "scaled/", target="hf")
     stated = {"use_scaled_rope": True, "rope_scale_factor": 32}
     Path("in/params.json").write_text(json.dumps(params | stated))
     streamvit.convert(source, "stated/", target="hf", strict=True)

@@ -13,6 +13,7 @@ from streamvit.jobs.inspect import inspect
 from streamvit.jobs.options import Options
 from tests.support import families
 from tests.support.checkpoints import assert_same, read, refusal
+from tests.support.doubts import accepting
 from tests.support.families import COMPOSITIONS, LANGUAGES, MODELS, TOWERS, new, result_of
 from tests.support.models import assert_close, images, saved
 from tests.support.transformers import (
@@ -272,12 +273,17 @@ def test_qwens_flat_config_stays_flat_and_experts_are_counted_in_both_spellings(
 
 
 @pytest.mark.parametrize("name", sorted(set(MODELS) - {"siglip2"}))
-def test_without_a_config_there_is_a_warning(name):
+def test_without_a_config_there_is_a_doubt_or_a_warning(name):
     model = new(name)
     heads = {"language": 4, "vision": 2 if name == "qwen2_5_vl" else 3}
     if name not in COMPOSITIONS:
         heads = {"vision": 3, "text": 3} if name == "siglip" else 4 if name in LANGUAGES else 3
-    warnings = streamvit.convert(saved(model), "out/", target="hf", heads=heads).warnings
+    if name in (*LANGUAGES, *COMPOSITIONS, "dinov3_vit, gated"):
+        warnings = accepting("unstated-settings", saved(model), target="hf", heads=heads)[
+            1
+        ].warnings
+    else:
+        warnings = streamvit.convert(saved(model), "out/", target="hf", heads=heads).warnings
     assert warnings
     if "model_type='qwen2'" not in " ".join(warnings):
         assert loaded_as_it_says().state_dict().keys() == model.state_dict().keys()

@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     save_shards,
     timm_vit,
 )
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, images, pretrained, randomised, saved
 
 pytestmark = pytest.mark.slow
@@ -140,7 +141,9 @@ def test_a_llava_with_its_own_config_or_a_new_one():
     assert_close(pretrained(type(model), "out")(**inputs).logits, expected)
 
     streamvit.convert("saved", "llava.ckpt", target="mindspore")
-    report = streamvit.convert("llava.ckpt", "new/", target="hf", heads="vision=2,language=4")
+    _, report = accepting(
+        "unstated-settings", "llava.ckpt", "new/", target="hf", heads="2,language=4"
+    )
     assert all(field in " ".join(report.notes) for field in ("rope_theta", "image_token_index"))
     again = pretrained(type(model), "new", image_token_index=IMAGE_TOKEN)
     assert_close(again(**inputs).logits, expected)
@@ -177,7 +180,7 @@ def test_heads_are_never_guessed(weights, remedy):
 def test_one_file_has_no_config_so_the_summary_says_what_to_set():
     notes = " ".join(streamvit.convert(save(timm_vit()), "out.bin", target="hf").notes)
     assert "layer_norm_eps=1e-06" in notes
-    notes = " ".join(streamvit.convert(save(clip()), "out/", target="hf", heads="3,text=2").notes)
+    notes = " ".join(streamvit.convert(save(clip()), "clip.bin", target="hf").notes)
     assert "does not state its activation, and hf takes quick_gelu" in notes
 
 

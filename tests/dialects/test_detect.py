@@ -22,8 +22,8 @@ from tests.support.targets import TARGETS_OF_TOWERS
 def test_each_dialect_is_recognised_from_its_names(dialect):
     model = clip() if dialect in ("open-clip", "openai-clip", "timesformer") else timm_vit()
     heads = None if dialect == "openai-clip" else 3  # Its heads are always 64 wide.
-    source = save(read(model, target=dialect, heads=heads))
-    report = streamvit.convert(source, "out.npz", target=dialect, heads=heads)
+    options = {"target": dialect, "heads": heads, "accept": "unstated-settings"}
+    report = streamvit.convert(save(read(model, **options)), "out.npz", **options)
     assert report.source_dialect == {"mae": "timm", "openai-clip": "open-clip"}.get(
         dialect, dialect
     )
@@ -73,7 +73,10 @@ def test_a_stranger_gets_the_closest_dialect_and_what_did_not_fit():
 def test_a_language_model_without_its_head_is_told_what_it_is():
     weights = within("language_model.model.", llava())
     assert "--rename '*=model.*'" in refusal(save(weights), target="hf")
-    assert_same(within("model.", read(weights, target="hf", rename="*=model.*")), weights)
+    assert_same(
+        within("model.", read(weights, target="hf", rename="*=model.*", accept="missing-head")),
+        weights,
+    )
 
 
 @pytest.mark.parametrize(

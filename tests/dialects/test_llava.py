@@ -15,6 +15,7 @@ from tests.support.checkpoints import (
     save_shards,
     without,
 )
+from tests.support.doubts import accepting
 
 TOWER = "vision_tower.vision_model."
 PROJECTOR = "multi_modal_projector.linear_2"
@@ -75,11 +76,10 @@ def test_mindformers_takes_biases_for_q_k_and_v_alone():
     assert "no place for 'language_model.model.layers.0.self_attn.o_proj.bias'" in message
 
 
-@pytest.mark.parametrize("architecture", ["llama", "yi"])
-def test_another_architecture_under_llamas_names_is_pointed_out(architecture):
-    source = save_shards(llava(), config={"text_config": {"model_type": architecture}})
-    warnings = " ".join(streamvit.convert(source, "out.ckpt", target="mindspore").warnings)
-    assert (f"the model_type '{architecture}'" in warnings) == (architecture != "llama")
+def test_another_architecture_under_llamas_names_is_a_doubt():
+    source = save_shards(llava(), config={"text_config": {"model_type": "yi"}})
+    message, _ = accepting("lost-settings", source, "out.ckpt", target="mindspore")
+    assert "the model_type 'yi'" in message
 
 
 def test_the_config_reveals_a_missing_last_block():

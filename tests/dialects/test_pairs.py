@@ -56,7 +56,9 @@ TARGETS = [name for name in targets(built_in()) if name != "gguf"]
 
 def options(target):
     heads = None if target == "openai-clip" else 1  # Its heads are always 64 wide.
-    return {"target": target, "heads": heads, "set": "decoder=keep" if target == "mae" else None}
+    settings = "decoder=keep" if target == "mae" else None
+    # A bare CLIP does not show its activation, which some targets fix.
+    return {"target": target, "heads": heads, "set": settings, "accept": "unstated-settings"}
 
 
 def same_name(one, other):

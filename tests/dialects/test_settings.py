@@ -12,6 +12,7 @@ import pytest
 
 import streamvit
 from tests.support.checkpoints import refusal, save, timm_vit
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, saved
 from tests.support.transformers import (
     WORDS,
@@ -78,9 +79,8 @@ def test_a_llava_and_its_language_model(monkeypatch, tmp_path_factory):
         streamvit.convert(saved(model), "whole/", target="hf", config="in", strict=True)
         assert_close(result_of(loaded_as_it_says("whole")), expected)
 
-        # Without its config, it is the same model only by chance, so there must be a warning.
-        heads = "3,language=4"
-        assert streamvit.convert("in.pth", "bare/", target="hf", heads=heads).warnings
+        # Without its config, it is the same model only by chance, so it is refused.
+        accepting("unstated-settings", "in.pth", "bare/", target="hf", heads="3,language=4")
 
         # MindFormers cannot run here. A model of just the settings that it was told stands in.
         try:
@@ -126,13 +126,13 @@ def test_a_recipe_is_warned_of_what_a_built_in_dialect_refuses():
     assert "window of 3" in warning
 
 
-def test_a_type_that_is_not_known_is_carried_or_warned_of():
+def test_a_type_that_is_not_known_is_carried_or_doubted():
     folder = Path(folder_of(new_vit()))
     config = config_in(folder) | {"model_type": "ours", "architectures": ["Ours"], "gain": [1, {}]}
     (folder / "config.json").write_text(json.dumps(config))
     streamvit.convert(folder, "out/", target="hf", image_size=12, strict=True)
     assert config_in() == config | {"image_size": 12}
-    assert "model_type 'ours'" in streamvit.convert(folder, "out.pth", target="timm").warnings[0]
+    assert "model_type 'ours'" in accepting("lost-settings", folder, "out.pth", target="timm")[0]
 
 
 def configs():

@@ -106,7 +106,9 @@ def test_inspect_folds_blocks_and_reads_no_data(monkeypatch):
 @pytest.mark.parametrize("target", TARGETS_OF_TOWERS)
 def test_inspect_reads_no_weights_of_any_dialect(target, monkeypatch):
     weights, heads = (clip(), None) if "clip" in target else (timm_vit(), 1)
-    streamvit.convert(save(weights), "out.safetensors", target=target, heads=heads)
+    streamvit.convert(
+        save(weights), "out.safetensors", target=target, heads=heads, accept="unstated-settings"
+    )
     monkeypatch.setattr(Strided, "read", lambda *_: pytest.fail("It has read weights."))
     inspection = as_json("inspect", "out.safetensors")
     assert (inspection["notes"], bool(inspection["architecture"])) == ([], True)

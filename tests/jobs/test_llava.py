@@ -26,6 +26,7 @@ from streamvit.errors import DamagedError
 from tests.support import faults
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import assert_same, read, refusal, save, timm_vit
+from tests.support.doubts import accepting
 from tests.support.hub import serving_hub
 from tests.support.llava import PICTURE, PROMPT, ROWS, Release, write_json
 from tests.support.processes import peak_mebibytes
@@ -183,7 +184,7 @@ def test_a_tokenizer_with_added_tokens_and_rows_to_spare(is_older):
 
 def test_a_damaged_tokenizer_gets_no_token():
     Path(WHOLE, "tokenizer.model").write_text("version https://git-lfs")
-    warnings = streamvit.convert(WHOLE, "out/", target="hf", add="clip").warnings
+    warnings = accepting("image-token", WHOLE, target="hf", add="clip")[1].warnings
     assert "gets no image token" in warnings[0]
     assert "an id outside the vocabulary" in warnings[1]
 

@@ -41,7 +41,8 @@ def test_one_shard_for_each_stage(target):
 def test_every_dialect(target):
     weights = clip(4) if "clip" in target else timm_vit(4)
     heads = None if target == "openai-clip" else 3  # Its heads are always 64 wide.
-    streamvit.convert(save(weights), "out/", target=target, heads=heads, pipeline=[1, 1, 1, 1])
+    options = {"target": target, "heads": heads, "accept": "unstated-settings"}
+    streamvit.convert(save(weights), "out/", **options, pipeline=[1, 1, 1, 1])
     first, second, third, last = stages()
     assert len(second) == len(third) in (12, 16)
     assert any(value.ndim == 4 for value in first.values())  # The patch kernel.

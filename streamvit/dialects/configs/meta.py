@@ -1,7 +1,7 @@
 """The params.json of Meta's Llama, and of Mistral, which is read as a config of transformers."""
 
 from streamvit.dialects.configs import Config, get, known
-from streamvit.errors import listing
+from streamvit.errors import ConfigError, listing
 
 _FIELDS = {
     "dim": "hidden_size",
@@ -21,7 +21,11 @@ _OTHERS = {
     *("multiple_of", "ffn_dim_multiplier", "max_batch_size"),  # The shapes tell the MLP's width.
 }
 _LLAMA_3 = {"vocab_size": 128256, "bos_token_id": 128000, "eos_token_id": 128001}
-_USUAL_FACTOR = 8.0
+# Llama 3.1, 3.2 and 3.3 do not state their rotary factor. It goes by their width and their depth.
+_RELEASED_FACTORS = {
+    **dict.fromkeys([(2048, 16), (3072, 28)], 32.0),
+    **dict.fromkeys([(4096, 32), (8192, 80), (16384, 126)], 8.0),
+}
 
 
 def recognise(config: Config) -> bool:
@@ -39,11 +43,11 @@ def translated(params: Config) -> Config:
     vocabulary = get(params, "vocab_size", int) or -1  # Llama 2 leaves it to the tokenizer.
     if vocabulary > 0:
         config |= _LLAMA_3 if vocabulary == _LLAMA_3["vocab_size"] else {"vocab_size": vocabulary}
+    config.setdefault("max_position_embeddings", _context(params, vocabulary))
     if params.get("use_scaled_rope"):
-        config.setdefault("max_position_embeddings", 131072)
         config["rope_scaling"] = {
             "rope_type": "llama3",
-            "factor": _factor(params) or _USUAL_FACTOR,
+            "factor": _factor(params),
             "low_freq_factor": 1.0,
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,
@@ -51,17 +55,32 @@ def translated(params: Config) -> Config:
     return config
 
 
-def _factor(params: Config) -> float | None:
-    return next((float(each) for key in _FACTORS if (each := get(params, key, int, float))), None)
+def _context(params: Config, vocabulary: int) -> int:
+    """The length of text that the release with these settings was trained for."""
+    if params.get("use_scaled_rope"):
+        return 131072
+    if "hidden_dim" in params:  # Mistral's.
+        return 32768
+    if vocabulary >= _LLAMA_3["vocab_size"]:
+        return 8192
+    if (get(params, "rope_theta", int, float) or 0) > 10000:  # Code Llama.
+        return 16384
+    # Of the first Llamas, only the largest has Llama 2's epsilon. It has no grouped heads.
+    is_65b = params["dim"] == 8192 and "n_kv_heads" not in params
+    return 2048 if is_65b or params.get("norm_eps") == 1e-6 else 4096
+
+
+def _factor(params: Config) -> float:
+    stated = (float(each) for key in _FACTORS if (each := get(params, key, int, float)))
+    size = get(params, "dim", int), get(params, "n_layers", int)
+    if factor := next(stated, None) or _RELEASED_FACTORS.get(size):
+        return factor
+    raise ConfigError(
+        "params.json does not state its rotary factor, and Meta released no Llama of this size. "
+        'Add "rope_scale_factor" to that file: Llama 3.1 has 8, and Llama 3.2 has 32.'
+    )
 
 
 def warnings(params: Config) -> list[str]:
-    found = []
-    if params.get("use_scaled_rope") and not _factor(params):
-        found.append(
-            f"params.json does not state its rotary factor, so it is taken as {_USUAL_FACTOR:g}, "
-            'as in Llama 3.1. For Llama 3.2, add "rope_scale_factor": 32 to that file.'
-        )
-    if names := listing(sorted(params.keys() - _FIELDS.keys() - _OTHERS - set(_FACTORS))):
-        found.append(f"streamvit does not know {names} in params.json, and leaves that out.")
-    return found
+    names = listing(sorted(params.keys() - _FIELDS.keys() - _OTHERS - set(_FACTORS)))
+    return [f"streamvit does not know {names} in params.json, and leaves that out."] * bool(names)

@@ -3,11 +3,13 @@
 Their classes have defaults of their own or none, and know only the older fields.
 """
 
+from math import isclose, log, sqrt
 from typing import Any
 
-from streamvit.dialects.configs import Config, get, model_types, rotary, section, without
+from streamvit.dialects.configs import Config, get, model_types, positive, rotary, section, without
 from streamvit.dialects.settings import objection
 from streamvit.errors import Error
+from streamvit.ledger import Ledger
 
 # What transformers takes, beyond the defaults that bear on streamvit's own reading.
 _DEFAULTS: dict[str | None, Config] = {
@@ -19,14 +21,27 @@ _DEFAULTS: dict[str | None, Config] = {
 }
 _WORKED_OUT = ("head_dim", "num_key_value_heads", "mlp_only_layers")  # Null means the default.
 _CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+_CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+TRADITIONAL = "rope_traditional"
+_MAY_BE_TRADITIONAL = ("llama", "mistral", "qwen2", "mixtral", "gemma2", "phi3")
 
 
-def adapted(given: Config, *, is_tied: bool) -> dict[str, Any]:
-    """`is_tied` is for weights that have no head."""
+def interleaved_share(config: Config) -> float | None:
+    """The share of each head in which MLX pairs neighbouring rows, if the config has it do so."""
+    is_followed = model_types.type_of(config) in _MAY_BE_TRADITIONAL
+    is_followed &= rotary.kind_of(section(config, "rope_scaling")) != "longrope"
+    if is_followed and config.get(TRADITIONAL):
+        return positive(config, "partial_rotary_factor", float, 1)
+    return None
+
+
+def adapted(given: Config, ledger: Ledger, *, is_tied: bool) -> dict[str, Any]:
+    """The config as MLX needs it. `is_tied` is for weights that have no head."""
     config = _complete(model_types.resolved(given))
     if "vision_config" not in config:
-        return _language(config, is_tied)
+        return _with_window(_language(config, is_tied), ledger, is_alone=True)
     text = _language(section(config, "text_config"), is_tied)
+    text = _with_window(text, ledger, is_alone=False)
     vision = _complete(section(config, "vision_config"))
     config |= {"text_config": text, "vision_config": vision, "tie_word_embeddings": is_tied}
     match model_types.type_of(config):
@@ -68,14 +83,55 @@ def _language(node: Config, is_tied: bool) -> dict[str, Any]:
     return config
 
 
+def _with_window(config: dict[str, Any], ledger: Ledger, *, is_alone: bool) -> dict[str, Any]:
+    """State the sliding window as MLX's class takes it, or else a context that fits inside it."""
+    kind, window = model_types.type_of(config), model_types.window_of(config)
+    if kind == "gemma3_text":
+        return config
+    if is_alone and kind in ("llama", "mistral"):
+        # mlx-lm follows a list of these, and nothing else. transformers' Llama ignores one.
+        every = ["sliding_attention"] * positive(config, "num_hidden_layers", int)
+        kinds = get(config, "layer_types", list) or every
+        return without(config, "layer_types") | ({"layer_types": kinds} if window else {})
+    if not window:
+        return config
+    if rotary.kind_of(section(config, "rope_scaling")) in ("dynamic", "longrope"):
+        _refuse([f"sliding_window={window} beside a rotary scaling that goes by the context"])
+    ledger.warn(
+        f"MLX has no sliding window for this model, so the output states a context of {window:,} "
+        "tokens, which is the window's length. Keep your texts within it."
+    )
+    for setting in (_CONTEXT, "sliding_window"):
+        ledger.omit("setting", setting, "the context is cut to the window, which MLX lacks")
+    return config | {_CONTEXT: window}
+
+
 def _scaling(scaling: Config, config: Config) -> dict[str, Any]:
     kind = rotary.kind_of(scaling) or "default"
+    if kind == "longrope":
+        _check_strength(scaling, config)
     if kind != "yarn":
         return {**scaling, "type": kind}
     ignored = {"attention_factor": None, "truncate": True}.items()
     _refuse([f"{key}={scaling[key]!r}" for key, each in ignored if scaling.get(key, each) != each])
-    original = {"original_max_position_embeddings": config["max_position_embeddings"]}
-    return {**original, **scaling, "type": kind}
+    # transformers follows these two only together, and MLX each by itself.
+    if not (scaling.get("mscale") and scaling.get("mscale_all_dim")):
+        scaling = without(scaling, "mscale", "mscale_all_dim")
+    return {_ORIGINAL: config[_CONTEXT], **scaling, "type": kind}
+
+
+def _check_strength(scaling: Config, config: Config) -> None:
+    """Refuse a LongRoPE whose attention factor is not the one that MLX works out."""
+    context = positive(config, _CONTEXT, int)
+    original = positive(config if config.get(_ORIGINAL) else scaling, _ORIGINAL, int, context)
+
+    def strength(factor: float) -> float:
+        return sqrt(1 + log(factor) / log(max(original, 2))) if factor > 1 else 1
+
+    usual = strength(positive(scaling, "factor", float, context / original))
+    stated = positive(scaling, "attention_factor", float, usual)
+    if not isclose(stated, strength(context / original), rel_tol=1e-5):
+        _refuse([f"attention_factor={stated:g}"])
 
 
 def _pattern(config: Config) -> int:

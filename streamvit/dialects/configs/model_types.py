@@ -70,6 +70,17 @@ def _own_defaults(config: Config) -> dict[str, Any]:
     return defaults | {"num_labels": len(section(config, "id2label")) or 2}
 
 
+def window_of(config: Config) -> int | None:
+    """A language model's sliding window. None unless some block may meet a text that is longer."""
+    fields = {**definition_of(config).get("defaults", {}), **config}
+    window: int | None = get(fields, "sliding_window", int)
+    kinds = get(fields, "layer_types", list) or ["sliding_attention"]
+    context = get(fields, "max_position_embeddings", int, float)
+    is_used = fields.get("use_sliding_window", True) and "sliding_attention" in kinds
+    is_met = is_used and type_of(config) != "llama" and not (context and (window or 0) >= context)
+    return window if window and is_met else None
+
+
 def is_flat(config: Config) -> bool:
     """The older form of Qwen's has the language model's fields at the top."""
     return bool(definition_of(config).get("flat")) and config.get("text_config") is None

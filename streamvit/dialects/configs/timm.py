@@ -1,7 +1,6 @@
 """timm's config.json: the name of an architecture, and `model_args` that change what it implies."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +24,7 @@ from streamvit.dialects.configs.preprocessing import (
     numbers,
     sides,
 )
+from streamvit.dialects.settings import is_close
 from streamvit.dialects.table import Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
@@ -175,7 +175,8 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
         carried["architecture"]
     ):
         name = carried["architecture"]
-    ledger.warn(*_unstated(model, arguments) if not carried else ())
+    if not carried:
+        _remark_on_new(model, arguments, ledger)
     if "block.0.gate.weight" in model.headers:
         arguments.pop("act_layer", None)
 
@@ -189,21 +190,27 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
         config["label_names"] = list(model.labels)
     if epsilon != (built := timm_names.epsilon_of(name, arguments)):
         config[_EPSILON] = epsilon
-        ledger.warn(
+        advice = (
             f"The source's epsilon is {epsilon}, and timm builds this folder's model with {built}. "
             f"Pass norm_layer=partial(nn.LayerNorm, eps={epsilon}) to create_model. config.json "
             "records the value for the way back."
         )
+        if is_close(epsilon, built):
+            ledger.warn(advice)
+        else:
+            ledger.doubt("lost-settings", advice)
     return {"config.json": config}
 
 
-def _unstated(model: Model, arguments: Config) -> Iterator[str]:
-    """What a new config leaves out, or guesses."""
+def _remark_on_new(model: Model, arguments: Config, ledger: Ledger) -> None:
+    """Enter what a new config leaves out, or guesses."""
     for option in filter(None, model.facts.get("timm_options", "").split(", ")):
         if option.partition("=")[0] not in arguments:
-            yield f"The source has {option}, and this folder's config has not. Add it by hand."
+            ledger.doubt(
+                "lost-settings", f"The source has {option}, and this folder's config would not."
+            )
     if "positions" not in model.headers and arguments["global_pool"] == "avg":
-        yield (
+        ledger.warn(
             "The source does not state its pooling, and timm's DINOv3 averages the patches. If it "
             "took the class token, pass global_pool='token' to create_model."
         )

@@ -15,6 +15,7 @@ from streamvit.dialects.configs import (
     check_gaps,
     get,
     known,
+    mlx,
     model_types,
     preprocessing,
     rotary,
@@ -23,8 +24,10 @@ from streamvit.dialects.configs import (
     without,
 )
 from streamvit.dialects.configs.template import Field, field_of, overlaid
+from streamvit.dialects.settings import OTHER_ARCHITECTURE
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
+from streamvit.models import rope
 from streamvit.models.family import Family
 from streamvit.models.model import Facts, Model
 
@@ -118,7 +121,7 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
     fields = {**definition.get("defaults", {}), **config}
     options = None
     if "differs" in definition and definition.get("family") != family.name:
-        options = f"the {config['model_type']} architecture ({definition['differs']})"
+        options = f"{OTHER_ARCHITECTURE}{config['model_type']} ({definition['differs']})"
     elif fields.get("pooler_act", "tanh") != "tanh":
         options = f"pooler_act={fields['pooler_act']!r}"
     elif fields.get("partial_rotary_factor") not in (None, 1):
@@ -133,7 +136,8 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
         is_causal = "ForCausalLM" in str(classes)
         settings["model_classes"] = classes if is_causal else [model_types.class_of(config)]
         settings["rope_type"] = rotary.kind_of(section(config, "rope_scaling"))
-        settings["window"] = _window(fields) if model_types.type_of(config) != "llama" else None
+        settings["window"] = model_types.window_of(config)
+        settings[rope.INTERLEAVED] = mlx.interleaved_share(config)
     elif _pools_at_eos(family):
         # Where the last id ends each text, its first place is that of the largest id.
         is_argmax = (eos := _eos(config)) in (None, LEGACY_EOS) or (eos or 0) >= _last_id(config)
@@ -146,15 +150,6 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
 def _spelled_only_here(activation: object) -> bool:
     meant = built_in()["hf"].tables[0].meant("activation", activation)
     return activation is not None and meant not in SHARED_ACTIVATIONS
-
-
-def _window(fields: Config) -> int | None:
-    """None unless some block may meet a text that is longer."""
-    window: int | None = get(fields, "sliding_window", int)
-    kinds = get(fields, "layer_types", list) or ["sliding_attention"]
-    context = get(fields, "max_position_embeddings", int, float)
-    is_used = fields.get("use_sliding_window", True) and "sliding_attention" in kinds
-    return window if window and is_used and not (context and window >= context) else None
 
 
 def _labels(by_number: Config) -> tuple[str, ...] | None:

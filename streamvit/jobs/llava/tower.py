@@ -28,7 +28,9 @@ def add(source: Source, added: Source, options: Options, ledger: Ledger) -> Sour
             f"The tower's settings go into the config.json of LLaVA's authors, which {source.name} "
             "lacks. Give it with --config."
         )
-    tensors, files = _as_clip_tower(added, options, ledger)
+    tensors, files = _as_clip_tower(
+        added, bool(llava_original.named_sizes(config)), options, ledger
+    )
     settings = without(files["config.json"], *_OF_A_WHOLE_MODEL)
     _check_fit(source, added, settings, ledger)
 
@@ -55,11 +57,15 @@ def add(source: Source, added: Source, options: Options, ledger: Ledger) -> Sour
     return joined(source, added, [*filter(None, used)], ledger)
 
 
-def _as_clip_tower(added: Source, options: Options, ledger: Ledger) -> tuple[list[Tensor], Configs]:
+def _as_clip_tower(
+    added: Source, is_openai: bool, options: Options, ledger: Ledger
+) -> tuple[list[Tensor], Configs]:
     """A conversion of its own, to transformers' CLIPVisionModel, with the files describing it."""
     own = Ledger([replace(each, name=each.origin) for each in added.tensors])
     heads = options.heads.get("vision") or options.heads.get("")
     wanted = parse_options({"target": "hf", "part": "vision", "heads": heads})
+    if is_openai and not added.side_files.config:
+        wanted = replace(wanted, set={"activation": "quick_gelu"})
     try:
         converted = convert_tensors(added, wanted, own)
         tensors, fit = list(converted.tensors), converted.fit
@@ -75,7 +81,12 @@ def _as_clip_tower(added: Source, options: Options, ledger: Ledger) -> tuple[lis
     if (kind := files.get("config.json", {}).get("model_type")) != "clip_vision_model":
         raise UsageError(f"{added.name} is a {kind}, and LLaVA's tower is a CLIP. Check --add.")
     ledger.dropped.update(dict.fromkeys(own.dropped, "LLaVA takes only the tower of a CLIP"))
-    ledger.warn(*(f"Of {added.name}: {each}" for each in own.warnings))
+    ledger.warn(*(f"Of {added.name}: {each}" for each in own.warnings if each not in own.doubts))
+    if own.doubts:
+        ledger.doubt(
+            "unstated-settings",
+            f"{added.name} does not state its settings. Give --add a folder with its config.",
+        )
     for tensor in tensors:
         if tensor.name == _PROJECTION:
             ledger.drop(tensor, "LLaVA takes the tower's tokens, before this projection")
@@ -95,7 +106,11 @@ def _check_fit(source: Source, added: Source, settings: Config, ledger: Ledger) 
     sizes = llava_original.named_sizes(config)
     found = {"image_size": 224, "patch_size": 32, **settings}  # transformers' defaults.
     if odd := " and ".join(f"{key}={found[key]}" for key in sizes if found[key] != sizes[key]):
-        ledger.warn(f"{added.name} has {odd}, so it is not {named}, which the config names.")
+        ledger.doubt(
+            "wrong-tower",
+            f"{added.name} has {odd}, so it is not {named}, which the config names. Give that "
+            "one with --add.",
+        )
     else:
         ledger.note(f"The config names the tower {named}. Of {added.name}, only sizes are checked.")
 
