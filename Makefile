@@ -23,7 +23,7 @@ test: .venv/.installed-test
 test-all: test test-extra
 
 # All that `test` leaves out. The large cases run one at a time, for the sake of memory.
-test-extra: .venv/.installed-test .seaweedfs/bin/weed .llama/bin/llama-quantize .venv-mindnlp/.installed test-vision
+test-extra: .venv/.installed-test .seaweedfs/bin/weed .minio/bin/minio .llama/bin/llama-quantize .venv-mindnlp/.installed test-vision
 	$(PYTEST) $(IN_PARALLEL) -m '(conda or mindnlp) and not large' $(ARGS)
 	$(PYTEST) -m large $(ARGS)
 
@@ -54,7 +54,7 @@ fuzz: .venv/.installed-fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 clean:
-	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs .llama scratch
+	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs .minio .llama scratch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -75,9 +75,12 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[fuzz]'
 	touch $@ .venv/.installed-test .venv/.installed
 
-# The S3 server of the tests.
+# The S3 servers of the tests.
 .seaweedfs/bin/weed:
 	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.seaweedfs --channel conda-forge seaweedfs
+
+.minio/bin/minio:
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.minio --channel conda-forge minio-server
 
 # The consumer of GGUF files.
 .llama/bin/llama-quantize:

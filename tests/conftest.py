@@ -46,6 +46,23 @@ def s3(_s3_server, monkeypatch):
     return _s3_server
 
 
+@pytest.fixture(scope="session")
+def _minio_server(tmp_path_factory):
+    from tests.support.s3 import Minio
+
+    with closing(Minio(tmp_path_factory.mktemp("minio"))) as server:
+        server.start()
+        yield server
+
+
+@pytest.fixture(params=["_s3_server", "_minio_server"], ids=["seaweedfs", "minio"])
+def each_s3(request, monkeypatch):
+    """As `s3`, for a test of something in which the servers differ."""
+    server = request.getfixturevalue(request.param)
+    server.use(monkeypatch)
+    return server
+
+
 @pytest.fixture
 def two_workers():
     from distributed import Client, LocalCluster

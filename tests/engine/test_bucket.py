@@ -1,4 +1,4 @@
-"""Output to S3, against SeaweedFS."""
+"""Output to S3, against SeaweedFS, and against MinIO where the two differ."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from bench import samples
 from streamvit.engine import budget, plan
 from streamvit.engine.bucket import parts
 from streamvit.formats import Data
-from streamvit.io.remote import uploads
+from streamvit.io.remote import transfer, uploads
 from streamvit.io.remote.s3 import _system
 from streamvit.io.remote.uploads import Upload
 from streamvit.jobs.convert import convert
@@ -29,6 +29,7 @@ from tests.support import families, processes
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import filled, refusal, save, save_shards
 from tests.support.hub import serving_hub
+from tests.support.strict_s3 import serving_strict_s3
 from tests.support.transformers import folder_of
 
 WEIGHTS = filled({"a": (1500, 1000), "b": (7,), "c": (2000, 1500), "d": (1100, 1000)})
@@ -57,12 +58,18 @@ def breaking_off(source, output, after, then=KeyboardInterrupt, **options):
         convert(source, output, parse_options(options), on_progress)
 
 
-@pytest.mark.parametrize("size", [0, 1, 5 << 20, (5 << 20) + 1, 10**11, 10**12, 5 << 40])
+@pytest.mark.parametrize("size", [0, 1, 5 << 20, (5 << 20) + 1, 10**11, 10**12, 50_000 << 30])
 def test_parts_keep_to_the_limits_of_s3(size):
-    found = parts.parts_of(plan.PlannedFile("", size, [], [], []))
+    parts.check_fits(file := plan.PlannedFile("", size, [], [], []))
+    found = parts.parts_of(file)
     assert 1 <= len(found) <= 10_000
     assert sum(map(len, found)) == size
     assert all(5 << 20 <= len(part) <= 5 << 30 for part in found[:-1])
+
+
+def test_a_file_that_needs_larger_parts_is_refused():
+    with pytest.raises(streamvit.Error, match="more than an object"):
+        parts.check_fits(plan.PlannedFile("", (50_000 << 30) + 1, [], [], []))
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 40)), max_size=8), st.randoms())
@@ -145,25 +152,27 @@ def test_nothing_is_seen_until_all_is_whole_and_the_index_comes_last(s3, monkeyp
 
 @pytest.mark.conda
 @pytest.mark.parametrize("output", ["out/m.ckpt", "out/"])
-def test_a_rerun_resumes_from_the_bucket_alone(s3, output):
+def test_a_rerun_resumes_from_the_bucket_alone(each_s3, output):
     source = transposed()
     streamvit.convert(source, output)
-    breaking_off(source, s3.address(output), 12_000_000)
-    breaking_off(source, s3.address(output), 21_000_000)
-    assert streamvit.convert(source, s3.address(output)).bytes_resumed > 4_000_000
-    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+    breaking_off(source, each_s3.address(output), 12_000_000)
+    breaking_off(source, each_s3.address(output), 21_000_000)
+    assert streamvit.convert(source, each_s3.address(output)).bytes_resumed > 4_000_000
+    assert (each_s3.files("out/"), each_s3.open_uploads()) == (files_in("out"), [])
 
 
 @pytest.mark.conda
-def test_another_plan_or_a_lost_upload_begins_again_and_leaves_nothing_open(s3):
-    source, address = save(WEIGHTS), s3.address("out/")
+def test_another_plan_or_a_lost_upload_begins_again_and_leaves_nothing_open(each_s3):
+    source, address = save(WEIGHTS), each_s3.address("out/")
     streamvit.convert(source, "out/")
     breaking_off(source, address, 15_000_000, **SHARDS)
     breaking_off(source, address, 15_000_000)
-    upload, _ = s3.open_uploads()
-    s3.client.abort_multipart_upload(Bucket="zoo", Key=upload["Key"], UploadId=upload["UploadId"])
+    upload, _ = each_s3.open_uploads()
+    each_s3.client.abort_multipart_upload(
+        Bucket="zoo", Key=upload["Key"], UploadId=upload["UploadId"]
+    )
     assert streamvit.convert(source, address).bytes_resumed == 0
-    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+    assert (each_s3.files("out/"), each_s3.open_uploads()) == (files_in("out"), [])
 
 
 @pytest.mark.conda
@@ -200,15 +209,16 @@ def is_the_index(upload, *_):
 
 
 @pytest.mark.conda
-def test_a_rerun_finishes_the_publishing_of_a_remote_source_with_checksums(s3, monkeypatch):
+def test_a_rerun_finishes_the_publishing_of_a_remote_source_with_checksums(each_s3, monkeypatch):
     torch.save({name: torch.from_numpy(each) for name, each in OLDER.items()}, "in.pth")
-    job = s3.put(Path("in.pth")), s3.address("out/")
+    job = each_s3.put(Path("in.pth")), each_s3.address("out/")
     streamvit.convert("in.pth", "out/", max_shard_size=900)
     Path("out/tokenizer.json").write_text("{}")  # The user's own, and of no older checkpoint.
-    s3.put(Path("out/tokenizer.json"))
-    interrupted_at(monkeypatch, Upload, "complete", is_the_index, *job, max_shard_size=900)
-    assert streamvit.convert(*job, max_shard_size=900).bytes_resumed == 2400
-    assert (s3.files("out/"), s3.open_uploads()) == (files_in("out"), [])
+    each_s3.put(Path("out/tokenizer.json"))
+    options = {"max_shard_size": 900, "accept": "other-files"}
+    interrupted_at(monkeypatch, Upload, "complete", is_the_index, *job, **options)
+    assert streamvit.convert(*job, **options).bytes_resumed == 2400
+    assert (each_s3.files("out/"), each_s3.open_uploads()) == (files_in("out"), [])
 
 
 @pytest.mark.conda
@@ -225,10 +235,10 @@ def test_no_older_side_file_outlasts_a_kill_among_the_deletions(s3, monkeypatch)
 
 
 @pytest.mark.conda
-def test_only_the_uploads_that_a_sound_record_names_are_aborted(s3):
+def test_only_the_uploads_that_a_sound_record_names_are_aborted(each_s3):
     def begin(name):
         key = f"{Path.cwd().name}/{name}"
-        return s3.client.create_multipart_upload(Bucket="zoo", Key=key)["UploadId"]
+        return each_s3.client.create_multipart_upload(Bucket="zoo", Key=key)["UploadId"]
 
     foreign, outside = begin("out/model.safetensors.index.json"), begin("other")
     begin("out/orphan")  # Its run was killed before it could store the id.
@@ -238,9 +248,9 @@ def test_only_the_uploads_that_a_sound_record_names_are_aborted(s3):
         [("a", {"orphan": ""}), ("b", {f"/{Path.cwd().name}/other": outside}), (1, {}), ("c", [])]
     ):
         (work / f"{number}.json").write_text(json.dumps({"maker": maker, "ids": ids}))
-    streamvit.convert(save(OLDER), s3.put(Path("out")), max_shard_size=900)
-    assert {each["UploadId"] for each in s3.open_uploads()} == {foreign, outside}
-    assert not s3.names("out/.streamvit")
+    streamvit.convert(save(OLDER), each_s3.put(Path("out")), max_shard_size=900)
+    assert {each["UploadId"] for each in each_s3.open_uploads()} == {foreign, outside}
+    assert not each_s3.names("out/.streamvit")
 
 
 @pytest.mark.conda
@@ -326,3 +336,29 @@ def test_4_gb_go_from_the_hub_to_s3_through_an_expiry_and_a_restart(s3, monkeypa
     assert processes.streamvit("verify", "c0ffee", *job[1:]).returncode == 0
     for name in s3.names():
         s3.client.delete_object(Bucket="zoo", Key=f"{Path.cwd().name}/{name}")
+
+
+def test_a_directory_bucket_gets_no_md5_and_only_prefixes_that_are_folders(monkeypatch):
+    job = save(WEIGHTS), "s3://zoo--use1-az4--x-s3/out/"
+    streamvit.convert(job[0], "out/", **SHARDS)
+    with serving_strict_s3(monkeypatch) as server:
+        # As a run leaves them that was killed while it began its uploads.
+        server.uploads |= {id: ("out/orphan", "a", {}) for id in "12"}
+        notice = json.dumps({"maker": "a", "ids": {"orphan": ""}}).encode()
+        server.objects["out/.streamvit-00000000/a.json"] = notice, ""
+        breaking_off(*job, 15_000_000, **SHARDS)
+        assert streamvit.convert(*job, **SHARDS).bytes_resumed > 4_000_000
+    assert (server.files("out/"), server.uploads, server.refusals) == (files_in("out"), {}, [])
+
+
+def test_a_run_never_waits_to_write_a_key_again(monkeypatch):
+    job = save(WEIGHTS), "s3://zoo/out/"
+    streamvit.convert(job[0], "out/", **SHARDS)
+    monkeypatch.setattr(transfer, "_ATTEMPTS", 1)
+    with serving_strict_s3(monkeypatch) as server:
+        server.pause = 3600
+        interrupted_at(monkeypatch, Upload, "complete", is_the_index, *job, **SHARDS)
+        assert (429, "TooManyRequests") in server.refusals
+        server.busy_until.clear()
+        assert streamvit.convert(*job, **SHARDS).bytes_resumed > 22_000_000
+    assert (server.files("out/"), server.uploads) == (files_in("out"), {})

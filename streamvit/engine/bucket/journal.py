@@ -1,4 +1,8 @@
-"""The journal of some open uploads. It lies in the bucket, so any machine can go on from it."""
+"""The journal of some open uploads. It lies in the bucket, so any machine can go on from it.
+
+R2 and Google's storage take one write a second to a key. Each mark is written with all before it,
+so one that the server is too busy for is skipped. The last must be there, and has its own key.
+"""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,7 +14,16 @@ import numpy as np
 
 from streamvit.engine.bucket.parts import PartWriter, parts_of
 from streamvit.engine.budget import Budget
-from streamvit.engine.journal import Journal, Mark, Share, last_of, line_of, marks_in, vouched_for
+from streamvit.engine.journal import (
+    Journal,
+    Mark,
+    Share,
+    last_of,
+    line_of,
+    marks_between,
+    marks_in,
+    vouched_for,
+)
 from streamvit.engine.plan import DIGEST_VERSION, Plan, PlannedFile
 from streamvit.io.remote import uploads
 from streamvit.io.remote.paths import RemotePath
@@ -27,8 +40,12 @@ class BucketJournal(Journal):
     _marks: list[Mark] = field(default_factory=list)
     _kept: dict[int, int] = field(default_factory=dict)  # The parts, of the file that is resumed.
 
+    @property
+    def _last(self) -> RemotePath:
+        return self.path.parent / f"{self.path.name}-whole"
+
     def begin(self) -> Mark:
-        lines = uploads.get(self.path).splitlines(keepends=True)
+        lines = (uploads.get(self._last) or uploads.get(self.path)).splitlines(keepends=True)
         marks = list(vouched_for(marks_in(lines, lambda version: _HEADING), self.plan))
         last = last_of(marks)
         if last.units:
@@ -45,8 +62,15 @@ class BucketJournal(Journal):
         return last_of(marks)
 
     def record(self, mark: Mark) -> None:
+        uploads.put(self.path, self._with(mark), may_be_skipped=True)
+
+    def record_whole(self) -> None:
+        """Say that every part has been sent, before any upload is closed."""
+        uploads.put(self._last, self._with(marks_between(self.plan)[-1]))
+
+    def _with(self, mark: Mark) -> bytes:
         self._marks.append(mark)
-        uploads.put(self.path, line_of(_HEADING) + b"".join(map(line_of, self._marks)))
+        return line_of(_HEADING) + b"".join(map(line_of, self._marks))
 
     @contextmanager
     def writer(

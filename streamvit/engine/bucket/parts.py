@@ -14,7 +14,7 @@ from streamvit.sizes import MIB, show_size
 
 # S3 takes 10,000 parts, of 5 MiB to 5 GiB but for the last. Some servers want them all alike.
 _USUAL_PART, _MOST_PARTS = 16 * MIB, 10_000
-_LARGEST_FILE = 5 << 40
+_LARGEST_FILE = _MOST_PARTS * (5 << 30)
 
 
 def parts_of(file: PlannedFile) -> list[range]:

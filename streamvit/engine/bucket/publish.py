@@ -22,7 +22,7 @@ from streamvit.engine.destination import (
     spoils_work,
     work_name,
 )
-from streamvit.engine.journal import Journal, marks_between
+from streamvit.engine.journal import Journal
 from streamvit.engine.plan import (
     Plan,
     PlannedFile,
@@ -109,8 +109,9 @@ class BucketDestination(Destination):
         attempt = _read(record)
         if not attempt or [*attempt.ids] != [file.name for file in plan]:
             return None
-        still_open = {upload.id for upload in uploads.open_uploads(self.home)}
-        closed = (each for each in self._uploads(attempt) if each.id not in still_open)
+        if not all(attempt.ids.values()):
+            return None
+        closed = (each for each in self._uploads(attempt) if not each.is_open())
         return attempt if all(uploads.maker_of(it.path) == attempt.maker for it in closed) else None
 
     def _journals(self, attempt: _Attempt) -> list[RemotePath]:
@@ -120,11 +121,15 @@ class BucketDestination(Destination):
         self._clear_others(None)
         maker, ids = os.urandom(8).hex(), {file.name: "" for file in plan}
         attempt = _Attempt(maker, ids)
+        # So that a kill leaves no upload that nothing names. Some servers would make a second
+        # write to the record's own key wait.
+        notice = self._work / f"{maker}.json"
         try:
-            _write(record, attempt)  # So that a kill leaves no upload that nothing names.
+            _write(notice, attempt)
             for name in ids:
                 ids[name] = Upload.begin(self.home / name, maker).id
             _write(record, attempt)
+            uploads.delete(notice)
             self._clear_others(record)  # Of two runs that start together, one at most goes on.
         except BaseException:
             with suppress(Error):
@@ -141,12 +146,10 @@ class BucketDestination(Destination):
                 uploads.delete(path)
 
     def _give_up(self, record: RemotePath, attempt: _Attempt) -> None:
-        doomed = [upload for upload in self._uploads(attempt) if upload.id]
-        # S3 does not say who began an upload, so without its id only its key is known.
-        if keys := {upload.path for upload in self._uploads(attempt) if not upload.id}:
-            doomed += [each for each in uploads.open_uploads(self.home) if each.path in keys]
-        for upload in doomed:
-            upload.abort()
+        for upload in self._uploads(attempt):
+            # S3 does not say who began an upload, so without its id only its key is known.
+            for each in [upload] if upload.id else list(uploads.uploads_to(upload.path)):
+                each.abort()
         self._forget(record, attempt)
 
     def _forget(self, record: RemotePath, attempt: _Attempt) -> None:
@@ -177,7 +180,7 @@ class BucketDestination(Destination):
     def _publish(self, journal: BucketJournal, attempt: _Attempt) -> None:
         plan, pairs = journal.plan, zip(journal.plan, journal.uploads, strict=True)
         whole = {upload: _tags_of(file, upload, attempt) for file, upload in pairs}
-        journal.record(marks_between(plan)[-1])
+        journal.record_whole()
         replaced = self._replaced(plan, attempt)
         if len(plan) > 1 or [*map(str, replaced)] != [str(journal.uploads[0].path)]:
             # The weights go last, since by them the next run would know the older side files.

@@ -37,7 +37,7 @@ class Client:
     def __init__(self, credentials: str, is_for_the_hub: bool = False) -> None:
         self.credentials = credentials
         self._is_for_the_hub = is_for_the_hub
-        # For each address: what has redirected it away from home, and where its ranges go.
+        # For each address: what has redirected it last, and where its ranges go.
         self._signers: dict[str, URL] = {}
         self._located: dict[str, URL] = {}
         self._locating: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -100,7 +100,7 @@ class Client:
                 if target := _target_of(response, url):
                     url, signer = target, url
                     continue
-                if signer and not _is_at(home, url) and self._signers.get(address) != signer:
+                if signer and self._signers.get(address) != signer:
                     self._signers[address] = signer
                     self._located.pop(address, None)
                 yield response

@@ -28,6 +28,11 @@ class Bucket:
         self._doubled = Spelling(path) if "//" in f"/{path}" else None
         self._is_anonymous = False
 
+    @property
+    def is_directory(self) -> bool:
+        """Is it one of Amazon's directory buckets, as those of S3 Express One Zone are?"""
+        return self._name.endswith("--x-s3")
+
     def label(self, key: str) -> str:
         return f"s3://{self._name}/{self._spelling.of(key)}".removesuffix("/")
 

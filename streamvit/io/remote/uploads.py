@@ -4,13 +4,14 @@ import hashlib
 import threading
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from io import SEEK_END, BytesIO
 from typing import IO, Any, Self
 
 from streamvit.errors import ExternalError
+from streamvit.io.remote import BusyError
 from streamvit.io.remote.paths import RemotePath, Site
 from streamvit.io.remote.s3 import Bucket
 from streamvit.io.remote.transfer import retrying, wait_for
@@ -23,6 +24,11 @@ def afresh(path: RemotePath) -> RemotePath:
     return RemotePath(Site(path.site.store), path.key)
 
 
+def _bucket_of(path: RemotePath) -> Bucket:
+    assert isinstance(path.site.store, Bucket)
+    return path.site.store
+
+
 def _request(
     path: RemotePath,
     send: Callable[[Bucket, str], Awaitable[Any]],
@@ -31,8 +37,7 @@ def _request(
     stopping: threading.Event | None = None,
 ) -> Any:
     """None where it is absent, and may be."""
-    bucket, key = path.site.store, path.store_key
-    assert isinstance(bucket, Bucket)
+    bucket, key = _bucket_of(path), path.store_key
 
     async def attempt() -> Any:
         with bucket.explaining(key, (404,) if may_be_absent else (), "write"):
@@ -49,13 +54,24 @@ def _call(path: RemotePath, method: str, *, may_be_absent: bool = False, **argum
     )
 
 
-def _md5_of(stream: Any) -> str:
+def _checksum_of(stream: Any, path: RemotePath) -> dict[str, str]:
+    """A directory bucket takes no MD5. Without one, botocore signs a SHA-256 of the content."""
+    if _bucket_of(path).is_directory:
+        return {}
     digest = hashlib.file_digest(stream, partial(hashlib.md5, usedforsecurity=False))
-    return b64encode(digest.digest()).decode()
+    return {"ContentMD5": b64encode(digest.digest()).decode()}
 
 
-def put(path: RemotePath, content: bytes) -> None:
-    _call(path, "put_object", Body=content, ContentMD5=_md5_of(BytesIO(content)))
+def put(path: RemotePath, content: bytes, *, may_be_skipped: bool = False) -> None:
+    """Write a small object. One that may be skipped does not wait for a busy server."""
+    checksum = _checksum_of(BytesIO(content), path)
+
+    async def send(bucket: Bucket, key: str) -> None:
+        skipping = suppress(BusyError) if may_be_skipped else nullcontext()
+        with skipping, bucket.explaining(key, verb="write"):
+            await bucket.call("put_object", Key=key, Body=content, **checksum)
+
+    _request(path, send)
 
 
 def get(path: RemotePath) -> bytes:
@@ -91,7 +107,7 @@ class Upload:
     def send(self, number: int, part: IO[bytes], stopping: threading.Event) -> None:
         """Parts count from 0."""
         part.seek(0)
-        facts = {"ContentMD5": _md5_of(part), "ContentLength": part.seek(0, SEEK_END)}
+        facts = {**_checksum_of(part, self.path), "ContentLength": part.seek(0, SEEK_END)}
 
         async def send(bucket: Bucket, key: str) -> Any:
             part.seek(0)
@@ -100,6 +116,12 @@ class Upload:
 
         if _request(self.path, send, may_be_absent=True, stopping=stopping) is None:
             raise self.lost()
+
+    def is_open(self) -> bool:
+        """Ask the upload itself, since servers differ in which uploads they list for a prefix."""
+        page = _call(self.path, "list_parts", may_be_absent=True, UploadId=self.id, MaxParts=1)
+        # SeaweedFS lists no parts for a closed upload, as for one that has only begun.
+        return page is not None and (bool(page.get("Parts")) or self in uploads_to(self.path))
 
     def parts(self) -> dict[int, tuple[int, str]]:
         """The size and the tag of each that has arrived. There are none once it is closed."""
@@ -133,21 +155,17 @@ class Upload:
         )
 
 
-def open_uploads(prefix: RemotePath) -> Iterator[Upload]:
-    """Those whose keys start as this one."""
-    root, after = prefix, dict[str, str]()
-    while root.name:
-        root = root.parent
-
-    def send(bucket: Bucket, key: str) -> Awaitable[Any]:
-        return bucket.call("list_multipart_uploads", Prefix=key, **after)
-
+def uploads_to(path: RemotePath) -> Iterator[Upload]:
+    """List the open uploads of this one key."""
+    # MinIO takes only a whole key for a prefix, and a directory bucket only a folder.
+    is_directory, key = _bucket_of(path).is_directory, path.store_key
+    asked = {"Prefix": key.removesuffix(path.name) if is_directory else key}
     while True:
-        page = _request(prefix, send)
-        yield from (
-            Upload(root / each["Key"], each["UploadId"]) for each in page.get("Uploads", ())
-        )
+        page = _request(path, lambda bucket, _: bucket.call("list_multipart_uploads", **asked))
+        found = page.get("Uploads", ())
+        yield from (Upload(path, each["UploadId"]) for each in found if each["Key"] == key)
         if not page.get("IsTruncated"):
             return
-        after = {"UploadIdMarker": page["NextUploadIdMarker"]}
-        after["KeyMarker"] = page.get("NextKeyMarker", "")
+        asked["KeyMarker"] = page.get("NextKeyMarker", "")
+        if not is_directory:
+            asked["UploadIdMarker"] = page["NextUploadIdMarker"]

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 import pickle
 import signal
@@ -165,6 +166,23 @@ def test_the_hubs_web_address_is_resolved_without_a_range_too(hub):
     save(WEIGHTS, "first/model.safetensors")
     assert_same(read(f"{hub.url}/org/model/resolve/main/model.safetensors"), WEIGHTS)
     assert (len(hub.resolved), hub.storage.refusals) == (2, 0)  # For its size, and for its bytes.
+
+
+@pytest.mark.parametrize("address", ["hf://org/model", "URL/org/model/resolve/main"])
+def test_a_file_above_50_gb_is_never_asked_for_whole(hub, address):
+    size, last = 60 * 10**9, WEIGHTS["b"]
+    header = {
+        "hole": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
+        "b": {"dtype": "F32", "shape": [7], "data_offsets": [size, size + last.nbytes]},
+    }
+    text = json.dumps(header).encode()
+    with save({}, "first/model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.seek(size, os.SEEK_CUR)
+        file.write(last.tobytes())
+    hub.storage.fault = lambda request: None if request.part else 400
+    source = f"{address.replace('URL', hub.url)}/model.safetensors"
+    assert_same(read(source, only="b"), {"b": last})
 
 
 @pytest.mark.parametrize("is_renewed", [True, False])

@@ -303,3 +303,17 @@ def test_memory(web, options, bound):
     address = f"{web.url}/in.npz"
     assert processes.peak_mebibytes(address, "out.pth", "--target", "timm", *options) <= bound
     assert web.sent_twice() == []
+
+
+def test_a_redirect_within_one_server_is_resolved_once_too(web):
+    def sign(request):
+        name, _, signed = request.path.partition("?")
+        asked = request.headers.get("Range", "")
+        if not signed:
+            return f"{web.url}{name}?for={asked}"
+        return None if signed in ("for=", f"for={asked}") else 403
+
+    web.fault = sign
+    assert_same(read(f"{web.url}/{save(WEIGHTS)}"), WEIGHTS)
+    resolving = [path for _, path, _ in web.requests if "?" not in path]
+    assert len(resolving) == 2 < len(web.requests) / 4  # For its size, and for its bytes.
