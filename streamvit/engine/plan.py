@@ -124,10 +124,16 @@ def check_unchanged(stamps: Stamps) -> None:
             raise changed_error(file)
 
 
-def digest_of(plan: Plan, stamps: Stamps, version: int = DIGEST_VERSION) -> str:
-    """Of all that decides the output's bytes: the layout, each tensor's making, the sources."""
+def digest_of(
+    plan: Plan, stamps: Stamps, version: int = DIGEST_VERSION, *, with_tools: bool = False
+) -> str:
+    """Of all that decides the output's bytes: the layout, each tensor's making, the sources.
+
+    A journal's is `with_tools`, such as ggml's library, since a file must be made by one alone.
+    A file that is finished stays good when those are upgraded.
+    """
     digest = blake2b(digest_size=32)
-    spell = _speller(stamps, _UNNAMED_IN_VERSION_1 if version == 1 else set())
+    spell = _speller(stamps, _UNNAMED_IN_VERSION_1 if version == 1 else set(), with_tools)
     for file in plan:
         # As `spell` would have a tuple of these four, but in pieces.
         digest.update(b"".join(map(spell, (4, file.name, file.size, len(file.literals)))))
@@ -140,7 +146,7 @@ def digest_of(plan: Plan, stamps: Stamps, version: int = DIGEST_VERSION) -> str:
     return digest.hexdigest()
 
 
-def _speller(stamps: Stamps, unnamed: Set[str]) -> Callable[[Any], bytes]:
+def _speller(stamps: Stamps, unnamed: Set[str], with_tools: bool) -> Callable[[Any], bytes]:
     """No name of a class or a field is in its spelling, so that a digest outlives a renaming."""
 
     def spell(node: Any) -> bytes:
@@ -172,10 +178,14 @@ def _speller(stamps: Stamps, unnamed: Set[str]) -> Callable[[Any], bytes]:
         if hasattr(kind, "digested"):
             return lambda node: name_of(node) + spell(node.digested())
         names = [each.name for each in fields(kind) if each.metadata.get("digested", True)]
+        tools = [each.name for each in fields(kind) if with_tools and each.metadata.get("tool")]
         size = plain(len(fields(kind)))
-        return lambda node: (
-            name_of(node) + size + b"".join(map(spell, map(getattr, repeat(node), names)))
-        )
+
+        def spell_fields(node: Any) -> bytes:
+            used = names + [name for name in tools if getattr(node, name)] if tools else names
+            return name_of(node) + size + b"".join(map(spell, map(getattr, repeat(node), used)))
+
+        return spell_fields
 
     def name_of(node: Any) -> bytes:
         """Arrays and storages are what has `storages`. The rest are their plain arguments."""

@@ -102,7 +102,7 @@ class BucketDestination(Destination):
         return [Upload(self.home / name, id) for name, id in attempt.ids.items()]
 
     def _record(self, plan: Plan, stamps: Stamps) -> RemotePath:
-        return self._work / f"{digest_of(plan, stamps)}.json"
+        return self._work / f"{digest_of(plan, stamps, with_tools=True)}.json"
 
     def _resumable(self, plan: Plan, record: RemotePath) -> _Attempt | None:
         """A bucket's rules may abort old uploads."""

@@ -42,12 +42,16 @@ class DiskJournal(Journal):
 
     @cached_property
     def _digest(self) -> str:
-        return digest_of(self.plan, self.stamps)
+        return digest_of(self.plan, self.stamps, with_tools=True)
 
     def _heading(self, version: int = DIGEST_VERSION) -> dict[str, Any]:
         """The versions differ only in their digests."""
         is_current = version == DIGEST_VERSION
-        digest = self._digest if is_current else digest_of(self.plan, self.stamps, version)
+        digest = (
+            self._digest
+            if is_current
+            else digest_of(self.plan, self.stamps, version, with_tools=True)
+        )
         return {"version": version, "plan": digest}
 
     def begin(self) -> Mark:

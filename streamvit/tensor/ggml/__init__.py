@@ -45,5 +45,6 @@ BLOCK_TYPES = {
         BlockType("tq2_0", 35, 256, 66),
         BlockType("mxfp4", 39, 32, 17),
         BlockType("nvfp4", 40, 64, 36),
+        BlockType("q1_0", 41, 128, 18),
     ]
 }

@@ -44,7 +44,7 @@ class _Quantised(Kernel):
     values: Array
     type: BlockType
     name: str
-    library: Library | None = field(metadata={"digested": False})
+    library: Library | None = field(metadata={"digested": False, "tool": True})
 
     @property
     def shape(self) -> Shape:
@@ -162,10 +162,26 @@ class _Dequantised(Kernel):
         return [self.blocks.crop(_stretched(box, self.type.values, self.type.size))]
 
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
-        import gguf  # Its import takes 8 MiB.
+        blocks = xp.download(values[0])
+        if levels := _LEVELS.get(self.type.name):
+            flat = _from_levels(blocks.reshape(-1, self.type.size), levels)
+        else:
+            import gguf  # Its import takes 8 MiB.
 
-        # It takes a few rows at a time, so one long row is the quickest.
-        flat = gguf.dequantize(
-            xp.download(values[0]).reshape(1, -1), gguf.GGMLQuantizationType(self.type.number)
-        )
+            # It takes a few rows at a time, so one long row is the quickest.
+            kind = gguf.GGMLQuantizationType(self.type.number)
+            flat = gguf.dequantize(blocks.reshape(1, -1), kind)
         return xp.upload(flat).reshape(*values[0].shape[:-1], -1)
+
+
+# The types that gguf's library cannot read, with what each code stands for.
+_LEVELS = {"q1_0": (-1, 1), "q2_0": (-1, 0, 1, 2)}
+
+
+def _from_levels(blocks: Buffer, levels: Sequence[int]) -> Buffer:
+    """Decode blocks that have a float16 scale, and then their codes from the lowest bits up."""
+    shifts = np.arange(0, 8, len(levels).bit_length() - 1, dtype=np.uint8)
+    codes = blocks[:, 2:, None] >> shifts & len(levels) - 1
+    scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+    values: Buffer = np.array(levels, np.float32)[codes.reshape(len(blocks), -1)] * scales
+    return values
