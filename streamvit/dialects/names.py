@@ -1,8 +1,10 @@
 """Look up a checkpoint's tensors by another spelling of their names, before it is surveyed."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from streamvit.dialects.configs import Config
@@ -10,7 +12,21 @@ from streamvit.dialects.read import unwrap
 from streamvit.dialects.recognise import recognise
 from streamvit.dialects.table import Rule, Table
 from streamvit.errors import Error
+from streamvit.models import patterns
+from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor
+
+# transformers adds or takes off these levels as it loads a model, and each version others.
+_MOVED_LEVELS = re.compile(r"^(?:model\.|language_model\.)+|(?<=_tower\.)vision_model\.")
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Where a canonical tensor lies in one of a checkpoint's, which may be a stack, or fused."""
+
+    host: str
+    layer: int = 0
+    part: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,32 +35,77 @@ class Names:
 
     own: Mapping[str, str]  # By the plain name.
     table: Table | None = None
+    prefix: str = ""  # What comes before the table's names.
     by_canonical: Mapping[tuple[str, ...], str] = field(default_factory=dict)
+    # Of the fused and the stacked, by canonical name. A stack is under that of its first layer.
+    hosts: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], tables: Sequence[Table], config: Config) -> Self:
-        names = [tensor.name for tensor in tensors]
-        plain = cls({unwrap(name, ""): name for name in names})
         with suppress(Error):
-            (table, *_), prefix = recognise(names, tables, config)
-            found = {_canonical(table, unwrap(name, prefix)): name for name in names}
-            found.pop((), None)
-            return replace(plain, table=table, by_canonical=found)
-        return plain
+            (table, *_), prefix = recognise([each.name for each in tensors], tables, config)
+            return cls.by_table(tensors, table, prefix)
+        return cls.by_table(tensors, None, "")
+
+    @classmethod
+    def by_table(cls, tensors: Sequence[Tensor], table: Table | None, prefix: str) -> Self:
+        by_canonical, hosts = {}, dict[str, str]()
+        for name in (tensor.name for tensor in tensors):
+            if found := rule_for(table, unwrap(name, prefix)):
+                rule, canonical = found[0], tuple(found[0].canonical_names(found[1]))
+                if not rule.stack:
+                    by_canonical[canonical] = name
+                if rule.stack or len(canonical) > 1:
+                    hosts |= dict.fromkeys(canonical, name)
+        own = {unwrap(each.name, ""): each.name for each in tensors}
+        return cls(own, table, prefix, by_canonical, hosts)
 
     def find(self, name: str) -> str | None:
+        """Find the tensor that a name in the checkpoint's own dialect stands for."""
         # torch's MultiheadAttention has Q, K and V in one parameter.
         for each in (name, name.removesuffix("weight") + "in_proj_weight"):
             if found := self.own.get(each) or self.by_canonical.get(self.canonical(each)):
                 return found
-        return None
+        return self._by_bare_name.get(bare(name))
 
     def canonical(self, name: str) -> tuple[str, ...]:
-        return _canonical(self.table, name) if self.table else ()
+        found = rule_for(self.table, name)
+        return tuple(found[0].canonical_names(found[1])) if found and not found[0].stack else ()
+
+    def rule_of(self, own: str) -> Rule | None:
+        """Get the rule that reads one of the checkpoint's own tensors."""
+        found = rule_for(self.table, unwrap(own, self.prefix))
+        return found[0] if found else None
+
+    def piece(self, slot: str, numbers: Numbers) -> Piece | None:
+        """Find a canonical tensor, however the checkpoint has fused or stacked it."""
+        name = patterns.spell(slot, numbers)
+        if host := self.by_canonical.get((name,)):
+            return Piece(host)
+        for letter in ("", *numbers):
+            host = self.hosts.get(patterns.spell(slot, {**numbers, letter: 0}))
+            if host and (rule := self.rule_of(host)) and rule.stack == letter:
+                part = [each.name for each in rule.slots].index(slot)
+                return Piece(host, numbers.get(letter, 0), part)
+        return None
+
+    @cached_property
+    def _by_bare_name(self) -> Mapping[str, str | None]:
+        """None stands for a name that several tensors have."""
+        found: dict[str, str | None] = {}
+        for plain, name in self.own.items():
+            key = bare(plain)
+            found[key] = None if key in found else name
+        return found
 
 
-def _canonical(table: Table, name: str) -> tuple[str, ...]:
-    match table.by_name.find(name):
-        case (Rule(stack="") as rule, numbers):
-            return tuple(rule.canonical_names(numbers))
-    return ()
+def rule_for(table: Table | None, name: str) -> tuple[Rule, Numbers] | None:
+    match table and table.by_name.find(name):
+        case (Rule() as rule, numbers):
+            return rule, numbers
+    return None
+
+
+def bare(name: str) -> str:
+    """Reduce a name to what it has both on disk and in transformers' memory."""
+    return _MOVED_LEVELS.sub("", name).replace(".block_sparse_moe.", ".mlp.")

@@ -1,6 +1,8 @@
 """A merged model computes what peft's unmerged one does."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,13 @@ from tests.support import families, processes
 from tests.support.adapters import adapted
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import assert_same, filled, interrupt, read, refusal, save
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, images, pretrained, randomised, saved
+from tests.support.servers import serving
 from tests.support.transformers import (
+    IMAGE_TOKEN,
+    LANGUAGE,
+    VISION,
     WORDS,
     config_in,
     edit_config,
@@ -59,6 +66,11 @@ def assert_merges(model, result_of=families.result_of, options=None, **settings)
         {"modules_to_save": ["norm", "lm_head"]},
         {"trainable_token_indices": [39, 17, 4, 5]},
         {"layers_to_transform": [1]},
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"velora_config": {"num_groups": 4}},
+        {"monteclora_config": {"num_samples": 2}},
+        {"target_parameters": ["up_proj.weight"], "alpha_pattern": {"up_proj.weight": 9}},
     ],
     ids=lambda settings: "-".join(settings),
 )
@@ -88,6 +100,26 @@ def test_tied_tables(settings, stays_tied, ensure_weight_tying):
     stays_tied |= ensure_weight_tying and "trainable_token_indices" not in settings
     assert config_in()["tie_word_embeddings"] == stays_tied
     assert ("lm_head.weight" in streamvit.open("out")) != stays_tied
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_trainable_tokens_beside_factors_on_a_tied_head(is_raw):
+    folder_of(model := new_language_model(tie_word_embeddings=True))
+    tuned = adapted(model, trainable_token_indices=[17, 4], target_modules=["lm_head"])
+    if is_raw:
+        save_file({name: each.clone() for name, each in tuned.state_dict().items()}, WEIGHTS)
+    streamvit.convert("in", "out/", lora="adapter", strict=True)
+    assert_close(loaded_as_it_says()(WORDS).logits, tuned(WORDS).logits, 1e-4)
+
+
+def test_a_head_whose_name_is_not_known():
+    config = transformers.BioGptConfig(**LANGUAGE)
+    folder_of(model := randomised(transformers.BioGptForCausalLM(config)))
+    expected = adapted(model, target_modules=["q_proj"], modules_to_save=["embed_tokens"])(WORDS)
+    renaming = "lm_head.weight=output_projection.weight"
+    said, _ = accepting("head-name", "in", lora="adapter", rename=renaming, config="in/config.json")
+    assert "--rename lm_head.weight=NAME" in said
+    assert_close(loaded_as_it_says()(WORDS).logits, expected.logits, 1e-4)
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -128,9 +160,38 @@ def test_names_in_memory_are_found_through_the_family(name):
     modules = [
         path
         for path, module in model.named_modules()
-        if isinstance(module, kinds) and ".head.attention." not in path and "experts" not in path
+        if isinstance(module, kinds) and ".head.attention." not in path
     ]
-    assert_merges(model, target_modules=[each for each in modules if each[-8:] != "mlp.gate"])
+    stacks = ["experts.gate_up_proj", "experts.down_proj"] if name == "llava" else None
+    assert_merges(model, target_modules=modules, target_parameters=stacks)
+
+
+def of_no_known_family(name):
+    """A model whose names transformers changes as it loads it, and the inputs for one picture."""
+    inputs, text = {"pixel_values": images(8)[:1]}, families.text("qwen2")
+    fields = {"image_token_id": IMAGE_TOKEN, "tie_word_embeddings": False}
+    if name == "Mistral3":
+        vision, text = {"model_type": "pixtral", **VISION, "head_dim": 8}, families.text("mistral")
+        fields |= {"spatial_merge_size": 1}
+        inputs |= {"image_sizes": torch.tensor([[8, 8]])}
+    elif name == "InternVL":
+        vision = VISION | {"image_size": [8, 8], "patch_size": [4, 4]}
+        fields |= {"downsample_ratio": 1.0}
+    else:
+        vision, text = families.tower("siglip_vision_model"), families.text("gemma2")
+        fields |= {"projection_dim": 32, "hidden_size": 32, "tie_word_embeddings": True}
+    fields |= {"vision_config": vision, "text_config": text}
+    ids = torch.cat([WORDS[:, :1], torch.full((1, 4), IMAGE_TOKEN), WORDS[:, 1:]], dim=1)
+    return families.build(f"{name}ForConditionalGeneration", **fields), inputs | {"input_ids": ids}
+
+
+@pytest.mark.parametrize("name", ["Mistral3", "InternVL", "PaliGemma"])
+def test_names_that_transformers_moves_as_it_loads(name):
+    model, inputs = of_no_known_family(name)
+    head = [] if name == "PaliGemma" else ["lm_head"]
+    settings = {"target_modules": "all-linear", "modules_to_save": head}
+    assert not assert_merges(model, lambda each: each(**inputs).logits, **settings).warnings
+    assert any(each.startswith("language_model.model.") for each in streamvit.open("out"))
 
 
 def test_a_training_checkpoint_that_holds_both_tied_tables():
@@ -192,14 +253,33 @@ def test_a_new_classifier():
     assert_close(loaded_as_it_says()(images(8)).logits, expected.logits)
 
 
-def test_a_classifier_that_the_base_lacks():
-    model = new_language_model()
-    folder_of(model)
-    kind = transformers.LlamaForSequenceClassification
-    tuned = adapted(kind.from_pretrained("in", num_labels=3), task_type="SEQ_CLS")
-    [warning] = streamvit.convert("in", "out/", lora="adapter").warnings
-    assert "'score.weight'" in warning
-    assert_close(kind.from_pretrained("out")(WORDS).logits, tuned(WORDS).logits)
+@pytest.mark.parametrize(
+    ("base", "kind", "settings"),
+    [
+        ("llama", "Sequence", {"task_type": "SEQ_CLS"}),
+        ("llama", "Sequence", {"modules_to_save": ["score"]}),
+        ("qwen3", "Token", {"task_type": "TOKEN_CLS"}),
+        ("gemma3_text", "Sequence", {"task_type": "SEQ_CLS"}),
+    ],
+    ids=str,
+)
+def test_a_classifier_that_the_base_lacks(base, kind, settings):
+    folder_of(families.language(base))
+    kind = getattr(transformers, f"AutoModelFor{kind}Classification")
+    tuned = adapted(kind.from_pretrained("in", num_labels=3), **settings)
+    streamvit.convert("in", "out/", lora="adapter", strict=True)
+    loaded = loaded_as_it_says()
+    assert type(loaded) is type(tuned.get_base_model())
+    assert_close(loaded(WORDS).logits, tuned(WORDS).logits, 1e-4)
+
+
+def test_a_new_module_of_no_known_class():
+    folder_of(model := new_language_model())
+    model.reward = torch.nn.Linear(32, 1)
+    adapted(model, task_type="CAUSAL_LM", modules_to_save=["reward"])
+    said, _ = accepting("unknown-class", "in", lora="adapter")
+    assert "still names LlamaForCausalLM" in said
+    assert "reward.weight" in streamvit.open("out")
 
 
 @pytest.fixture
@@ -239,7 +319,11 @@ def test_a_later_adapter_undoes_no_earlier_one_in_silence():
     streamvit.convert("in", "out/", lora=["one", "two"], strict=True)
     assert_close(loaded_as_it_says()(WORDS).logits, both(WORDS).logits, 1e-4)
     adapted(new_language_model(), "whole", modules_to_save=["lm_head"])
-    assert "'one' did to it is lost" in refusal("in", lora=["one", "whole"], strict=True)
+    said, _ = accepting("lost-change", "in", "lost/", lora=["one", "whole"])
+    assert "name it after the other" in said
+    streamvit.convert("in", "kept/", lora=["whole", "one"], strict=True)
+    copy = load_numpy("whole/adapter_model.safetensors")["base_model.model.lm_head.weight"]
+    assert np.allclose(read("kept")["lm_head.weight"], copy + delta("one", "lm_head"), atol=1e-6)
 
 
 @pytest.mark.usefixtures("pair")
@@ -247,9 +331,10 @@ def test_a_later_adapter_undoes_no_earlier_one_in_silence():
     ("fields", "said"),
     [
         ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights='pissa_niter_4'"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters="),
-        ({"layer_replication": [[0, 2]]}, "layer_replication="),
-        ({"use_next_years_idea": True}, "use_next_years_idea=True"),
+        ({"target_parameters": "down_proj"}, "cannot be 'down_proj'"),
+        ({"layer_replication": [[0, 2]]}, "layer_replication, so it .* Keep it unmerged"),
+        ({"alora_invocation_tokens": [5]}, "only after those tokens.* Keep it unmerged"),
+        ({"use_next_years_idea": True}, "'use_next_years_idea', which streamvit does not know"),
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"r": 4}, "the rank 4"),
         ({"r": 0}, "cannot be 0"),
@@ -263,7 +348,7 @@ def test_a_later_adapter_undoes_no_earlier_one_in_silence():
 )
 def test_a_setting_that_cannot_be_followed_is_refused_by_name(fields, said):
     edit_config("adapter", lambda config: config | fields, CONFIG)
-    assert said in refusal("in", lora="adapter")
+    assert re.search(said, refusal("in", lora="adapter"))
 
 
 @pytest.mark.usefixtures("pair")
@@ -274,13 +359,117 @@ def test_an_adapter_that_does_not_fit_is_refused():
     assert "down_proj.lora_A.weight' of the shape [3, 48]" in refusal("wide", lora="adapter")
     assert "is no adapter" in refusal("in", lora="wide")
     folder_of(new_language_model(num_hidden_layers=3), "deep")
-    assert "nothing for 'model.layers.2" in refusal("deep", lora="adapter", strict=True)
+    assert "nothing for 'model.layers.2" in accepting("other-base", "deep", lora="adapter")[0]
+    # A block beyond the config's depth is one that the model does not load.
+    edit_config("deep", lambda config: config | {"num_hidden_layers": 2})
+    streamvit.convert("deep", "drafting.safetensors", lora="adapter", strict=True)
 
     tensors = load_file(WEIGHTS)
     save_file(tensors | {"base_model.model.model.gate.lora_E": torch.ones(3)}, WEIGHTS)
     assert "lora_E" in refusal("in", lora="adapter")
     save_file({name: tensors[name] for name in sorted(tensors)[1:]}, WEIGHTS)
     assert "not what LoRA saves" in refusal("in", lora="adapter")
+
+
+def test_a_corda_merges_once_it_is_saved_as_its_refusal_says():
+    import peft
+    from peft.tuners.lora.config import CordaConfig
+    from peft.tuners.lora.corda import preprocess_corda
+
+    folder_of(model := new_language_model())
+    settings = {"r": 3, "target_modules": ["q_proj"], "init_lora_weights": "corda"}
+    config = peft.LoraConfig(**settings, corda_config=CordaConfig())
+    preprocess_corda(model, config, run_model=lambda: model(torch.arange(40)[None]))
+    tuned = peft.get_peft_model(model, config)
+    tuned.save_pretrained("start")
+    for each in filter(lambda each: each.requires_grad, tuned.parameters()):
+        each.data += 0.1
+    expected = tuned(WORDS).logits.detach()
+    tuned.save_pretrained("adapter")
+    assert "path_initial_model_for_weight_conversion" in refusal("in", lora="adapter")
+
+    tuned.save_pretrained("adapter", path_initial_model_for_weight_conversion="start")
+    assert config_in("adapter", CONFIG)["corda_config"]
+    streamvit.convert("in", "out/", lora="adapter", strict=True)
+    assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "old", "new"),
+    [
+        ("_orig_mod.", "base_model.", "_orig_mod.base_model."),
+        ("module.", "base_model.", "module._orig_mod.base_model."),
+        ("module.", "base_model.model.", "module."),
+        ("_fsdp_wrapped_module.", ".weight", ".default._fsdp_wrapped_module.weight"),
+        ("_checkpoint_wrapped_module.", ".mlp.", "._checkpoint_wrapped_module.mlp."),
+    ],
+)
+def test_wrappers_are_taken_off_and_reported(wrapper, old, new):
+    folder_of(model := new_language_model())
+    tuned = adapted(model, rank_pattern={"^model.layers.1.mlp.down_proj": 2})
+    save_file({name.replace(old, new): each for name, each in load_file(WEIGHTS).items()}, WEIGHTS)
+    report = streamvit.convert("in", "out/", lora="adapter", strict=True)
+    assert any(repr(wrapper) in note and "off the names" in note for note in report.notes)
+    assert_close(loaded_as_it_says()(WORDS).logits, tuned(WORDS).logits, 1e-4)
+
+
+def test_a_folder_that_holds_its_adapter_may_be_merged_already(pair):
+    streamvit.convert("in", "merged/", lora="adapter")
+    for folder in ("merged", "in"):
+        shutil.copytree("adapter", folder, dirs_exist_ok=True)
+    for adapter in ("merged", "merged/adapter_model.safetensors", "adapter"):
+        assert "leave --lora out" in refusal("merged", lora=adapter)
+    streamvit.convert("merged", "alone/")
+    accepting("merged-twice", "in", lora="in")
+    for folder in ("alone", "out"):
+        assert_close(loaded_as_it_says(folder)(WORDS).logits, pair(WORDS).logits)
+
+    adapted(new_language_model(), "another", seed=2)
+    streamvit.convert("merged", "further.safetensors", lora="another", strict=True)
+    Path("merged/adapter_model.safetensors").unlink()
+    assert "convert it without --lora" in refusal("alone", lora="merged")
+
+
+@pytest.mark.usefixtures("pair")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"base_model_name_or_path": "https://me:PRIVATE@host.invalid/base?token=PRIVATE"},
+        {"base_model_name_or_path": ["from s3://a/b and https://me:PRIVATE@host.invalid/base"]},
+        {"base_model_name_or_path": "me:PRIVATE@host.invalid/base"},
+        {"hub_token": "PRIVATE"},
+        {"https://me:PRIVATE@host.invalid": 1},
+        {"init_lora_weights": "https://host.invalid/start?key=PRIVATE"},
+        {"r": {"url": "https://me:PRIVATE@host.invalid"}},
+        {"rank_pattern": {"(https://me:PRIVATE@host.invalid": 1}},
+    ],
+    ids=str,
+)
+def test_no_credential_in_the_config_is_shown(fields):
+    edit_config("adapter", lambda config: config | fields, CONFIG)
+    if "base_model_name_or_path" in fields:
+        said = repr(streamvit.convert("in", "out/", lora="adapter").notes)
+    else:
+        said = refusal("in", lora="adapter")
+    assert "PRIVATE" not in said
+    assert "host.invalid" in said or "hub_token" in said
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_an_adapter_that_holds_a_nan(value):
+    large_pair(3, 70_001, 4)
+    tensors = load_file(WEIGHTS)
+    tensors["proj.lora_A.weight"][-1, -1] = value
+    save_file(tensors, WEIGHTS)
+    said, _ = accepting("nan", "in", lora="adapter", dry_run=True)
+    assert "'proj.lora_A.weight' in the adapter 'adapter' holds a NaN" in said
+
+
+def test_a_remote_adapter_is_fetched_once_to_be_checked_and_once_to_be_merged():
+    large_pair(701, 701, 256)
+    with serving() as server:
+        assert_same(read("in", lora=f"{server.url}/{WEIGHTS}"), read("in", lora="adapter"))
+    assert server.bytes_sent() < 2.01 * Path(WEIGHTS).stat().st_size
 
 
 def test_an_adapter_in_torchs_format_brings_its_tokenizer(pair):

@@ -1,23 +1,30 @@
-"""Merge LoRA adapters into a source, which keeps its names."""
+"""Merge LoRA adapters into a source, which keeps its names and its dialect."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from streamvit.checkpoint.adapters import Adapter, Change
+from streamvit.checkpoint.adapters.changes import WHOLE, Adapter, Change
 from streamvit.checkpoint.source import Source
 from streamvit.dialects.catalogue import Catalogue, tables_of
+from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.configs.template import overlaid
-from streamvit.dialects.names import Names
 from streamvit.dialects.table import Table
-from streamvit.errors import listing
+from streamvit.errors import Error
 from streamvit.jobs import ties
-from streamvit.jobs.lora import embeddings, layers, places
+from streamvit.jobs.gguf import TARGET
+from streamvit.jobs.gguf.reading import in_its_architecture
+from streamvit.jobs.lora import classes, doubts, embeddings, layers, places
+from streamvit.jobs.lora.base import Base, base_for
+from streamvit.jobs.lora.pieces import Pieces
 from streamvit.jobs.lora.side_files import with_files_of
+from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
-from streamvit.tensor.dtypes import DType, commonest_float
+from streamvit.tensor.dtypes import CASTABLE, DType, commonest_float
+
+Adapted = dict[str, Adapter]  # The last that has changed each tensor.
 
 
 def merge(
@@ -28,71 +35,122 @@ def merge(
     ledger: Ledger,
 ) -> Source:
     """Each changed tensor is rounded once, to `dtype` or else to its own."""
-    adapted: dict[str, Adapter] = {}
-    tables = tables_of(catalogue, source.tensors)
+    adapted: Adapted = {}
+    tables = _tables(source, catalogue)
     for adapter in adapters:
         source = ties.settle(source, tables, ledger, drop=False)
-        source = _with_adapter(source, adapter, adapted, tables, dtype, ledger)
+        base = base_for(adapter, source, tables, {}, ledger)
+        doubts.check_not_merged(adapter, source, ledger)
+        source = _with_adapter(source, base, adapter, adapted, dtype, ledger)
+        doubts.check_values(adapter, ledger)
     return source
+
+
+def _tables(source: Source, catalogue: Catalogue) -> Sequence[Table]:
+    """List the tables that the base may be of. A GGUF's architecture decides its own."""
+    try:
+        own = in_its_architecture(source, Options().implying(TARGET)).source_dialect
+    except Error:
+        raise Error(
+            f"streamvit does not know the architecture of {source.name}, so it cannot find an "
+            "adapter's layers in it. Name the folder that the adapter was trained on."
+        ) from None
+    return own.tables if own else tables_of(catalogue, source.tensors)
 
 
 def _with_adapter(
     source: Source,
+    base: Base,
     adapter: Adapter,
-    adapted: dict[str, Adapter],
-    tables: Sequence[Table],
+    adapted: Adapted,
     dtype: DType | None,
     ledger: Ledger,
 ) -> Source:
     """It enters in `adapted` each tensor that it changes."""
-    names = Names.of(source.tensors, tables, source.side_files.config)
-    source, changes = embeddings.untie(source, places.place(adapter, names), adapter, names, ledger)
+    _check_names_are_enough(adapter, base, source.side_files.config)
+    pieces = Pieces({tensor.name: tensor for tensor in source.tensors}, base, dtype)
+    placed = places.place(adapter, base, pieces)
+    source, changes = embeddings.untie(source, placed.by_name, adapter, base.names, ledger)
     before = {tensor.name: tensor for tensor in source.tensors}
-    places.check_fit(adapter, changes, before, ledger)
+    places.check_fit(adapter, changes, before)
+    with_factors: list[str] = []
 
+    def entered(change: Change, hosts: Sequence[Tensor], *, is_resized: bool = False) -> Change:
+        if any(host.dtype not in CASTABLE for host in hosts):
+            places.check_not_quantised(adapter, before)
+        ledger.merge(change.parts.values(), hosts[0])
+        with_factors.extend(host.name for host in hosts if change.has_factors)
+        if earlier := next((adapted[each.name] for each in hosts if each.name in adapted), None):
+            return _on_top_of(earlier, change, is_resized, adapter, ledger)
+        return change
+
+    for change, spread in placed.spread:
+        hosts = [before[name] for name in pieces.hosts_of(change, spread, adapter)]
+        pieces.apply(entered(change, hosts), spread, adapter)
+    changed = pieces.changed()
     are_transposed = layers.stores_transposed(adapter, changes, before)
-    after = dict(before)
     for name, change in changes.items():
-        base = before.get(name) or _new(name, change, source)
-        own = (
-            _on_top_of(adapted[name], base, change, adapter, ledger) if name in adapted else change
-        )
-        after[name] = layers.changed(base, own, adapter, are_transposed, dtype)
-        adapted[name] = adapter
-        ledger.merge((part for part in change.parts.values() if part.origins != base.origins), base)
+        host = changed.get(name) or before.get(name) or _new(name, change, source, ledger)
+        is_resized = bool(change.whole and change.whole.shape != host.shape)
+        own = entered(change, [host], is_resized=is_resized)
+        changed[name] = layers.changed(host, own, adapter, are_transposed, dtype)
+    adapted |= dict.fromkeys(changed, adapter)
+    doubts.check_depth(adapter, with_factors, before, source.side_files.config, ledger)
+    return _described(source, before, before | changed, adapter, ledger)
 
+
+def _described(
+    source: Source,
+    before: Mapping[str, Tensor],
+    after: Mapping[str, Tensor],
+    adapter: Adapter,
+    ledger: Ledger,
+) -> Source:
+    """Give the source its merged tensors, and the config and side files that go with them."""
     side = source.side_files
     if fields := embeddings.new_sizes(before, after, side.config, adapter, ledger):
         side = side.edited(partial(overlaid, fields=fields))
-    if trained_on := adapter.config.get("base_model_name_or_path"):
+    if trained_on := adapter.training.base:
         ledger.note(f"The base of {adapter} was {trained_on!r:.200}. Only shapes are checked.")
-    if added := listing(name for name in after if name not in before):
-        ledger.warn(
-            f"The base lacks {added}, which {adapter} brings. Load the output with the class that "
-            "the adapter was trained in, as config.json still names the base's."
-        )
     local = [file for file in adapter.source.files if isinstance(file, Path)]
-    return replace(
+    source = replace(
         source,
         tensors=list(after.values()),
         parts=[*source.parts, *local],
         side_files=with_files_of(adapter, source, side, ledger),
     )
+    added = [name for name in after if name not in before]
+    return classes.with_class_for(added, source, adapter, ledger)
+
+
+def _check_names_are_enough(adapter: Adapter, base: Base, config: Config) -> None:
+    """mlx-lm changes some models' norms and kernels as it loads them, and saves them so."""
+    is_whole = adapter.training.dialect == "mlx" and not adapter.changes[0].has_factors
+    is_foreign = any(map(model_types.is_foreign, model_types.nodes_of(config).values()))
+    if is_whole and (is_foreign or not (base.spelling and base.spelling.dialect == "mlx")):
+        raise Error(
+            f"In {adapter}, whole layers were trained, and streamvit does not know how mlx-lm "
+            "stores those of this model. Merge this one with mlx_lm.fuse."
+        )
 
 
 def _on_top_of(
-    earlier: Adapter, base: Tensor, change: Change, adapter: Adapter, ledger: Ledger
+    earlier: Adapter, change: Change, is_resized: bool, adapter: Adapter, ledger: Ledger
 ) -> Change:
     """Beside the factors for a table, peft saves the table, which would undo the earlier merge."""
     parts = dict(change.parts)
-    if parts.keys() & {"A", "table A"} and "base" in parts and parts["base"].shape == base.shape:
-        del parts["base"]
-    if parts.keys() & {"base", "saved"}:
-        ledger.warn(f"{base.name!r} is whole in {adapter}, so what {earlier} did to it is lost.")
+    if change.has_factors and not is_resized:
+        parts.pop("base", None)
+    if not parts.keys().isdisjoint(WHOLE):
+        ledger.doubt(
+            "lost-change",
+            f"What {earlier} did to some layers is lost, since {adapter} has whole copies of them. "
+            "To add the one to those copies, name it after the other.",
+        )
     return replace(change, parts=parts)
 
 
-def _new(name: str, change: Change, source: Source) -> Tensor:
-    """A module that the base lacks, such as a classifier, in the dtype of the rest."""
+def _new(name: str, change: Change, source: Source, ledger: Ledger) -> Tensor:
+    """Make a module that the base lacks, such as a classifier, in the dtype of the rest."""
     usual = commonest_float(tensor.dtype for tensor in source.tensors)
-    return layers.in_dtype(replace(change.parts["saved"], name=name), usual)
+    return ledger.make(layers.in_dtype(replace(change.parts["saved"], name=name), usual))

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from streamvit.checkpoint.adapters import Adapter, Change, Role
+from streamvit.checkpoint.adapters.changes import Adapter, Change, Role
 from streamvit.checkpoint.source import Source
-from streamvit.dialects.configs import Config, model_types
+from streamvit.dialects.configs import Config, model_types, registry
 from streamvit.dialects.configs.template import Field
 from streamvit.dialects.names import Names
 from streamvit.errors import Error, listing
@@ -20,6 +20,11 @@ Changes = Mapping[str, Change]
 _CLASSIFIER = re.compile(r"(.*\.)?(classifier|score|out_proj)\.(weight|bias)")
 # The changes to the embedding that a tied head sees too.
 _SHARED: tuple[Role, ...] = ("base", "tokens")
+# A class of transformers with such an embedding has the usual name for its head, but for these two.
+_USUAL_EMBEDDING = re.compile(
+    r"((model|language_model|transformer|decoder)\.)*(embed_tokens|wte|word_embeddings)\.weight"
+)
+_WITH_OTHER_HEADS = ("trocr", "whisper")
 
 
 def untie(
@@ -39,6 +44,9 @@ def untie(
     first, second = (changes.get(name, Change(name, {})) for name in pair)
     tensors = {tensor.name: tensor for tensor in source.tensors}
 
+    if adapter.training.head_shares_all and not second.parts:
+        return source, changes | ({head: first} if first.parts and head in tensors else {})
+
     shared = {role: first.parts[role] for role in _SHARED if role in first.parts}
     must_part = bool(second.parts) or first.parts.keys() != shared.keys()
     if "base" in second.parts:
@@ -49,7 +57,15 @@ def untie(
     if not must_part:
         return source, changes
 
-    _check_unknown_model(source, names, adapter, head in tensors or bool(second.parts), ledger)
+    config = source.side_files.config
+    _check_can_untie(config, names, adapter)
+    if not (names.table or head in tensors or second.parts or _has_usual_head(embedding, config)):
+        ledger.doubt(
+            "head-name",
+            f"The head is no longer tied, and streamvit does not know its name in this model, so "
+            f"it is written as {head!r}. For another name, add --rename {head}=NAME.",
+        )
+        source = ties.untied(source)  # Under another name, nothing would find it to compare it.
     for name, twin in (pair, pair[::-1]):
         if name not in tensors:
             how = f"a copy of {twin}, to which it was tied"
@@ -57,20 +73,18 @@ def untie(
     return replace(source, tensors=list(tensors.values())), changes
 
 
-def _check_unknown_model(
-    source: Source, names: Names, adapter: Adapter, is_named: bool, ledger: Ledger
-) -> None:
-    config = source.side_files.config
+def _check_can_untie(config: Config, names: Names, adapter: Adapter) -> None:
     if not ties.can_untie(config, names):
         raise Error(
             f"The base's head is tied to its embedding, and {adapter} makes them differ. streamvit "
             f"does not know how to untie them in a {config.get('architectures')!s:.80}. Keep the "
             "adapter unmerged."
         )
-    if not (names.table or is_named):
-        ledger.warn(
-            f"The untied head is written as {ties.USUAL_HEAD!r}. Check that this model calls it so."
-        )
+
+
+def _has_usual_head(embedding: str, config: Config) -> bool:
+    is_unusual = "auto_map" in config or config.get("model_type") in _WITH_OTHER_HEADS
+    return bool(_USUAL_EMBEDDING.fullmatch(embedding)) and not is_unusual
 
 
 def new_sizes(
@@ -94,6 +108,8 @@ def new_sizes(
             nodes = model_types.language_nodes(config)
             paths = [path for path in nodes if "vocab_size" in nodes[path]] + [*nodes][-1:]
             fields |= {(*path, "vocab_size"): tensor.shape[0] for path in paths}
+            # A GGUF has it after the name of its architecture.
+            fields |= {(key,): tensor.shape[0] for key in config if key.endswith(".vocab_size")}
             ledger.note(f"The vocabulary has {tensor.shape[0]:,} tokens, where it had {old[0]:,}.")
     return fields
 
@@ -114,9 +130,12 @@ def _check_vocabulary(
 ) -> None:
     """Only the tables may change their size, and then all of them."""
     old, new = before[name].shape[0], after[name].shape[0]
-    nodes = model_types.nodes_of(model_types.resolved(config)).values()
+    translated, _ = registry.in_transformers_form(config)
+    nodes = model_types.nodes_of(model_types.resolved(translated)).values()
     stated = [(model_types.defaults_of(node) | dict(node)).get("vocab_size") for node in nodes]
-    if config and old not in stated:
+    # Other forms of config may leave the size to the tensors.
+    is_stated = bool(config) and (translated is config or "vocab_size" in translated)
+    if is_stated and old not in stated:
         raise Error(
             f"{before[name].origin!r} has {old:,} rows in the base, and {new:,} in {adapter}. "
             "Check that the adapter was trained on this base."

@@ -1,49 +1,107 @@
-"""Find the tensor of the base that each change of an adapter is for.
+"""Find where in the base each change of an adapter goes."""
 
-An adapter has the names that a model has in memory, and the base those on disk.
-"""
-
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from streamvit.checkpoint import quantisation
-from streamvit.checkpoint.adapters import Adapter, Change
-from streamvit.dialects.names import Names
+from streamvit.checkpoint.adapters.changes import Adapter, Change
 from streamvit.errors import Error, listing, nearest
-from streamvit.ledger import Ledger
+from streamvit.jobs.lora import experts
+from streamvit.jobs.lora.base import Base, Place, Spread
+from streamvit.jobs.lora.pieces import Pieces
+from streamvit.models import patterns
 from streamvit.tensor import Tensor
+from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import CASTABLE
 
-_NUMBER = re.compile(r"\d+")
 _MOST_PARTS = 8
 
-
-def place(adapter: Adapter, names: Names) -> dict[str, Change]:
-    """By the base's name, or by its own where the base has none."""
-    shift = _shift(adapter, names)
-    placed: dict[str, Change] = {}
-    for change in adapter.changes:
-        name = names.find(shift(change.name)) or names.find(change.name) or change.name
-        if placed.setdefault(name, change) is not change:
-            raise Error(
-                f"In {adapter}, both {placed[name].origin!r} and {change.origin!r} are for "
-                f"{name!r}. Check that it was trained on this base."
-            )
-    return placed
+Shift = Callable[[str], str]
 
 
-def _shift(adapter: Adapter, names: Names) -> Callable[[str], str]:
+@dataclass(frozen=True)
+class Placed:
+    by_name: Mapping[str, Change]  # By the tensor of the base, which may be one that it lacks.
+    spread: Sequence[tuple[Change, Spread]]
+
+
+def place(adapter: Adapter, base: Base, pieces: Pieces) -> Placed:
+    shift = _shift(adapter, base)
+
+    def find(change: Change) -> Place | None:
+        return base.find(shift(change.name)) or base.find(change.name)
+
+    found = [_reading(change, find, pieces, adapter) for change in adapter.changes]
+    stacks = [
+        (each, pieces.shape_of(at), isinstance(at, Spread) or bool(base.names.rule_of(at)))
+        for each, at in found
+        if at and experts.is_stacked(each)
+    ]
+    if experts.are_transposed(stacks, adapter):
+        found = [(experts.transposed(change), at) for change, at in found]
+
+    by_name: dict[str, Change] = {}
+    spread: dict[str, tuple[Change, Spread]] = {}
+    for change, at in found:
+        if isinstance(at, Spread):
+            other = spread[change.name][0] if change.name in spread else None
+            spread[change.name] = _together(other, change, change.name, adapter), at
+        else:
+            name = at or base.name_for(change.name)
+            by_name[name] = _together(by_name.get(name), change, name, adapter)
+    return Placed(by_name, [*spread.values()])
+
+
+def _reading(
+    change: Change, find: Callable[[Change], Place | None], pieces: Pieces, adapter: Adapter
+) -> tuple[Change, Place | None]:
+    """Of the parameters that the same factors may be for, choose the one whose shape they have."""
+    found = [(each, at) for each in (change, *change.rivals) if (at := find(each))]
+    if len(found) < 2:
+        return found[0] if found else (change, None)
+    fitting = [(each, at) for each, at in found if _fits(each, pieces.shape_of(at))]
+    if len(fitting) > 1:
+        raise Error(
+            f"{change.origin!r} in {adapter} fits each of "
+            f"{listing(each.name for each, _ in fitting)}, and does not say which it is for. "
+            "Merge this one with peft's merge_and_unload."
+        )
+    return (fitting or found)[0]
+
+
+def _fits(change: Change, shape: Shape) -> bool:
+    return sorted(experts.sides_of(change)) == sorted(shape[-2:])
+
+
+def _together(earlier: Change | None, change: Change, name: str, adapter: Adapter) -> Change:
+    """A raw state dict has a targeted parameter under another name than its factors."""
+    if earlier is None:
+        return change
+    factors, whole = (earlier, change) if earlier.has_factors else (change, earlier)
+    if whole.parts.keys() != {"base"} or "base" in factors.parts:
+        raise Error(
+            f"In {adapter}, both {earlier.origin!r} and {change.origin!r} are for {name!r}. Check "
+            "that it was trained on this base."
+        )
+    return replace(factors, parts={**factors.parts, **whole.parts})
+
+
+def _shift(adapter: Adapter, base: Base) -> Shift:
     """A whole model has a part under a prefix, such as "transformer." or "text_model."."""
-    wanted = [change.name for change in adapter.changes]
+    wanted = [[each.name for each in (change, *change.rivals)] for change in adapter.changes]
 
-    def found(shift: Callable[[str], str]) -> int:
-        return sum(bool(names.find(shift(name))) for name in wanted)
+    def found(shift: Shift) -> int:
+        return sum(any(base.find(shift(name)) for name in names) for names in wanted)
 
-    theirs = _prefixes(wanted)[0]
-    shifts: list[Callable[[str], str]] = [str, lambda name: name.removeprefix(theirs)]
+    if found(str) == len(wanted):
+        return str
+    theirs = _prefixes(names[0] for names in wanted)[0]
+    shifts: list[Shift] = [str, lambda name: name.removeprefix(theirs)]
     unprefixed = max(shifts, key=found)
-    counts = {prefix: found(prefix.__add__) for prefix in _prefixes(names.own)}
+    rules = base.spelling.rules if base.spelling else ()
+    ours = [*_prefixes(base.names.own), *_prefixes(patterns.spell(r.pattern, {}) for r in rules)]
+    counts = {prefix: found(prefix.__add__) for prefix in dict.fromkeys(ours)}
     most = max(counts.values())
     if found(unprefixed) >= most:
         return unprefixed
@@ -58,9 +116,8 @@ def _prefixes(names: Iterable[str]) -> list[str]:
 
 def _part_of(adapter: Adapter, prefixes: list[str]) -> str:
     """Two towers have the same names inside. peft notes the class, such as CLIPTextModel."""
-    noted = adapter.config.get("auto_mapping")
-    trained = str(noted.get("base_model_class")) if isinstance(noted, dict) else ""
-    named = [each for each in prefixes if each.partition("_")[0] in trained.lower()]
+    trained = adapter.training.model_class.lower()
+    named = [each for each in prefixes if each.partition("_")[0] in trained]
     if len(named or prefixes) > 1:
         raise Error(
             f"The names in {adapter} fit under each of {listing(prefixes)} in the base. Take out "
@@ -70,36 +127,27 @@ def _part_of(adapter: Adapter, prefixes: list[str]) -> str:
 
 
 def check_fit(
-    adapter: Adapter, changes: Mapping[str, Change], base: Mapping[str, Tensor], ledger: Ledger
+    adapter: Adapter, changes: Mapping[str, Change], tensors: Mapping[str, Tensor]
 ) -> None:
+    """Refuse a change that the base has no tensor of floats for, unless it is a new module."""
     homeless = [
         change
         for name, change in changes.items()
-        if name not in base and not (change.is_saved_module and "saved" in change.parts)
+        if name not in tensors and not (change.is_saved_module and "saved" in change.parts)
     ]
-    packed = (name for name in changes if name in base and base[name].dtype not in CASTABLE)
-    if (homeless or any(packed)) and (what := quantisation.describe(base.values())):
-        remedy = "Add --dequantize." if "quantised" in what else "Name the base model first."
-        raise Error(f"The base holds {what}, into which {adapter} cannot be merged. {remedy}")
+    if homeless or any(tensors[name].dtype not in CASTABLE for name in changes.keys() & tensors):
+        check_not_quantised(adapter, tensors)
     if homeless:
-        closest = nearest(homeless[0].name, base, cutoff=0)
+        closest = nearest(homeless[0].name, tensors, cutoff=0)
         raise Error(
             f"The base has no place for {listing((each.origin for each in homeless), 3)} of "
-            f"{adapter}. Its nearest name is {closest!r}. Check that the adapter was trained on "
-            "this base. If that was in the names of transformers and these are others, convert "
-            "the base with --target hf first."
+            f"{adapter}. Its nearest name is {closest!r}. Either the adapter was trained on "
+            "another base, or streamvit does not know how its library names this one in memory. "
+            "In that case, merge it with that library."
         )
-    if _is_for_all_blocks(adapter):
-        adapted = {_NUMBER.sub("", name) for name, each in changes.items() if "A" in each.parts}
-        spared = (name for name in base if name not in changes and _NUMBER.sub("", name) in adapted)
-        if names := listing(spared, 3):
-            ledger.warn(
-                f"By its config, {adapter} is for every block, and it has nothing for {names}. "
-                "Check that it was trained on this base."
-            )
 
 
-def _is_for_all_blocks(adapter: Adapter) -> bool:
-    targets, get = adapter.config.get("target_modules"), adapter.config.get
-    is_narrowed = get("layers_to_transform") is not None or get("exclude_modules")
-    return isinstance(targets, list) and not is_narrowed and not _NUMBER.search(str(targets))
+def check_not_quantised(adapter: Adapter, tensors: Mapping[str, Tensor]) -> None:
+    if what := quantisation.describe(tensors.values()):
+        remedy = "Add --dequantize." if "quantised" in what else "Name the base model first."
+        raise Error(f"The base holds {what}, into which {adapter} cannot be merged. {remedy}")

@@ -1,0 +1,105 @@
+"""Open a LoRA adapter of peft's or of mlx-lm's, as the changes that it makes to a model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from streamvit.checkpoint import diagnosis, folders, side_files
+from streamvit.checkpoint.adapters import mlx, peft, peft_settings
+from streamvit.checkpoint.adapters.changes import CONFIG, Adapter, Change
+from streamvit.checkpoint.side_files import SideFiles
+from streamvit.checkpoint.source import Source, open_source
+from streamvit.errors import Error, NotFoundError, explaining
+from streamvit.io.remote.paths import Location
+from streamvit.io.remote.secrets import without_secrets
+from streamvit.ledger import Ledger
+
+__all__ = ["WEIGHTS", "Adapter", "open_adapter"]
+
+WEIGHTS = (*peft.WEIGHTS, *mlx.WEIGHTS)
+
+# A trainer keeps its ranks' files in a folder of their own, beside the adapter's config.
+_OF_RANKS = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
+_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,15}://\S*")
+_LOGIN = re.compile(r"(?<![^\s/])[^\s/:]*:[^\s/]*@")
+
+
+def open_adapter(path: Location, strength: float, ledger: Ledger) -> Adapter:
+    """Open the adapter in a folder, a file or a trainer's ranks. `strength` scales its products."""
+    folder = _folder_of(path)
+    config = _fit_to_show(side_files.read(folder / CONFIG))
+    library = mlx if mlx.recognise(config) else peft
+    if library is peft:
+        peft_settings.check(config, path)
+    source = _open_weights(path, library.WEIGHTS, ledger)
+    training, found = library.read(source.tensors, config, path, ledger)
+    changes = [_at(strength, change) for change in found]
+    if library is peft and not any(change.has_factors for change in changes):
+        raise Error(
+            f"{path} has an {CONFIG}, and its weights have no lora_A. If they are a merged "
+            "model's, convert it without --lora."
+        )
+    source = replace(
+        source,
+        name=str(path),
+        files=[*source.files, folder / CONFIG],
+        side_files=SideFiles(folder, library.WEIGHTS[0]),
+    )
+    return Adapter(source, training, changes)
+
+
+def _at(strength: float, change: Change) -> Change:
+    rivals = tuple(_at(strength, each) for each in change.rivals)
+    return replace(change, scale=strength * change.scale, rivals=rivals)
+
+
+def _folder_of(path: Location) -> Location:
+    """Find the folder that has the adapter's config."""
+    diagnosis.check_present(path)
+    with explaining(f"read {path}"):
+        folder = path.parent if path.is_file() else path
+        if _OF_RANKS.fullmatch(folder.name) and not (folder / CONFIG).is_file():
+            folder = folder.parent
+        if (folder / CONFIG).is_file():
+            return folder
+    raise NotFoundError(
+        f"{path} is no adapter, since {folder} has no {CONFIG}. Give --lora the folder that peft "
+        "or mlx-lm saved. If a trainer left that file out, peft's LoraConfig.save_pretrained "
+        "writes it."
+    )
+
+
+def _open_weights(path: Location, usual: Sequence[str], ledger: Ledger) -> Source:
+    """Open them as a model's are opened, which joins a trainer's ranks."""
+    own = Ledger()
+    source = open_source(_weights_at(path, usual), None, own)
+    tensors = [replace(each, origins=(f"{each.name} in {path}",)) for each in source.tensors]
+    ledger.read.extend(replace(each, name=each.origin) for each in tensors)
+    ledger.left_out.update({f"{name} in {path}": why for name, why in own.left_out.items()})
+    ledger.take_remarks(own)
+    return replace(source, tensors=tensors)
+
+
+def _weights_at(path: Location, usual: Sequence[str]) -> Location:
+    """Choose the library's usual file, which may lie beside a model's, or else the whole folder."""
+    with explaining(f"read {path}"):
+        if path.is_file():
+            return path
+        file = next((path / name for name in usual if (path / name).is_file()), path)
+        # Beside the ranks' files it may be a stub, which opening the folder finds out.
+        has_ranks = any(_OF_RANKS.fullmatch(each.name) for each in path.iterdir())
+        return path if has_ranks and not folders.other_weights(path, usual) else file
+
+
+def _fit_to_show(node: Any) -> Any:
+    """Take the passwords and signatures out of a config, any text of which a message may quote."""
+    match node:
+        case str():
+            text = _ADDRESS.sub(lambda found: without_secrets(found[0]), without_secrets(node))
+            return _LOGIN.sub("", text)
+        case list():
+            return [_fit_to_show(each) for each in node]
+        case dict():
+            return {_fit_to_show(key): _fit_to_show(each) for key, each in node.items()}
+    return node

@@ -1,0 +1,128 @@
+"""An adapter as the changes that it makes to a model's parameters, whichever library saved it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from streamvit.checkpoint.side_files import Config
+from streamvit.checkpoint.source import Source
+from streamvit.errors import ConfigError, DamagedError, Error, listing
+from streamvit.io.remote.paths import Location
+from streamvit.tensor import Tensor
+from streamvit.tensor.low_rank import HIGHEST_RANK
+
+CONFIG = "adapter_config.json"
+
+Role = Literal[
+    "base",  # The parameter as it was before training.
+    "saved",  # The parameter as it was after.
+    "A",  # [rank, in]
+    "B",  # [out, rank]
+    "table A",  # [rank, tokens]
+    "table B",  # [width, rank]
+    "stack A",  # [experts, rank, in]
+    "stack B",  # [experts, out, rank]
+    "lengths",  # DoRA's, one for each output.
+    "bias",
+    "tokens",
+]
+WHOLE: tuple[Role, ...] = ("saved", "base")  # Of the two, the first counts.
+FIRST_FACTORS: tuple[Role, ...] = ("A", "table A", "stack A")
+
+_PAIRS = ({"A", "B"}, {"table A", "table B"}, {"stack A", "stack B"})
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """All that an adapter has for one parameter."""
+
+    name: str  # As the model has it in memory.
+    parts: Mapping[Role, Tensor]
+    scale: float = 1.0
+    tokens: Sequence[int] = ()  # The rows that "tokens" replaces.
+    is_saved_module: bool = False
+    # What else the same tensors may be, where they do not name their parameter. The base decides.
+    rivals: Sequence["Change"] = ()
+
+    @property
+    def origin(self) -> str:
+        return next(iter(self.parts.values())).name
+
+    @property
+    def whole(self) -> Tensor | None:
+        return next((self.parts[role] for role in WHOLE if role in self.parts), None)
+
+    @property
+    def has_factors(self) -> bool:
+        return not self.parts.keys().isdisjoint(FIRST_FACTORS)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What an adapter's config says of the model that it was trained in."""
+
+    dialect: str  # Of that model's names and shapes.
+    base: object = None
+    model_class: str = ""
+    task: str = ""  # How the name of that class ends, such as "ForSequenceClassification".
+    blocks: Literal["every block", "the last blocks"] | None = None  # That it adapts.
+    is_transposed: bool = False  # Its layers are [in, out].
+    # A stack's "stack A" is for each expert's input, unless the model keeps them as [in, out].
+    has_stacks_upright: bool = False
+    head_shares_all: bool = False  # A tied head sees every change to the embedding.
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: Source
+    training: Training
+    changes: Sequence[Change]
+
+    def __str__(self) -> str:
+        return f"the adapter {self.source.name!r}"
+
+
+def setting(config: Config, key: str, kind: Any, path: Location) -> Any:
+    """Get a setting of this type, which may be absent."""
+    if isinstance(value := config.get(key), kind) or value is None:
+        return value
+    raise setting_error(key, value, path)
+
+
+def number(key: str, value: Any, path: Location, least: float = 0) -> float:
+    """Check that a setting is a number of a sane size."""
+    if type(value) not in (int, float) or not least <= value < 1e9:
+        raise setting_error(key, value, path)
+    return float(value)
+
+
+def setting_error(key: str, value: object, path: Location) -> Error:
+    return ConfigError(f"The {key} in the {CONFIG} of {path} cannot be {value!r:.60}. Correct it.")
+
+
+def check_parts(parts: Mapping[Role, Tensor], is_dora: bool, path: Location) -> None:
+    """Refuse a layer that lacks one of its factors, or has more than its method saves."""
+    roles = parts.keys() - {*WHOLE, "tokens", "bias"}
+    if roles and roles not in [{*pair, *["lengths"] * is_dora} for pair in _PAIRS]:
+        names = listing(each.name for each in parts.values())
+        raise DamagedError(
+            f"For one layer, {path} has {names}, which is not what {'DoRA' if is_dora else 'LoRA'} "
+            f"saves. Check that the adapter is complete, and has its own {CONFIG}."
+        )
+
+
+def check_rank(parts: Mapping[Role, Tensor], rank: float, path: Location) -> None:
+    """Refuse factors of another rank than the config's, which their scale may depend on."""
+    for role in parts.keys() & FIRST_FACTORS:
+        first = parts[role]
+        if len(first.shape) < 2 or first.shape[role == "stack A"] != rank:
+            raise DamagedError(
+                f"{first.name!r} in {path} has the shape {list(first.shape)}, and {CONFIG} gives "
+                f"it the rank {rank:g}. Check that the two belong together, and that the trainer "
+                "gathered the adapter from all its ranks."
+            )
+        if rank > HIGHEST_RANK:
+            raise Error(
+                f"The adapter {path} has the rank {rank:g}, and streamvit merges up to "
+                f"{HIGHEST_RANK}. Merge this one with the library that trained it."
+            )

@@ -1,0 +1,80 @@
+"""Read an adapter of mlx-lm's."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from streamvit.checkpoint.adapters.changes import (
+    Change,
+    Role,
+    Training,
+    check_parts,
+    check_rank,
+    number,
+    setting,
+    setting_error,
+)
+from streamvit.checkpoint.side_files import Config
+from streamvit.errors import DamagedError
+from streamvit.io.remote.paths import Location
+from streamvit.ledger import Ledger
+from streamvit.tensor import Tensor
+
+WEIGHTS = ("adapters.safetensors",)
+
+_KIND, _LORA = "fine_tune_type", "lora_parameters"
+# By how a name ends. A layer's two factors make [in, out], and an embedding's make its table.
+_OF_LAYERS: Mapping[str, Role] = {"lora_a": "A", "lora_b": "B", "m": "lengths"}
+_OF_EMBEDDINGS: Mapping[str, Role] = {"lora_a": "B", "lora_b": "A", "m": "lengths"}
+_OF_STACKS: Mapping[str, Role] = {"lora_a": "stack A", "lora_b": "stack B"}
+_EMBEDDING = re.compile(r"(embed_tokens\w*|embed_in|embeddings?|wte|wpe)\Z")
+
+
+def recognise(config: Config) -> bool:
+    return "peft_type" not in config and (_KIND in config or _LORA in config)
+
+
+def read(
+    tensors: Sequence[Tensor], config: Config, path: Location, ledger: Ledger
+) -> tuple[Training, Iterator[Change]]:
+    """Its config has all the trainer's options, of which mlx-lm's loader reads only these."""
+    number("num_layers", config.get("num_layers"), path, least=-1e9)
+    training = Training(
+        "mlx",
+        base=config.get("model"),
+        blocks="the last blocks",
+        has_stacks_upright=True,
+        head_shares_all=True,
+    )
+    match config.get(_KIND, "lora"):
+        case "full":
+            return training, (Change(each.name, {"saved": each}) for each in tensors)
+        case "lora" | "dora" as kind:
+            settings = setting(config, _LORA, dict, path) or {}
+            return training, _changes(tensors, settings, kind == "dora", path)
+        case other:
+            raise setting_error(_KIND, other, path)
+
+
+def _changes(
+    tensors: Sequence[Tensor], settings: Config, is_dora: bool, path: Location
+) -> Iterator[Change]:
+    rank = number("rank", settings.get("rank"), path, least=1)
+    scale = number("scale", settings.get("scale"), path)
+    found: dict[str, dict[Role, Tensor]] = {}
+    for tensor in tensors:
+        module, _, ending = tensor.name.rpartition(".")
+        roles = _OF_EMBEDDINGS if _EMBEDDING.search(module) else _OF_LAYERS
+        roles = _OF_STACKS if len(tensor.shape) == 3 else roles
+        if ending not in roles:
+            raise DamagedError(
+                f"{path} has {tensor.name!r}, which is no part of a LoRA of mlx-lm's. Check that "
+                "the adapter has its own config."
+            )
+        if roles is _OF_LAYERS and len(tensor.shape) == 2:
+            tensor = replace(tensor, array=tensor.array.permute((1, 0)))
+        found.setdefault(module, {})[roles[ending]] = tensor
+    for module, parts in found.items():
+        check_parts(parts, is_dora, path)
+        check_rank(parts, rank, path)
+        yield Change(f"{module}.weight", parts, scale)
