@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -28,6 +29,16 @@ _FLOAT8 = [dtype for dtype in DType if dtype.is_float8]
 _SCALES = [*CASTABLE, *_FLOAT8, DType.UINT8]
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _LONGEST_STATE = 4096
+# By the bits, what GPTQModel subtracts from the words of zero points, in turn. It is 1 in each
+# field, but for 3 bits.
+_SUBTRACTED = {
+    2: (0x55555555,),
+    3: (0x24924924, 0x92492492, 0x49249249),
+    4: (0x11111111,),
+    8: (0x01010101,),
+}
+_THREE_BITS_BY_FIELD = (6, 1)  # From this version of GPTQModel on.
+_MLX_BITS, _MLX_SIZES = (2, 3, 4, 5, 6, 8), (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -77,11 +88,12 @@ class Scheme:
         return name[: found.start()] if found else None
 
 
-@dataclass(frozen=True)
-class Quantiser:
-    schemes: Sequence[Scheme]
-    # The settings that change the storage, each with the values that the schemes are right for.
-    forms: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+def leaves(node: Any) -> Iterator[tuple[str, Any]]:
+    """Each key of some settings with its value, at any depth."""
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield str(key), value
+        if isinstance(value, dict | list):
+            yield from leaves(value)
 
 
 def _as_scales(stored: Array) -> Array:
@@ -96,6 +108,8 @@ def _block(parts: Parts, shape: Shape, scales: Array, stated: Iterable[Any]) -> 
     """What each scale covers. Shapes alone cannot tell, since the last block may be cut short."""
     if prod(scales.shape) == 1:
         return shape
+    if len(shape) == 2 and scales.shape == shape[:1]:
+        return 1, shape[1]
     sizes = [(1, shape[-1]), shape[-2:], *(each for each in stated if _is_block(each))]
     blocks = ((1,) * (len(shape) - 2) + tuple(map(min, each, shape[-2:])) for each in sizes)
     fitting = {block for block in blocks if grid_of(shape, block) == scales.shape}
@@ -128,10 +142,47 @@ def _scaled_by_group(parts: Parts, ending: str, values: Array, *tables: Array | 
 
 def _float8(parts: Parts, settings: Settings) -> Array:
     values = as_floats(parts.take("", _FLOAT8))
-    # Despite its name, it is a factor too.
-    scales = parts.take("_scale_inv" if parts.has("_scale_inv") else "_scale", _SCALES)
-    stated = [settings.get("weight_block_size", (128, 128))]
-    return _scaled(values, _as_scales(scales), _block(parts, values.shape, scales, stated))
+    is_named_inverse = parts.has("_scale_inv")
+    scales = _as_scales(parts.take("_scale_inv" if is_named_inverse else "_scale", _SCALES))
+    if is_named_inverse and not settings:
+        _check_is_a_factor(parts, scales)
+    # GPTQModel may give some layers blocks of their own.
+    own = leaves(settings["dynamic"]) if isinstance(settings.get("dynamic"), dict) else ()
+    stated = [value for key, value in own if key == "weight_block_size"]
+    stated.append(settings.get("weight_block_size", (128, 128)))
+    block = _block(parts, values.shape, scales, stated)
+    # Despite its name, it is a factor too, unless the config says otherwise as GPTQModel's does.
+    if is_named_inverse and settings.get("weight_scale_semantics"):
+        return by_blocks(values, "divide", scales.reshape(grid_of(values.shape, block)), block)
+    return _scaled(values, scales, block)
+
+
+def _check_is_a_factor(parts: Parts, scales: Array) -> None:
+    """A factor above 1 would make weights of several hundred."""
+    if Tensor("", scales, ())[(0,) * len(scales.shape)].numpy() > 1:
+        raise Error(
+            f"{parts.stem + '_scale_inv'!r} is too large for a factor, so it may be a divisor, as "
+            "GPTQModel's is. Only the model's config tells: give its folder with --config."
+        )
+
+
+def _modelopt(parts: Parts, settings: Settings) -> Array:
+    """Its layers may differ in their algorithm, which each one's tensors show."""
+    if parts.has("weight_scale_2"):
+        words = parts.take("weight", [DType.UINT8], 2)
+        values = looked_up(_FLOAT4, unpacked(words, 1, 4, 2 * words.shape[1]))
+        scales = as_floats(parts.take("weight_scale", _FLOAT8, grid_of(values.shape, (1, 16))))
+        outer = as_floats(parts.take("weight_scale_2", CASTABLE))
+        if prod(outer.shape) != 1:
+            raise parts.damaged("its weight_scale_2 is more than one number")
+        return _scaled(values, _scaled(scales, outer, scales.shape), (1, 16))
+    values = as_floats(parts.take("weight", [DType.INT8, *_FLOAT8]))
+    stored = parts.take("weight_scale", _SCALES)
+    block = (1, 32) if stored.dtype is DType.UINT8 else (128, 128)
+    match stored.shape:
+        case (rows, 1, columns, 1):
+            stored = stored.reshape((rows, columns))
+    return _scaled(values, _as_scales(stored), _block(parts, values.shape, stored, [block]))
 
 
 def _mxfp4(parts: Parts, settings: Settings) -> Array:
@@ -193,12 +244,29 @@ def _gptq(parts: Parts, settings: Settings) -> Array:
     if bits not in (2, 3, 4, 8) or words.shape[0] * 32 % bits:
         raise parts.damaged("its qzeros do not fit its qweight")
     values = _integers(unpacked(words, 0, bits, words.shape[0] * 32 // bits), bits)
-    # The first version stores each zero as one less.
-    is_first = (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
-    zeros = _integers(unpacked(zeros, 1, bits, words.shape[1]), bits, plus=is_first)
+    zeros = _gptq_zeros(zeros, bits, words.shape[1], settings)
     if parts.has("g_idx") or settings.get("desc_act"):
         return _scaled_by_group(parts, "g_idx", values, scales, zeros).permute((1, 0))
     return _in_even_groups(parts, settings, values, scales, zeros)
+
+
+def _gptq_zeros(words: Array, bits: int, count: int, settings: Settings) -> Array:
+    """The first version stores each zero point as one less.
+
+    GPTQModel subtracts from whole words, so that a zero point of 0 borrows from its neighbour.
+    """
+    is_first = (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
+    writer = str(_field(settings.get("meta"), "quantizer"))
+    found = re.search(r"gptqmodel:(\d{1,4})\.(\d{1,4})", writer)
+    if is_first and found and (bits != 3 or (int(found[1]), int(found[2])) < _THREE_BITS_BY_FIELD):
+        rows, width = words.shape
+        words, is_first = by_blocks(words, "add", _subtracted(bits, width), (rows, 1)), False
+    return _integers(unpacked(words, 1, bits, count), bits, plus=is_first)
+
+
+@lru_cache
+def _subtracted(bits: int, width: int) -> Array:
+    return held(np.resize(np.array(_SUBTRACTED[bits], np.uint32), (1, width)).view(np.int32))
 
 
 def _awq(parts: Parts, settings: Settings) -> Array:
@@ -285,11 +353,22 @@ def _compressed_zeros(parts: Parts, shape: Shape, bits: int) -> Array:
     return as_floats(parts.take(ending, [DType.INT8, *_FLOAT8], shape))
 
 
+def mlx_packings(words: Shape, scales: Shape) -> dict[int, tuple[int, int]]:
+    """The bits and group sizes that fit a layer's shapes, by the input's width that each gives."""
+    return {
+        scales[-1] * size: (bits, size)
+        for bits in _MLX_BITS
+        for size in _MLX_SIZES
+        if words and scales and 0 < scales[-1] * size * bits == words[-1] * 32
+    }
+
+
 def _mlx(parts: Parts, settings: Settings) -> Array:
     words, own = parts.take("weight", [DType.UINT32]), settings.get(parts.stem.removesuffix("."))
     stated = own if isinstance(own, dict) else settings
-    bits, size = stated.get("bits", 0), stated.get("group_size", 0)
-    if not (words.shape and _is_block([bits, size]) and bits <= 8 and size in (32, 64, 128)):
+    # What a layer's own entry leaves open is MLX's default, and not the config's.
+    bits, size = stated.get("bits") or 4, stated.get("group_size") or 64
+    if not (words.shape and _is_block([bits, size]) and bits <= 8 and size in _MLX_SIZES):
         raise parts.damaged(f"it cannot have {bits!r:.20} bits in groups of {size!r:.20}")
     *rows, length = words.shape
     count, block = length * 32 // bits, (*(1 for _ in rows), size)
@@ -305,32 +384,17 @@ _BITSANDBYTES = [
     Scheme("bitsandbytes 4-bit", r"\.absmax", _bitsandbytes_4_bit, ending=""),
     Scheme("bitsandbytes 8-bit", r"(?<![^.])SCB", _bitsandbytes_8_bit),
 ]
-_COMPRESSED_FORMATS = [
-    *("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "dense"),
-]
 
 # By a config's quant_method. The schemes under "" need no config.
-QUANTISERS = {
-    "": Quantiser([*_BITSANDBYTES, _MXFP4, _FP8]),
-    "bitsandbytes": Quantiser(_BITSANDBYTES),
-    "fp8": Quantiser([_FP8]),
-    "fbgemm_fp8": Quantiser([_FP8]),
-    "mxfp4": Quantiser([_MXFP4]),
-    "mlx": Quantiser([Scheme("MLX", r"(?<=\.)scales", _mlx)], {"mode": ["affine"]}),
-    "gptq": Quantiser(
-        [Scheme("GPTQ", "qweight", _gptq)],
-        {
-            "checkpoint_format": ["gptq", "gptq_v2"],
-            "format": ["gptq", "gptq_v2"],
-            "is_marlin_format": [],
-            "adapter": [],
-        },
-    ),
-    "awq": Quantiser([Scheme("AWQ", "qweight", _awq)], {"version": ["gemm"], "format": ["gemm"]}),
-    "compressed-tensors": Quantiser(
-        [Scheme("compressed-tensors", "weight_scale", _compressed_tensors)],
-        # A transform, such as a rotation, is a part of the forward pass.
-        {"format": _COMPRESSED_FORMATS, "location": ["weight_input", "weight_output"]},
-    ),
+QUANTISERS: Mapping[str, Sequence[Scheme]] = {
+    "": [*_BITSANDBYTES, _MXFP4, _FP8],
+    "bitsandbytes": _BITSANDBYTES,
+    "fp8": [_FP8],
+    "fbgemm_fp8": [_FP8],
+    "mxfp4": [_MXFP4],
+    "mlx": [Scheme("MLX", r"(?<=\.)scales", _mlx)],
+    "gptq": [Scheme("GPTQ", "qweight", _gptq)],
+    "awq": [Scheme("AWQ", "qweight", _awq)],
+    "compressed-tensors": [Scheme("compressed-tensors", "weight_scale", _compressed_tensors)],
+    "modelopt": [Scheme("ModelOpt", "weight_scale", _modelopt)],
 }

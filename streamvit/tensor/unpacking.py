@@ -142,6 +142,10 @@ class _ByBlocks(Kernel):
     def shape(self) -> Shape:
         return self.values.shape
 
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
     def inputs(self, box: Box) -> Sequence[Array]:
         return self.values.crop(box), self.operands.crop(boxes.in_blocks(box, self.block))
 

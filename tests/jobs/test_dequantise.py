@@ -10,20 +10,22 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file as load_numpy
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import streamvit
 from streamvit.tensor import Tensor, boxes, unpacking
 from streamvit.tensor.in_memory import held
-from tests.support import processes
+from tests.support import mlx, processes
 from tests.support.adapters import adapted
 from tests.support.batches import batch, statuses, write_jobs
 from tests.support.checkpoints import assert_same, interrupt, read, refusal
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, randomised
-from tests.support.quantised import in_four_bits, packed, quantised_folder
+from tests.support.quantised import in_four_bits, packed, quantised_folder, with_leftover_settings
 from tests.support.transformers import (
     WORDS,
     config_in,
+    edit_config,
     folder_of,
     loaded_as_it_says,
     new_language_model,
@@ -132,6 +134,134 @@ def test_float8_in_blocks(scale_type):
     assert "how scales of [2, 3] cover [192, 300]" in refusal("in", dequantize=True)
 
 
+@pytest.mark.parametrize(
+    ("grid", "stated"),
+    [
+        ((), {}),
+        ((64,), {}),
+        ((2, 4), {"weight_block_size": [32, 16]}),
+        (
+            (4, 2),
+            {"weight_block_size": [32, 16], "dynamic": {"l.*": {"weight_block_size": [16, 32]}}},
+        ),
+    ],
+    ids=["tensor", "row", "block", "own block"],
+)
+def test_the_float8_of_gptqmodel_has_divisors(grid, stated):
+    codes = (torch.randn(64, 64) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+    divisors = torch.rand(grid) * 1000 + 500
+    parts = {"weight": codes, "weight_scale_inv": divisors}
+    quantised_folder(parts, quant_method="fp8", weight_scale_semantics="inverse", **stated)
+    rows, columns = (*grid, 1, 1)[:2]
+    spread = torch.kron(divisors.reshape(rows, columns), torch.ones(64 // rows, 64 // columns))
+    assert np.array_equal(weight_of(), codes.float() / spread)
+
+    Path("in/model.safetensors").rename("lone.safetensors")
+    assert "with --config" in refusal("lone.safetensors", dequantize=True)
+    assert np.array_equal(weight_of("lone.safetensors", config="in"), codes.float() / spread)
+
+
+def as_modelopt(algorithm):
+    """A layer's tensors as ModelOpt exports them, and its weight."""
+    if algorithm == "NVFP4":
+        import mlx.core as mx
+
+        words, scales = mx.quantize(mx.array(torch.randn(256, 256).numpy()), mode="nvfp4")
+        weight = mx.dequantize(words, scales, mode="nvfp4", dtype=mx.float32)
+        words, scales, weight = (torch.tensor(np.array(each)) for each in (words, scales, weight))
+        parts = {"weight": words.view(torch.uint8), "weight_scale_2": torch.tensor(0.25)}
+        return parts | {"weight_scale": scales.view(torch.float8_e4m3fn)}, weight / 4
+    codes = (torch.randn(256, 256) * 30).clamp(-127, 127)
+    codes = codes.to(torch.int8 if algorithm == "W8A16" else torch.float8_e4m3fn)
+    shape, grid = {
+        "FP8": ((), (1, 1)),
+        "fp8_pb_wo": ((2, 1, 2, 1), (2, 2)),
+        "MXFP8": ((256, 8), (256, 8)),
+    }.get(algorithm, ((256,), (256, 1)))
+    powers = torch.randint(-9, -2, shape)
+    scales = (powers + 127).to(torch.uint8) if algorithm == "MXFP8" else 2.0**powers
+    spread = torch.kron(2.0 ** powers.reshape(grid), torch.ones(256 // grid[0], 256 // grid[1]))
+    return {"weight": codes, "weight_scale": scales}, codes.float() * spread
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "fp8_pb_wo", "MXFP8", "W8A16", "NVFP4"]
+)
+def test_modelopt(algorithm):
+    parts, weight = as_modelopt(algorithm)
+    parts["input_scale"] = torch.tensor(0.5)
+    producer = {"producer": {"name": "modelopt", "version": "0.47.0"}}
+    quantised_folder(parts, quant_method="modelopt", quant_algo=algorithm, **producer)
+    assert np.array_equal(weight_of(strict=True), weight)
+
+    quantised_folder(parts)
+    stated = {"quantization": {"quant_algo": algorithm, "exclude_modules": ["lm_head"]}}
+    Path("in/hf_quant_config.json").write_text(json.dumps(producer | stated))
+    assert np.array_equal(weight_of(strict=True), weight)
+    report = streamvit.convert("in", "out/", dequantize=True)
+    assert report.side_files["hf_quant_config.json"] == "the output has floats"
+    assert not Path("out/hf_quant_config.json").exists()
+
+
+def packed_by_mlx(kind="llama", **options):
+    """A folder as mlx-lm quantises and saves it."""
+    import mlx_lm.utils
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+    streamvit.convert(
+        folder_of(new_language_model(kind, **WIDE | sizes), "plain"), "in/", target="mlx"
+    )
+    model = mlx.loaded("in")
+    if recipe := options.pop("recipe", None):
+        from mlx_lm.convert import mixed_quant_predicate_builder
+
+        options["quant_predicate"] = mixed_quant_predicate_builder(recipe, model, None)
+    model, config = mlx_lm.utils.quantize_model(model, config_in("in"), None, None, **options)
+    for path in Path("in").glob("model*"):
+        path.unlink()
+    mlx_lm.utils.save_model("in", model)
+    Path("in/config.json").write_text(json.dumps(config))
+
+
+def assert_dequantises_as_mlx_computes():
+    streamvit.convert("in", "out/", dequantize=True, target="hf", strict=True)
+    assert_close(loaded_as_it_says()(WORDS).logits, mlx.logits("in", WORDS), 1e-4)
+
+
+def without_entries(config):
+    stated = {key: each for key, each in config["quantization"].items() if type(each) is not dict}
+    return config | {"quantization": stated, "quantization_config": stated}
+
+
+@pytest.mark.slow
+def test_a_mixed_recipe_of_mlx_leaves_its_group_size_open():
+    packed_by_mlx(recipe="mixed_4_6")
+    assert config_in("in")["quantization"]["lm_head"]["group_size"] is None
+    assert_dequantises_as_mlx_computes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "bits", "size"),
+    [("llama", 8, 32), ("phi3", 2, 128), ("qwen3", 6, 64), ("llama", 5, 32)],
+)
+def test_layers_that_the_config_of_mlx_does_not_name(kind, bits, size):
+    packed_by_mlx(kind, quant_predicate=lambda *_: {"bits": bits, "group_size": size})
+    edit_config("in", without_entries)
+    assert_dequantises_as_mlx_computes()
+
+
+@pytest.mark.slow
+def test_such_layers_of_an_unknown_architecture_are_a_doubt():
+    packed_by_mlx(quant_predicate=lambda *_: {"bits": 8, "group_size": 32})
+    edit_config("in", lambda config: config | {"model_type": "other"})
+    expected = read("in", dequantize=True, strict=True)
+    edit_config("in", without_entries)
+    assert "has no entry for" in accepting("quantizer-setting", "in", dequantize=True)[0]
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert np.array_equal(load_numpy(WRITTEN)[name], expected[name])
+
+
 def test_mxfp4():
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -213,6 +343,101 @@ def test_gptq(bits, version):
     assert np.array_equal(weight_of(), weight)
 
 
+@pytest.mark.parametrize(
+    ("bits", "release", "subtracted"),
+    [
+        (2, "7.7.0", [0x55555555]),
+        (4, "1.4.0", [0x11111111]),
+        (8, "7.7.0", [0x01010101]),
+        (3, "6.0.3", [0x24924924, 0x92492492, 0x49249249]),
+        (3, "7.0.0", None),
+    ],
+)
+def test_gptqmodel_subtracts_from_whole_words_of_zero_points(bits, release, subtracted):
+    parts, weight = gptq(bits, "gptq_v2" if subtracted else "gptq", rows=640, columns=256)
+    if subtracted:
+        words = parts["qzeros"].view("u4")
+        words -= np.resize(np.array(subtracted, "u4"), words.shape)
+    meta = {"quantizer": ["optimum:1.24.0", f"gptqmodel:{release}"]}
+    quantised_folder(parts, quant_method="gptq", checkpoint_format="gptq", sym=False, meta=meta)
+    assert np.array_equal(weight_of(), weight)
+
+
+def by_autogptq(model):
+    """Round the model's projections, and save them as AutoGPTQ does: each with a bias."""
+    tensors = load_file(f"{folder_of(model)}/model.safetensors")
+    for name, layer in model.named_modules():
+        if name.endswith("_proj"):
+            codes, zeros, scales, groups, _ = grouped(4, *layer.weight.shape[::-1])
+            scales /= 64
+            layer.weight.data = torch.tensor(
+                ((codes - zeros.astype("f4")[groups]) * scales[groups]).T
+            )
+            parts = {"qweight": packed(codes, 4, 0), "qzeros": packed((zeros - 1) % 16, 4, 1)}
+            parts |= {"scales": scales, "g_idx": groups}
+            parts["bias"] = tensors.get(f"{name}.bias", torch.zeros(len(layer.weight)))
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{key}": torch.as_tensor(each) for key, each in parts.items()}
+    save_file(tensors, "in/model.safetensors")
+    stated = transformers.GPTQConfig(4, group_size=32).to_dict()
+    edit_config("in", lambda config: config | {"quantization_config": stated})
+
+
+@pytest.mark.parametrize("target", [None, "hf"])
+@pytest.mark.parametrize(
+    ("kind", "stated"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("phi3", {}),
+    ],
+)
+def test_the_biases_of_zeros_that_autogptq_adds_are_dropped(kind, stated, target):
+    model = new_language_model(kind, **WIDE | stated)
+    if getattr(model.model.layers[0].self_attn, "k_proj", model.lm_head).bias is not None:
+        model.model.layers[0].self_attn.k_proj.bias.data *= 0  # The model's own stays.
+    by_autogptq(model)
+    report = streamvit.convert("in", "out/", dequantize=True, target=target, strict=True)
+    assert "model.layers.0.mlp.down_proj.bias" in report.dropped
+    assert load_file(WRITTEN).keys() == model.state_dict().keys()
+    assert_close(loaded_as_it_says()(WORDS).logits, model(WORDS).logits, 1e-5)
+
+
+def test_a_bias_that_is_not_zeros_is_never_dropped():
+    by_autogptq(new_language_model(**WIDE | {"mlp_bias": True}))
+    edit_config("in", lambda config: config | {"mlp_bias": False})
+    assert "model.layers.0.mlp.up_proj.bias" in read("in", dequantize=True)
+
+
+@pytest.mark.parametrize(
+    "stated", [{"smoothing": "online"}, {"dynamic": {"+:lm_head": {"bits": 4, "smoothing": 2}}}]
+)
+def test_an_unknown_setting_is_a_doubt(stated):
+    parts, weight = gptq()
+    quantised_folder(parts, quant_method="gptq", unset=None, meta={"any": "thing"})
+    assert np.array_equal(weight_of(strict=True), weight)
+    quantised_folder(parts, quant_method="gptq", **stated)
+    assert "with 'smoothing', which" in accepting("quantizer-setting", "in", dequantize=True)[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["AwqConfig", "FineGrainedFP8Config", "FbgemmFp8Config", "Mxfp4Config"]
+)
+def test_the_settings_that_transformers_writes_are_known(name):
+    stated = getattr(transformers, name)(modules_to_not_convert=["lm_head"]).to_dict()
+    quantised_folder({"weight": torch.ones(2, 2), "k_scale": torch.ones(1)}, **stated)
+    assert read("in", dequantize=True, strict=True).keys() == {"layer.weight"}
+
+
+def test_dequantising_floats_takes_leftover_settings_out():
+    with_leftover_settings(quant_method="hqq")
+    report = streamvit.convert("in", "out/", dequantize=True, strict=True)
+    assert "quantization_config" not in config_in()
+    assert "The weights are floats" in report.notes[0]
+
+
 def test_awq_with_its_settings_in_a_file_of_their_own():
     codes, zeros, scales, _, weight = grouped(4)
     qweight, qzeros = (
@@ -244,6 +469,11 @@ def test_compressed_tensors_with_its_columns_in_any_order():
         ({}, {"quant_method": "hqq"}, "the quant_method 'hqq'"),
         ({}, {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ({}, {"quant_method": "awq", "version": "gemv"}, "version='gemv'"),
+        ({}, {"rotation": "hadamard"}, "rotation='hadamard'"),
+        ({}, {"pack_dtype": "int16"}, "pack_dtype='int16'"),
+        ({}, {"dynamic": {"layer": {"bits": 5}}}, "bits=5"),
+        ({}, {"quant_method": "fp8", "weight_scale_semantics": "log"}, "semantics='log'"),
+        ({}, {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "quant_algo='W4A16_AWQ'"),
         ({}, {"quant_method": "awq"}, "do not fit"),
         ({}, {"quant_method": "fp8"}, "holds quantised weights (GPTQ"),
         ({"g_idx": None}, {"desc_act": True}, "'layer.g_idx' is missing"),

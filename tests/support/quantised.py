@@ -6,9 +6,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.support.checkpoints import llava
+from tests.support.transformers import edit_config, folder_of, new_language_model
 
 FLOAT8 = ml_dtypes.float8_e4m3fn
 
@@ -104,11 +106,16 @@ def quantised_folder(parts, folder="in", **settings):
 
 def in_four_bits(plain, folder, **settings):
     """As bitsandbytes quantises it and transformers saves it."""
-    import transformers
-
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         plain, quantization_config=config, device_map="cpu", dtype=torch.float32
     )
     model.save_pretrained(folder)
+    return model
+
+
+def with_leftover_settings(**stated):
+    model = new_language_model()
+    stated = stated or transformers.BitsAndBytesConfig(load_in_4bit=True).to_dict()
+    edit_config(folder_of(model), lambda config: config | {"quantization_config": stated})
     return model
