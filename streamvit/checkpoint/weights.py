@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from math import prod
 
 from streamvit.errors import DamagedError, Error, UsageError, listing
 from streamvit.formats import Entry, Keys, TextArrayError
@@ -14,6 +15,7 @@ from streamvit.io import limits
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
+from streamvit.tensor.dtypes import DType
 
 # In the order of preference: the trained weights before their moving average.
 _CLEAR = ("state_dict", "model", "module", "model_state_dict", "params", "model_state")
@@ -33,11 +35,15 @@ _FLAT_BRANCHES = {
     *("moment1", "moment2", "moments", "vhat", "adam_m", "adam_v", "lamb_m", "lamb_v", "accum"),
     *("stat", "mean_square", "mean_grad", "moment", "accu_grads", "fp32_params", "chrono"),
 }
-# Those of MindSpore's trainer, and of torch's and other moving averages.
-_COUNTER = re.compile(
+# The numbers that trainers and moving averages keep as floats. Only its name tells such a one
+# from a weight, such as logit_scale.
+_FLOAT_STATE = re.compile(
     r"global_step|learning_rate\w*|momentum|beta[12](_power)?|(epoch|step)_num|(loss_scale|scale_sense)"
-    r"|(current|last_overflow)_iterator_step|global_batch_size|n_averaged|num_updates|initted|step"
+    r"|(current|last_overflow)_iterator_step|global_batch_size|initted|step|(ema_)?decay"
 )
+# CLIP's and SigLIP's own numbers, whatever their type. The tables have rules for them.
+_OF_THE_MODEL = re.compile(r"logit_\w+|\w+_(size|length|resolution)")
+_VALUE_HEAD = re.compile(r"(.*\.)?v_head\.summary\.(weight|bias)")  # TRL's.
 
 
 def choose_weights(
@@ -96,15 +102,26 @@ def choose_weights(
 
 
 def without_training_state(tensors: Iterable[Tensor], ledger: Ledger) -> Iterator[Tensor]:
-    """The stage for a flat file, where no nesting sets that apart from the weights."""
+    """The stage that drops what only the training needs, where no nesting sets that apart."""
     for tensor in tensors:
-        first, *below = re.split(r"[./]", tensor.name)
-        is_branch = _TRAINING_BRANCH.fullmatch(first) or first in _FLAT_BRANCHES
-        is_state = is_branch and below[:1] != ["target"] if below else _COUNTER.fullmatch(first)
-        if is_state:
+        if _is_training_state(tensor):
             ledger.drop(tensor, "training state")
+        elif _VALUE_HEAD.fullmatch(tensor.name):
+            ledger.drop(tensor, "a value head, which only reinforcement learning uses")
+            ledger.note("The value head is dropped, so the output is the policy alone.")
         else:
             yield tensor
+
+
+def _is_training_state(tensor: Tensor) -> bool:
+    first, *below = re.split(r"[./]", tensor.name)
+    if below:
+        is_branch = _TRAINING_BRANCH.fullmatch(first) or first in _FLAT_BRANCHES
+        return bool(is_branch) and below[0] != "target"
+    # A whole number cannot be trained, so one that belongs to no layer is a counter or a flag.
+    is_whole = "int" in tensor.dtype or tensor.dtype is DType.BOOL
+    is_counter = is_whole and prod(tensor.shape) == 1 and not _OF_THE_MODEL.fullmatch(first)
+    return is_counter or bool(_FLOAT_STATE.fullmatch(first))
 
 
 def _array(entry: Entry) -> Array | None:

@@ -4,9 +4,11 @@ import torch
 from flax.traverse_util import unflatten_dict
 
 import streamvit
-from tests.support.checkpoints import refusal, save
+from tests.support.checkpoints import assert_same, clip, read, refusal, save, under
 from tests.support.formats import saved
+from tests.support.models import assert_close
 from tests.support.processes import streamvit as command
+from tests.support.transformers import folder_of, loaded_as_it_says, new_language_model, result_of
 
 
 def checkpoint(saver, paths):
@@ -105,3 +107,33 @@ def test_an_array_of_names_is_no_weight(saver):
     report = streamvit.convert(source, "out.npz")
     assert report.tensors_written == 1
     assert "'classes'" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "counter"),
+    [("steps", np.array(7)), ("ticks", np.ones(1, "i4")), ("warm", np.array(True))],
+)
+def test_a_counter_is_told_by_its_kind_and_a_scalar_weight_stays(name, counter):
+    average = under("module.", clip()) | {name: counter}  # As mmengine's EMAHook saves it.
+    tensors = {key: torch.tensor(each) for key, each in average.items()}
+    torch.save({"state_dict": {"other": torch.ones(1)}, "ema_state_dict": tensors}, "in.pth")
+    report = streamvit.convert("in.pth", "out.npz", key="ema_state_dict", target="open-clip")
+    assert report.dropped[name] == "training state"
+    assert_same(dict(np.load("out.npz")), clip())
+
+
+def test_a_float_beside_the_model_may_be_a_weight():
+    source = save(under("module.", clip()) | {"temperature": np.array(0.07, "f4")})
+    assert "'temperature'" in refusal(source, target="open-clip")
+
+
+@pytest.mark.parametrize("prefix", ["", "pretrained_model."])
+def test_a_target_drops_the_value_head_of_ppo(prefix):
+    model = new_language_model()
+    head = under("v_head.summary.", torch.nn.Linear(32, 1).state_dict())
+    torch.save(under(prefix, model.state_dict()) | head, "in.bin")
+    report = streamvit.convert("in.bin", "out/", target="hf", config=folder_of(model), strict=True)
+    assert report.dropped.keys() == head.keys()
+    assert any("value head" in note for note in report.notes)
+    assert_close(result_of(loaded_as_it_says()), result_of(model))
+    assert read("in.bin").keys() > head.keys()
