@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from streamvit.formats.common import headers
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
 from streamvit.io import json_documents, limits
 from streamvit.io.files import File
-from streamvit.io.remote.paths import Location
+from streamvit.io.remote.paths import Location, is_listed
 from streamvit.ledger import Ledger
 
 NUMBERED = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)", re.ASCII)
+WEIGHTS_FIELD = "transformers_weights"  # By which a config may name the file to load.
 
 _MOST_MISSING = 200
 _OF_FOLDER_FORMATS = ("_METADATA", "manifest.ocdbt", ".metadata")
@@ -27,6 +29,11 @@ _TRAINER_STATE = re.compile(
 # What browsers, file managers and save_pretrained(variant=...) add to the name of a second copy.
 _COPY = re.compile(
     r"( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?|\.(fp|bf)\d\d)(?=\.\w+\Z)", re.IGNORECASE
+)
+# What transformers looks for, in this order.
+_LOADED = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 # What loaders call a model's weights, the one that they prefer first.
 STEMS = (
@@ -50,34 +57,83 @@ def _candidates(folder: Location) -> list[str]:
 
 
 def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
-    """An index wins over bare files, and an earlier format over a later one."""
+    """The file that transformers loads. Failing that, an index wins over bare files, and an
+    earlier format over a later one.
+    """
     names = _without_copies(_candidates(folder))
-    for ending in (INDEX_ENDING, ""):
+    if loaded := _as_transformers(folder, names, ledger):
+        return _unbroken([folder / loaded])
+    for wants_index in (True, False):
         for format in FILE_FORMATS:
             found = [
                 name
                 for name in names
-                if name.lower().endswith(ending)
-                and format_by_suffix(Path(name.lower().removesuffix(ending))) is format
+                if _format_of(name) is format and is_index(name) == wants_index
+                if not _was_passed_over(name, names)
             ]
-            if found and not (ending and _was_passed_over(format, names)):
-                return _one_checkpoint(folder, _preferred(folder, found, ledger))
+            if found:
+                models = [name for name in found if not name.startswith("mmproj-")]
+                return _one_checkpoint(folder, _preferred(folder, models or found, ledger))
     if foreign := [name for name in names if name.lower().endswith(diagnosis.FOREIGN_SUFFIXES)]:
         return [folder / foreign[0]]  # Reading it tells what it is.
     raise _nothing_error(folder, names)
 
 
+def _as_transformers(folder: Location, names: list[str], ledger: Ledger) -> str | None:
+    """The name of the file or index that it loads. A folder that was saved to twice has several."""
+    held = [name for name in names if _format_of(name) and not NUMBERED.fullmatch(name)]
+    found = [name for name in _LOADED if name in held and not _was_passed_over(name, names)]
+    if len(held) != 1 and (named := _named_by_config(folder)):
+        found = [named]
+    if not found:
+        return None
+    chosen, index = found[0], found[0] + INDEX_ENDING
+    if index in held and _lists(folder / index, chosen):
+        return index
+    # The same model in another format is nothing to remark on.
+    rivals = (name for name in held if name != chosen and _format_of(name) is _format_of(chosen))
+    if others := listing(rivals):
+        ledger.note(f"Read {folder / chosen}, as transformers does, and not {others} beside it.")
+    return chosen
+
+
 def _preferred(folder: Location, names: list[str], ledger: Ledger) -> list[str]:
-    """Of several checkpoints, the one that transformers would load."""
-    names = [name for name in names if not name.startswith("mmproj-")] or names
-    loaded = [
-        name for name in names if re.fullmatch(r"(pytorch_)?model\.\w+(\.index\.json)?", name)
-    ]
-    if len(names) == 1 or len(loaded) != 1:
+    """Of several checkpoints in one format, the one with a model's usual name."""
+    usual = [name for name in names if re.fullmatch(r"(pytorch_)?model\.\w+(\.index\.json)?", name)]
+    if len(names) == 1 or len(usual) != 1:
         return names
-    others = listing(name for name in names if name not in loaded)
-    ledger.note(f"Read {folder / loaded[0]}, as transformers does, and not {others} beside it.")
-    return loaded
+    others = listing(name for name in names if name not in usual)
+    ledger.note(f"Read {folder / usual[0]}, and not {others} beside it.")
+    return usual
+
+
+def is_index(name: str) -> bool:
+    return name.lower().endswith(INDEX_ENDING)
+
+
+def _format_of(name: str) -> FileFormat | None:
+    """That of a file, or of the shards that an index lists."""
+    return format_by_suffix(Path(name.lower().removesuffix(INDEX_ENDING)))
+
+
+def _named_by_config(folder: Location) -> str | None:
+    if not is_listed(folder / "config.json"):
+        return None
+    file = File.at(folder / "config.json")
+    try:
+        name = json_documents.read_fields(file, [WEIGHTS_FIELD]).get(WEIGHTS_FIELD)
+    except DamagedError:
+        return None  # It stops only a job that needs the config.
+    # A program that does not know the field copies it, and names its own files as usual.
+    is_there = isinstance(name, str) and headers.path_inside(folder, name, file).is_file()
+    return name if is_there else None
+
+
+def _lists(index: Location, shard: str) -> bool:
+    """Is this file one of the index's shards, as MLX's one file is?"""
+    with suppress(DamagedError):
+        return shard in _placed(index).values()
+    return False
 
 
 def _without_copies(names: list[str]) -> list[str]:
@@ -85,10 +141,12 @@ def _without_copies(names: list[str]) -> list[str]:
     return [name for name in names if name in originals or _COPY.sub("", name) not in originals]
 
 
-def _was_passed_over(format: FileFormat, names: list[str]) -> bool:
+def _was_passed_over(index: str, names: list[str]) -> bool:
     """A download of one format's weights and every JSON file brings the others' indexes too."""
+    if not is_index(index):
+        return False
     held = [(name, each) for name in names if (each := format_by_suffix(Path(name)))]
-    is_absent = not any(each is format for _, each in held) and not _unfinished(names)
+    is_absent = not any(each is _format_of(index) for _, each in held) and not _unfinished(names)
     return is_absent and any(re.match(rf"{each.shard_stem}(\.|-\d)", name) for name, each in held)
 
 
@@ -132,6 +190,10 @@ def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
         raise UsageError(
             f"{folder} holds more than one checkpoint: {listing(names)}. Name one of them."
         )
+    return _unbroken(paths)
+
+
+def _unbroken(paths: list[Location]) -> list[Location]:
     if broken := diagnosis.broken_link(paths[0]):
         raise NotFoundError(broken)
     return paths
@@ -158,6 +220,11 @@ def present(folder: Location, names: Iterable[str], whose: str) -> list[Location
 
 def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
     """The shards, and the one that should hold each tensor."""
+    placed = _placed(index)
+    return present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
+
+
+def _placed(index: Location) -> Mapping[str, str]:
     file = File.at(index)
     diagnosis.check_downloaded(file, diagnosis.head_of(file))
     listed: Any = json_documents.read_fields(file, ["weight_map"]).get("weight_map")
@@ -174,7 +241,7 @@ def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
         if not (isinstance(shard, str) and shard in shards):
             headers.path_inside(index.parent, shard, file)
         placed[name] = shards.setdefault(shard, shard)
-    return present(index.parent, sorted(shards), f"that {index} names"), placed
+    return placed
 
 
 def other_weights(folder: Location, known: Collection[str]) -> list[str]:

@@ -49,6 +49,12 @@ def describe(tensors: Collection[Tensor]) -> str | None:
     return " and ".join(sorted({layer.what for layer in find_layers(tensors)})) or None
 
 
+def has_adapter(names: Iterable[str]) -> bool:
+    """Is any of these the name of an adapter's tensor?"""
+    parts = (name[_start_of_part(name) :] for name in names)
+    return any(each.fullmatch(part) for part in parts for each in _ADAPTERS.values())
+
+
 def find_layers(
     tensors: Collection[Tensor], read_config: Callable[[], Mapping[str, Any]] = dict
 ) -> list[Layer]:
@@ -69,8 +75,12 @@ def find_layers(
     return found
 
 
+def _start_of_part(name: str) -> int:
+    return next(_OWN_NAME.finditer(name)).start()
+
+
 def _layer_and_part(tensor: Tensor) -> tuple[str, str, Tensor]:
-    start = next(_OWN_NAME.finditer(tensor.name)).start()
+    start = _start_of_part(tensor.name)
     return tensor.name[:start], tensor.name[start:], tensor
 
 

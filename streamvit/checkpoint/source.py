@@ -8,13 +8,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from streamvit.checkpoint import diagnosis, folders, gguf, ranks
-from streamvit.checkpoint.side_files import SideFiles, config_in
+from streamvit.checkpoint.ranks import fsdp, stubs, trained_adapter
+from streamvit.checkpoint.ranks.series import Whole
+from streamvit.checkpoint.side_files import Config, SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
 from streamvit.errors import DamagedError, UsageError, explaining, listing
 from streamvit.formats import (
-    INDEX_ENDING,
     Entry,
-    FolderFormat,
     Format,
     Keys,
     safetensors,
@@ -30,7 +30,6 @@ from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor, in_memory
 
 _MAPPING = "The mapping"
-_FSDP_WEIGHTS = "pytorch_model_fsdp_0"
 
 
 @dataclass(frozen=True)
@@ -63,43 +62,69 @@ def open_source(
         is_as_it_is = key == "." and not path.is_dir()
         if not is_as_it_is and torch_distributed.is_member(path):
             path = path.parent
-        inner = _distributed_weights(path)
-        whole = None
-        if inner.is_dir() and (folder := folder_format(inner)):
-            format, entries, files = _read_folder(folder, inner, ledger)
-        elif is_as_it_is or not (whole := ranks.join(path, ledger, config)):
+        whole = None if is_as_it_is else _of_ranks_or_folder(path, config, ledger)
+        if whole is None:
             named = folders.choose_files(path, ledger) if path.is_dir() else [path]
-            if not _is_index(named[0]) and diagnosis.format_of(File.at(named[0])) is GGUF:
+            if (
+                not folders.is_index(named[0].name)
+                and diagnosis.format_of(File.at(named[0])) is GGUF
+            ):
                 return _open_gguf(named[0], key, config, ledger)
-            format, entries, files = _read_files(path, named, ledger)
-            whole = None if is_as_it_is else ranks.join_by_content(files[-1], entries, ledger)
-        if whole:
-            format, entries, files = whole.format, list(whole.entries), list(whole.files)
-            key = whole.key if key is None else key
-        tensors, wrapper = choose_weights(str(path), entries, key, format.is_tree, ledger)
-        if not (whole or is_as_it_is):
-            ranks.check_not_hollow(path, entries, tensors)
-        side = SideFiles(
-            whole.model_folder if whole else _model_folder(path), files[0].name, config
-        )
+            saved = _read_files(path, named, ledger)
+            _remark_on_a_shard(path, config, ledger)
+            whole = None if is_as_it_is else _in_place_of(saved, path, config, ledger)
+        found = whole or saved
+        name, format, files = found.files[0].name, found.format, found.files
+        if whole and trained_adapter.is_in(whole):
+            found, name = trained_adapter.as_peft_saves(whole), trained_adapter.STEM
+        chosen = found.key if key is None else key
+        tensors, wrapper = choose_weights(str(path), found.entries, chosen, format.is_tree, ledger)
+        if not (whole or key == "."):
+            stubs.refuse(path, found.entries, tensors)
+        side = SideFiles(found.model_folder, name, config).edited(_without_its_file)
         local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
-    files = [*files, inner]
+    files = [*files, _distributed_weights(path)]
     return Source(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)
 
 
-def _distributed_weights(path: Location) -> Location:
-    """A trainer's step keeps them in a folder of their own, beside the config and the optimizer."""
-    has_them = path.is_dir() and (path / _FSDP_WEIGHTS).is_dir()
-    return path / _FSDP_WEIGHTS if has_them and not folders.other_weights(path, ()) else path
-
-
-def _read_folder(
-    format: FolderFormat, path: Location, ledger: Ledger
-) -> tuple[Format, list[Entry], list[Location]]:
-    folder = format.choose(path, ledger)
+def _of_ranks_or_folder(path: Location, config: Location | None, ledger: Ledger) -> Whole | None:
+    """Read a checkpoint that is a folder, or a trainer's ranks. None for files of weights."""
+    inner = _distributed_weights(path)
+    if not (inner.is_dir() and (format := folder_format(inner))):
+        return ranks.join(path, ledger, config)
+    folder = format.choose(inner, ledger)
     # To a folder's reader, a pointer in place of one of its files would be merely damage.
     diagnosis.check_cloned(folder)
-    return format, list(headers.bounded(folder, format.read(folder))), [*folder.iterdir()]
+    entries = list(headers.bounded(folder, format.read(folder)))
+    return Whole(format, entries, [*folder.iterdir()], _model_folder(path))
+
+
+def _distributed_weights(path: Location) -> Location:
+    inner = fsdp.distributed_in(path) if path.is_dir() else None
+    return inner if inner and not folders.other_weights(path, ()) else path
+
+
+def _in_place_of(
+    saved: Whole, path: Location, config: Location | None, ledger: Ledger
+) -> Whole | None:
+    """The joined ranks, if what was read turns out to be one rank's piece or a stub."""
+    if path.is_dir() and (step := stubs.ranks_behind(path, saved.files[0], saved.entries, ledger)):
+        return _of_ranks_or_folder(step, config, ledger)
+    return ranks.join_by_content(saved.files[-1], saved.entries, ledger)
+
+
+def _remark_on_a_shard(path: Location, config: Location | None, ledger: Ledger) -> None:
+    if (numbered := folders.NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
+        sentence = f"{path} is one shard of {int(numbered[3])}. For them all, name their folder."
+        if config:  # The output would pass for a model.
+            ledger.doubt("partial-source", sentence)
+        else:
+            ledger.warn(sentence)
+
+
+def _without_its_file(config: Config) -> Config:
+    """An output's files have the usual names, whatever the source's had."""
+    return {key: value for key, value in config.items() if key != folders.WEIGHTS_FIELD}
 
 
 def _open_gguf(path: Location, key: str | None, config: Location | None, ledger: Ledger) -> Source:
@@ -111,10 +136,8 @@ def _open_gguf(path: Location, key: str | None, config: Location | None, ledger:
     return Source(str(path), GGUF.name, False, tensors, wrapper, local, files, side)
 
 
-def _read_files(
-    path: Location, named: Sequence[Location], ledger: Ledger
-) -> tuple[Format, list[Entry], list[Location]]:
-    paths, placed = folders.read_index(named[0]) if _is_index(named[0]) else (named, {})
+def _read_files(path: Location, named: Sequence[Location], ledger: Ledger) -> Whole:
+    paths, placed = folders.read_index(named[0]) if folders.is_index(named[0].name) else (named, {})
     format = diagnosis.format_of(File.at(paths[0]))
     if format is safetensors.FORMAT and len(paths) > 1:
         safetensors.check_shards(path, map(File.at, dict.fromkeys(paths)))
@@ -131,15 +154,7 @@ def _read_files(
     entries = list(headers.bounded(path, found()))
     if placed:
         entries = _as_indexed(path, entries, shards, placed, format, ledger)
-    if (numbered := folders.NUMBERED.fullmatch(path.name)) and int(numbered[3]) > 1:
-        ledger.warn(f"{path} is one shard of {int(numbered[3])}. For them all, name their folder.")
-    if _is_index(named[0]) and path != named[0]:
-        rival = named[0].name[: -len(INDEX_ENDING)]
-        if (path / rival) not in paths and (path / rival).is_file():
-            ledger.note(
-                f"Read {named[0]}, and not the {rival} beside it, which transformers prefers."
-            )
-    return format, entries, [*named, *paths]
+    return Whole(format, entries, [*named, *paths], _model_folder(path))
 
 
 def _as_indexed(
@@ -204,13 +219,11 @@ def _mapping_entries(node: Any, keys: Keys = ()) -> Iterator[Entry]:
         yield Entry(keys, None)
 
 
-def _is_index(path: Location) -> bool:
-    return path.name.lower().endswith(INDEX_ENDING)
-
-
 def _model_folder(path: Location) -> Location | None:
     if path.is_dir():
-        return path.parent if path.name == _FSDP_WEIGHTS else path
+        return path.parent if path.name == fsdp.WEIGHTS else path
     # Beside a lone file with a name of its own, a config.json may be any other model's.
-    is_standard = _is_index(path) or path.stem in folders.STEMS or path.stem == "consolidated.00"
+    is_standard = (
+        folders.is_index(path.name) or path.stem in folders.STEMS or path.stem == "consolidated.00"
+    )
     return path.parent if is_standard and config_in(path.parent, path.name) else None

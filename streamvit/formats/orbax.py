@@ -81,8 +81,9 @@ def choose_step(folder: Location, ledger: Ledger) -> Location:
         folder = _latest(_steps(folder), ledger)
         ledger.note(f"Took the latest step, {folder}. For another, name its folder.")
     if _was_never_committed(folder):
-        ledger.warn(
-            f"Orbax did not finish saving {folder}, so it may lack values. Name an earlier step."
+        ledger.doubt(
+            "unfinished-save",
+            f"Orbax did not finish saving {folder}, so it may lack values. Name an earlier step.",
         )
     items = _items(folder)
     return items[0] if len(items) == 1 else folder

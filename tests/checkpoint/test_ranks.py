@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import streamvit
@@ -21,11 +22,13 @@ from streamvit.cli.commands import app
 from tests.support import faults, processes
 from tests.support.batches import batch, statuses, write_jobs
 from tests.support.checkpoints import refusal
+from tests.support.doubts import accepting
 from tests.support.transformers import WORDS, loaded_as_it_says
 
 pytestmark = pytest.mark.slow
 
-ZEROS = ["zero1", "zero2", "zero2-aligned", "zero3", "checkpoint-5000"]
+ZEROS = ["zero1", "zero2", "zero2-aligned", "zero3", "zero2-wrapped", "zero3-wrapped"]
+ZEROS += ["checkpoint-5000"]
 OF_NET = [
     *("fsdp1", "fsdp1-mesh", "fsdp1-hybrid", "fsdp2", "fsdp2-hybrid", "fsdp2-nested"),
     *("dcp-uncoordinated", "dcp-safetensors", "safetensors", "safetensors-in-two"),
@@ -47,7 +50,8 @@ import sys
 sys.modules.update(dict.fromkeys(["torch", "deepspeed", "transformers"]))
 import streamvit
 for number, source in enumerate(sys.argv[1:]):
-    streamvit.convert(source, f"{number}.safetensors")
+    unknown_ranks = "/safetensors" in source and "llama" not in source
+    streamvit.convert(source, f"{number}.safetensors", accept=["partial-source"] * unknown_ranks)
 """
 
 
@@ -124,9 +128,20 @@ def test_each_missing_file_is_named(name, copied):
         Path("away").rename(path)
 
 
-def test_the_last_rank_of_safetensors_cannot_be_missed_without_a_config(copied):
+def test_an_unknown_number_of_ranks_is_a_doubt_until_a_config_settles_it(copied, trained):
+    (copied("safetensors-llama") / "config.json").unlink()
+    assert "with --config" in refusal("safetensors-llama")
+    streamvit.convert("safetensors-llama", "whole/", config=trained / "base", strict=True)
+
     folder = copied("safetensors")
-    assert "how many ranks" in refusal(folder, strict=True)
+    message, _ = accepting("partial-source", folder)
+    assert ("how many ranks" in message, "--config" in message) == (True, False)
+    # Only a run insists.
+    assert "embed.weight" in streamvit.open(folder)
+    assert "how many ranks" in " ".join(
+        CliRunner().invoke(app, ["inspect", "safetensors"]).stdout.split()
+    )
+    assert CliRunner().invoke(app, ["diff", "safetensors", "out"]).exit_code == 0
     (second := ranks_files(folder)[1]).unlink()
     assert second.name in refusal(folder)
 
@@ -200,13 +215,81 @@ def test_the_model_file_of_stage_1_is_whole_in_itself(copied, truth):
 def test_the_first_file_under_another_name_does_not_pass(name, trained):
     first = ranks_files(trained / name)[0]
     renamed = shutil.copy(first, f"renamed{first.suffix}")
-    assert re.search("ranks' pieces|but training state", refusal(renamed, strict=True))
+    assert re.search("ranks' pieces|but training state", refusal(renamed))
 
 
-def test_weights_that_were_left_out_get_a_warning(trained):
-    [warning] = streamvit.convert(trained / "zero3-unfrozen", "out.safetensors").warnings
-    assert "exclude_frozen_parameters" in warning
+@pytest.mark.parametrize("name", ["zero1-unfrozen", "zero3-unfrozen"])
+def test_frozen_weights_that_were_left_out_are_a_doubt(name, trained):
+    message, _ = accepting("partial-source", trained / name, "out.safetensors")
+    assert "exclude_frozen_parameters" in message
     assert "frozen.weight" not in load_file("out.safetensors")
+
+
+@pytest.mark.parametrize("name", ["zero1", "zero1-llama"])
+def test_stage_1_with_all_its_weights_is_no_doubt(name, trained):
+    assert_exact(converted(trained / name, strict=True), torch.load(trained / f"{name}.truth"))
+
+
+@pytest.mark.parametrize("has_latest", [True, False])
+def test_the_ranks_are_joined_in_place_of_a_stub(has_latest, copied, trained, truth):
+    folder = copied("checkpoint-5000")
+    shutil.copy(trained / "stub/model.safetensors", folder)
+    if not has_latest:
+        (folder / "latest").unlink()
+    report = streamvit.convert(folder, "out/", target="hf", dtype="fp32", strict=True)
+    assert "model.safetensors was saved without gathering" in report.notes[0]
+    assert_exact(loaded_as_it_says().state_dict(), truth("checkpoint-5000"))
+
+
+def test_a_stub_without_its_ranks_is_refused(copied):
+    stub = copied("stub") / "model.safetensors"
+    for source in (stub, "stub"):
+        assert "is a stub" in refusal(source, dtype="fp32")
+    Path("stub/latest").write_text("global_step1")  # Its step was deleted, to save room.
+    assert "is a stub" in refusal("stub")
+    assert_exact(converted(stub, key="."), load_file(stub))
+
+
+def test_several_steps_without_latest(copied, truth):
+    (copied("zero3") / "latest").unlink()
+    assert "such as zero3/global_step2." in refusal("zero3")
+    assert_exact(converted("zero3/global_step2"), truth("zero3"))
+
+
+@pytest.mark.parametrize("has_stub", [False, True])
+@pytest.mark.parametrize("name", ["zero2-adapter", "fsdp-adapter"])
+def test_peft_loads_an_adapter_that_lay_in_the_ranks(name, has_stub, copied, trained):
+    import peft
+
+    folder = copied(name)
+    if has_stub:
+        save_file({}, folder / "adapter_model.safetensors")
+    streamvit.convert(folder, "out/", strict=True)
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapter_model.safetensors"]
+    base = AutoModelForCausalLM.from_pretrained(trained / "base")
+    found = peft.PeftModel.from_pretrained(base, "out").state_dict()
+    assert_exact(found, torch.load(trained / f"{name}.truth"))
+
+
+def test_files_of_ranks_that_do_not_say_how_they_fit():
+    for rank in range(2):
+        torch.save({"w": torch.full((2,), rank)}, f"rank_{rank}.pt")
+    assert "several ranks' files" in accepting("partial-source", "rank_1.pt")[0]
+    assert converted("rank_1.pt", key=".", strict=True)["w"].tolist() == [1, 1]
+
+
+def test_only_batch_norms_may_differ_between_ranks(copied):
+    def give_each_its_own(name):
+        for rank in range(4):
+            path = Path("fsdp2", FSDP.format(rank))
+            state = torch.load(path, weights_only=False)
+            torch.save(state | {name: torch.full((2,), rank + 1.0)}, path)
+
+    copied("fsdp2")
+    give_each_its_own("bn.running_mean")
+    assert converted("fsdp2")["bn.running_mean"].tolist() == [1, 1]
+    give_each_its_own("later.weight")
+    assert "'later.weight'" in accepting("mixed-ranks", "fsdp2")[0]
 
 
 @pytest.mark.parametrize(("name", "why"), [("fsdp1-local", "LOCAL_STATE"), ("partial", "Partial")])

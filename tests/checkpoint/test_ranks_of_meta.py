@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import streamvit
 from tests.support.checkpoints import assert_same, filled, read, refusal
+from tests.support.doubts import accepting
 
 AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}
 LAYER = {
@@ -61,8 +61,7 @@ def test_each_missing_file_is_named():
 def test_a_file_of_another_run_is_named():
     other = saved(2, folder="other", weights={name: 2 * x for name, x in WHOLE.items()})
     other[1].replace(saved(2)[1])
-    [warning] = streamvit.convert("in", "out.safetensors").warnings
-    assert "consolidated.01.pth has other values" in warning
+    assert "consolidated.01.pth has other values" in accepting("mixed-ranks", "in")[0]
 
 
 def test_a_tensor_whose_cut_is_unknown_is_refused():

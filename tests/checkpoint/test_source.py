@@ -1,10 +1,22 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import streamvit
 from tests.support.checkpoints import assert_same, filled, read, refusal, save, save_shards
+from tests.support.doubts import accepting
+from tests.support.models import assert_close
+from tests.support.transformers import (
+    config_in,
+    edit_config,
+    folder_of,
+    loaded_as_it_says,
+    new_language_model,
+    result_of,
+)
 
 WEIGHTS = filled(dict.fromkeys("abcde", (2,)))
 INDEX = Path("in/model.safetensors.index.json")
@@ -69,3 +81,74 @@ def test_a_name_that_claims_a_million_shards():
 def test_one_shard_alone_is_pointed_out():
     shard = save_shards(WEIGHTS) / "model-00002-of-00003.safetensors"
     assert "one shard of 3" in streamvit.convert(shard, "out.ckpt").notes[0]
+
+
+def test_one_shard_with_a_whole_models_config_is_a_doubt():
+    new_language_model().save_pretrained("in", max_shard_size="20KB")
+    last = max(Path("in").glob("*.safetensors"))
+    assert "name their folder" in accepting("partial-source", last, config="in")[0]
+    streamvit.convert("in", "whole/", config="in", strict=True)
+
+
+def shards_of_another_model():
+    other = new_language_model()
+    other.lm_head.weight.data *= 2
+    other.save_pretrained("other", max_shard_size="20KB")
+    shutil.copytree("other", "in", dirs_exist_ok=True)
+
+
+def an_index_without_its_shards():
+    shards_of_another_model()
+    for shard in Path("in").glob("model-*"):
+        shard.unlink()
+
+
+def an_index_of_torch_files():
+    torch.save({"other": torch.ones(1)}, "in/pytorch_model-00001-of-00001.bin")
+    index = {"weight_map": {"other": "pytorch_model-00001-of-00001.bin"}}
+    Path("in/pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def a_file_that_the_config_names():
+    Path("in/model.safetensors").rename("in/tuned.safetensors")
+    shards_of_another_model()
+    edit_config("in", lambda config: config | {"transformers_weights": "tuned.safetensors"})
+
+
+def a_damaged_index():
+    INDEX.write_text("{")
+
+
+@pytest.mark.parametrize(
+    ("add", "unread"),
+    [
+        (shards_of_another_model, INDEX.name),
+        (an_index_without_its_shards, INDEX.name),
+        (a_damaged_index, INDEX.name),
+        (a_file_that_the_config_names, INDEX.name),
+        (an_index_of_torch_files, None),
+    ],
+)
+def test_of_several_checkpoints_it_is_the_one_that_transformers_loads(add, unread):
+    folder_of(new_language_model())
+    add()
+    report = streamvit.convert("in", "out/", strict=True)
+    assert_close(result_of(loaded_as_it_says("out")), result_of(loaded_as_it_says("in")))
+    assert "transformers_weights" not in config_in()
+    assert unread is None or f"as transformers does, and not {unread!r}" in report.notes[0]
+
+
+def test_an_index_that_lists_the_usual_file_among_its_shards():
+    save({"a": WEIGHTS["a"]}, "in/model.safetensors")
+    save({"b": WEIGHTS["b"]}, "in/more.safetensors")
+    placed = {"a": "model.safetensors", "b": "more.safetensors"}
+    INDEX.write_text(json.dumps({"weight_map": placed}))
+    assert read("in").keys() == {"a", "b"}
+    assert not streamvit.convert("in", "out.npz").notes
+
+
+def test_a_config_cannot_name_weights_outside_its_folder():
+    save(WEIGHTS, "elsewhere.safetensors")
+    save_shards(WEIGHTS, config={"transformers_weights": "../elsewhere.safetensors"})
+    save(WEIGHTS, "in/model.safetensors")
+    assert "not a file inside its folder" in refusal("in")

@@ -18,6 +18,7 @@ from streamvit.formats.common import pickle_census
 from streamvit.io import json_documents, limits
 from streamvit.io.files import File, FileBytes
 from tests.support.checkpoints import assert_same, filled, read, refusal, save
+from tests.support.doubts import accepting
 from tests.support.frameworks import from_torch
 from tests.support.servers import serving
 
@@ -91,14 +92,15 @@ def test_an_orbax_step_counts_once_its_file_commits_it():
 
 
 @pytest.mark.slow
-def test_an_orbax_step_that_was_never_committed_gets_a_warning():
+def test_an_orbax_step_that_was_never_committed_is_a_doubt():
     two_steps()
     assert not streamvit.convert("in", "sound.npz").warnings
     for marker in Path("in").glob("*/commit_success.txt"):
         marker.unlink()
     path = Path("in/2/_CHECKPOINT_METADATA")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"commit_timestamp_nsecs": None}))
-    assert "did not finish" in streamvit.convert("in", "out.npz").warnings[0]
+    assert "did not finish" in accepting("unfinished-save", "in", "out.npz")[0]
+    assert_same(read("in/1"), {"w": np.full(3, 1)})
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])

@@ -12,11 +12,13 @@ from pathlib import Path
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 import deepspeed
+import peft
 import torch
 import torch.distributed.checkpoint as dcp
 from deepspeed.utils import safe_get_full_fp32_param
 from torch import distributed, nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -52,6 +54,20 @@ def llama():
     return model
 
 
+def wrapped():
+    """With activation checkpointing around a trained layer, a frozen one and a shared one."""
+    net = Net()
+    net.middle.register_buffer("offset", torch.randn(2))
+    for name in ("middle", "frozen", "head"):
+        setattr(net, name, checkpoint_wrapper(getattr(net, name)))
+    return net
+
+
+def adapted():
+    settings = {"use_dora": True, "modules_to_save": ["model.norm"], "init_lora_weights": False}
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules=["q_proj"], **settings))
+
+
 def seeded(make):
     torch.manual_seed(0)
     return make()
@@ -82,6 +98,7 @@ def zero(name, model, stage, bf16=True, steps=1, settings=(), **saving):
         engine.save_checkpoint(name, **saving)
     for key, each in model.named_parameters(remove_duplicate=False):
         if each.requires_grad:
+            key = key.replace("_checkpoint_wrapped_module.", "")
             truth[key] = safe_get_full_fp32_param(each).clone()
     keep(name, truth)
 
@@ -151,8 +168,23 @@ def train(rank):
     zero("zero2-aligned", seeded(Net), 2, settings={"parameter_alignment": True})
     zero("zero3", seeded(Net), 3, steps=2)
     zero("zero3-unfrozen", seeded(Net), 3, exclude_frozen_parameters=True)
-    zero("checkpoint-5000", seeded(llama), 3)
+    zero("zero1-unfrozen", seeded(Net), 1, exclude_frozen_parameters=True)
+    zero("zero1-llama", seeded(llama), 1)
+    zero("zero2-wrapped", seeded(wrapped), 2)
+    zero("zero3-wrapped", seeded(wrapped), 3)
+    only_norms_stay_whole = {"stage3_param_persistence_threshold": 100}
+    zero("checkpoint-5000", ungathered := seeded(llama), 3, settings=only_norms_stay_whole)
+    ungathered.save_pretrained("stub")
+
+    # As transformers' Trainer saves an adapter.
+    zero("zero2-adapter", seeded(adapted), 2, bf16=False, exclude_frozen_parameters=True)
+    state = peft.get_peft_model_state_dict(fsdp.fully_shard(seeded(adapted)))
+    dcp.save({"model": state}, checkpoint_id="fsdp-adapter/pytorch_model_fsdp_0")
     if rank == 0:
+        seeded(llama).save_pretrained("base")
+        keep("fsdp-adapter", seeded(adapted).state_dict())
+        for folder in ("zero2-adapter", "fsdp-adapter"):
+            adapted().peft_config["default"].save_pretrained(folder)
         for folder in ("checkpoint-5000", "verl/huggingface", "safetensors-llama"):
             llama().config.save_pretrained(folder)
     distributed.barrier()

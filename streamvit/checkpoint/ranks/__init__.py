@@ -13,7 +13,6 @@ from streamvit.errors import Error
 from streamvit.formats import Entry
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
-from streamvit.tensor import Tensor
 
 
 def join(path: Location, ledger: Ledger, config: Location | None) -> Whole | None:
@@ -21,10 +20,10 @@ def join(path: Location, ledger: Ledger, config: Location | None) -> Whole | Non
     if not path.is_dir():
         folder, names = path.parent, [path.name]
     elif folders.has_model(path):
-        deepspeed.mention_masters(path, ledger)
         return None
     else:
-        folder = deepspeed.latest_step(path) or fsdp.actor_in(path, ledger) or path
+        step = None if folders.other_weights(path, ()) else deepspeed.latest_step(path)
+        folder = step or fsdp.actor_in(path, ledger) or path
         names = sorted(each.name for each in folder.iterdir())
     return (
         deepspeed.join(folder, names, ledger)
@@ -45,26 +44,18 @@ def join_by_content(path: Location, entries: Sequence[Entry], ledger: Ledger) ->
                 f"others, under its name of shard-N-model-N-of-N.safetensors. {JUST_THIS_PIECE}"
             )
     if any(entry.share for entry in entries) and not path.name.startswith("model"):
-        ledger.warn(
+        ledger.doubt(
+            "partial-source",
             f"{path} was saved by torch.distributed.checkpoint under another name, which alone "
-            "would show if it is the first of several ranks' pieces. It is taken for the whole."
+            "would show if it is the first of several ranks' pieces. Put it beside any others, "
+            "under its name of shard-N-model-N-of-N.safetensors.",
         )
     if found := re.fullmatch(fsdp.RANK_IN_NAME, path.name):
         firsts = (f"{found[1]}{rank:0{len(found[2])}}{found[3]}" for rank in (0, 1))
         if all((path.parent / name).is_file() for name in firsts):
-            ledger.warn(
+            ledger.doubt(
+                "partial-source",
                 f"{path} is one of several ranks' files, and does not say how they fit together. "
-                "It is taken for the whole model."
+                "It is the whole model only if each rank had a copy of that.",
             )
     return None
-
-
-def check_not_hollow(path: Location, entries: Sequence[Entry], weights: Sequence[Tensor]) -> None:
-    """ZeRO 3 leaves an empty tensor in the place of each weight."""
-    tops = {entry.keys[0] for entry in entries if entry.keys}
-    if {"param_shapes", "ds_version"} & tops and any(each.shape == (0,) for each in weights):
-        raise Error(
-            f"{path} is one piece of a checkpoint of DeepSpeed's ZeRO, whose weights lie in the "
-            "files of all its ranks. Name the folder that DeepSpeed wrote, with its files under "
-            f"their own names. {JUST_THIS_PIECE}"
-        )

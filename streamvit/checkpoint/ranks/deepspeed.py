@@ -11,7 +11,8 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from streamvit.checkpoint import folders, side_files
+from streamvit.checkpoint import side_files
+from streamvit.checkpoint.ranks import frozen_weights
 from streamvit.checkpoint.ranks.series import (
     JUST_THIS_PIECE,
     NUMBER,
@@ -20,8 +21,9 @@ from streamvit.checkpoint.ranks.series import (
     check_alike,
     check_none_missing,
     open_torch,
+    unwrapped,
 )
-from streamvit.errors import DamagedError, Error, NotFoundError, listing
+from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
 from streamvit.formats import Entry, torch
 from streamvit.formats.common import headers
 from streamvit.formats.common.pickles import Instance, items_of
@@ -40,6 +42,7 @@ _OF_PARALLEL_MODELS = re.compile(r"(.*mp_rank_0*[1-9]\d*_|layer_\d+[-_]|expp_ran
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER_ENDING = "_mp_rank_00_optim_states.pt"
 _LATEST = "latest"
+_STEP = re.compile(r"global_step[0-9]+")
 
 Shapes = Mapping[str, Shape]
 
@@ -55,9 +58,21 @@ class _Partition:
     settings: Hashable
 
 
+def steps_in(folder: Location) -> list[Location]:
+    paths = (path for path in folder.iterdir() if _STEP.fullmatch(path.name) and path.is_dir())
+    return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+
 def latest_step(folder: Location) -> Location | None:
-    if not (folder / _LATEST).is_file() or folders.other_weights(folder, ()):
-        return None
+    """The step that the file `latest` names, or without that file the only one."""
+    if not (folder / _LATEST).is_file():
+        steps = steps_in(folder)
+        if len(steps) > 1:
+            raise UsageError(
+                f"{folder} has no file {_LATEST!r} to choose among DeepSpeed's steps. Name one of "
+                f"them, such as {steps[-1]}."
+            )
+        return next(iter(steps), None)
     file = File.at(folder / _LATEST)
     tag = documents.head(FileBytes.whole(file), limits.MOST_NAME_BYTES).decode(errors="replace")
     step = headers.path_inside(folder, tag.strip(), file)
@@ -68,11 +83,15 @@ def latest_step(folder: Location) -> Location | None:
     return step
 
 
+def has_steps(folder: Location) -> bool:
+    return (folder / _LATEST).is_file() or bool(steps_in(folder))
+
+
 def mention_masters(folder: Location, ledger: Ledger) -> None:
-    if (folder / _LATEST).is_file() and (steps := sorted(map(str, folder.glob("global_step*")))):
+    if steps := listing(map(str, reversed(steps_in(folder)))):
         ledger.note(
             f"Read the model that is saved in {folder}. For DeepSpeed's float32 weights, name "
-            f"{listing(steps)}."
+            f"{steps}."
         )
 
 
@@ -96,7 +115,7 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
     if type(count := state.get("mp_world_size")) is int and count > 1:
         raise _parallel_error(folder, f"its mp_world_size is {count}")
     optimizers = _optimizers(folder)
-    _warn_of_frozen(folder, state, ledger)
+    frozen_weights.doubt_if_left_out(folder, state, is_stage_3, ledger)
     is_named = list(names) == [_WHOLE_MODEL]
     if not is_stage_3 and (is_named or not (state.get("param_shapes") and optimizers.present())):
         if state.get("param_shapes"):
@@ -268,28 +287,22 @@ def _frozen(paths: Sequence[Location]) -> dict[str, Array]:
     }
 
 
-def _warn_of_frozen(folder: Location, state: Mapping[Any, Any], ledger: Ledger) -> None:
-    """Stages 2 and 3 list the frozen weights even if there are none, unless told to omit them."""
-    match state:
-        case {"frozen_param_shapes": None, "ds_config": {"zero_optimization": {"stage": 2 | 3}}}:
-            ledger.warn(
-                f"{folder} was saved with exclude_frozen_parameters, so it holds only the weights "
-                "that were trained. Any others are in the model that the training began with."
-            )
-
-
-def _entries(model: torch.Contents, weights: dict[str, Array], is_stage_3: bool) -> Iterator[Entry]:
+def _entries(model: torch.Contents, joined: dict[str, Array], is_stage_3: bool) -> Iterator[Entry]:
     """The model's file, with the joined weights in the place of its own."""
     state = items_of(model.root) or {}
+    weights = {unwrapped(name): array for name, array in joined.items()}
     for alias, owner in (items_of(state.get("shared_params")) or {}).items():
-        if isinstance(alias, str) and isinstance(owner, str) and owner in weights:
-            weights.setdefault(alias, weights[owner])
-    buffers = {name for name in _list(model, state.get("buffer_names", [])) if type(name) is str}
+        if isinstance(alias, str) and isinstance(owner, str) and unwrapped(owner) in weights:
+            weights.setdefault(unwrapped(alias), weights[unwrapped(owner)])
+    listed = _list(model, state.get("buffer_names", []))
+    buffers = {unwrapped(name) for name in listed if type(name) is str}
     for entry in model.entries():
         match entry.keys:
-            case ["module", name] if name in weights:
-                yield _entry(name, weights.pop(name))
-            case ["module", name] if is_stage_3 and entry.describe and name not in buffers:
+            case ["module", name] if unwrapped(name) in weights:
+                yield _entry(name, weights.pop(unwrapped(name)))
+            case ["module", name] if (
+                is_stage_3 and entry.describe and unwrapped(name) not in buffers
+            ):
                 is_state = name.endswith("_extra_state")
                 yield entry if is_state else Entry(entry.keys, partial(_refuse, model.file, name))
             case ["frozen_param_fragments", *_]:

@@ -66,10 +66,13 @@ def join(
             )
     ledger.note(f"Joined the pieces of {ranks} ranks.")
     if not (divided and (vocabulary,) in rows.values()):
-        ledger.warn(
+        # Only a table that is cut among the ranks can show that one is missing.
+        has_table = any(_TABLE.search(keys[0]) for keys in divided)
+        ledger.doubt(
+            "partial-source",
             f"The files in {folder} do not say how many ranks there were, and no config's "
             f"vocab_size confirms the {ranks} that are here. If there were more, tensors are cut "
-            "short."
+            "short." + " Give the model's folder with --config." * (has_table and not vocabulary),
         )
     return Whole(safetensors.FORMAT, list(gathered.entries()), list(found), folder)
 

@@ -19,12 +19,18 @@ from streamvit.formats.common import pickles
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 
+WEIGHTS = "pytorch_model_fsdp_0"
 RANK_IN_NAME = rf"(.*rank[_-]?){NUMBER}((?:\D.*)?\.(?:pt|pth|bin))"
 
 _LAST_NUMBER = rf"(.*\D|){NUMBER}(\D*)"
 _VERL = re.compile(rf"(?:model|optim|extra_state)_world_size_{NUMBER}_rank_{NUMBER}\.pt")
 _NOT_THE_MODEL = re.compile(r"optim|sched|rng|random|extra_state")
 _STEPS = ("step", "global_step", "global_steps", "iteration", "epoch")
+
+
+def distributed_in(folder: Location) -> Location | None:
+    """transformers' Trainer keeps the weights in a folder of their own, beside the config."""
+    return folder / WEIGHTS if (folder / WEIGHTS).is_dir() else None
 
 
 def actor_in(folder: Location, ledger: Ledger) -> Location | None:

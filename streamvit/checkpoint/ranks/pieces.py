@@ -23,6 +23,8 @@ from streamvit.tensor.chunks import Chunk, assemble
 # A tensor that cannot be read stops the run only if it is wanted. None for what is no tensor.
 Held = Share | Error | None
 
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
 
 @dataclass(frozen=True)
 class Gathered:
@@ -76,11 +78,19 @@ class Gathered:
         self, name: str, first: Location, taken: Array, path: Location, copy: Piece
     ) -> None:
         crcs = {_crc(taken), _crc(copy.array)}
-        if len(crcs - {None}) > 1 and path not in self._doubted:
-            self._doubted.add(path)
+        if len(crcs - {None}) < 2:
+            return
+        if name.endswith(_STATISTICS):
             self.ledger.warn(
-                f"{path} has other values for {name!r} than {first.name}, whose are taken. Either "
-                "each rank kept its own, as of a batch norm, or it is from another step or run."
+                f"Each rank in {self.folder} kept statistics of its own for its batch norms. "
+                "The first rank's are taken, as torch takes them."
+            )
+        elif path not in self._doubted:
+            self._doubted.add(path)
+            self.ledger.doubt(
+                "mixed-ranks",
+                f"{path} has other values for {name!r} than {first.name}, so it may be from "
+                "another step or run. Copy the files of one checkpoint into a folder of their own.",
             )
 
 

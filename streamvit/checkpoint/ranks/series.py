@@ -23,7 +23,7 @@ class Whole:
     format: Format
     entries: Sequence[Entry]
     files: Sequence[Location]
-    model_folder: Location  # With the config and the tokenizer.
+    model_folder: Location | None  # With the config and the tokenizer.
     key: str | None = None  # Where the weights are, if that is known.
 
 
@@ -84,6 +84,11 @@ def check_alike(what: str, values: Mapping[Location, Hashable]) -> None:
             f"in {what}{shown}, so they are from different steps or runs. Copy the files of one "
             "checkpoint into a folder of their own."
         )
+
+
+def unwrapped(name: str) -> str:
+    """The name as a state dict has it. Other lists keep the level of torch's checkpoint_wrapper."""
+    return name.replace("_checkpoint_wrapped_module.", "")
 
 
 def open_torch(path: Location) -> torch.Contents:

@@ -1,0 +1,33 @@
+"""An adapter of peft's that lies in a trainer's ranks, with its config beside them."""
+
+import re
+from dataclasses import replace
+
+from streamvit.checkpoint import quantisation
+from streamvit.checkpoint.ranks.series import Whole
+from streamvit.io.remote.paths import is_listed
+
+STEM = "adapter_model"  # Of the file that peft would have saved it in.
+
+# In memory a parameter's name also has its adapter's, and peft passes over such a name in a file.
+_OWN_NAME = re.compile(
+    r"\.modules_to_save\.default(?=\.)|(?<=\.lora_magnitude_vector)\.default\.weight\Z"
+    r"|\.default(?=(\.weight|\.bias)?\Z)"
+)
+
+
+def is_in(whole: Whole) -> bool:
+    """Its config is no proof: a trainer may leave that beside a model that is merged."""
+    folder = whole.model_folder
+    if not (folder and is_listed(folder / "adapter_config.json")):
+        return False
+    return quantisation.has_adapter(".".join(entry.keys) for entry in whole.entries)
+
+
+def as_peft_saves(whole: Whole) -> Whole:
+    """Give the tensors the names that they have in peft's own file."""
+    entries = [
+        replace(entry, keys=tuple(_OWN_NAME.sub("", key) for key in entry.keys))
+        for entry in whole.entries
+    ]
+    return replace(whole, entries=entries)
