@@ -4,11 +4,18 @@ import torch
 from flax.traverse_util import unflatten_dict
 
 import streamvit
+from tests.support import llama_cpp
 from tests.support.checkpoints import assert_same, clip, read, refusal, save, under
 from tests.support.formats import saved
 from tests.support.models import assert_close
 from tests.support.processes import streamvit as command
-from tests.support.transformers import folder_of, loaded_as_it_says, new_language_model, result_of
+from tests.support.transformers import (
+    WORDS,
+    folder_of,
+    loaded_as_it_says,
+    new_language_model,
+    result_of,
+)
 
 
 def checkpoint(saver, paths):
@@ -137,3 +144,12 @@ def test_a_target_drops_the_value_head_of_ppo(prefix):
     assert any("value head" in note for note in report.notes)
     assert_close(result_of(loaded_as_it_says()), result_of(model))
     assert read("in.bin").keys() > head.keys()
+
+
+@pytest.mark.conda
+def test_llama_cpp_runs_a_policy_of_ppo():
+    model = new_language_model()
+    head = under("v_head.summary.", torch.nn.Linear(32, 1).state_dict())
+    model.save_pretrained("in", state_dict=model.state_dict() | head)
+    assert streamvit.convert("in", "out.gguf", dtype="float32").dropped.keys() == head.keys()
+    assert_close(llama_cpp.logits("out.gguf", WORDS), model(WORDS).logits, 5e-3)

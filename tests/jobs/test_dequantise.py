@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import streamvit
 from streamvit.tensor import Tensor, boxes, unpacking
 from streamvit.tensor.in_memory import held
-from tests.support import mlx, processes
+from tests.support import llama_cpp, mlx, processes
 from tests.support.adapters import adapted
 from tests.support.batches import batch, statuses, write_jobs
 from tests.support.checkpoints import assert_same, interrupt, read, refusal
@@ -403,6 +403,16 @@ def test_the_biases_of_zeros_that_autogptq_adds_are_dropped(kind, stated, target
     assert "model.layers.0.mlp.down_proj.bias" in report.dropped
     assert load_file(WRITTEN).keys() == model.state_dict().keys()
     assert_close(loaded_as_it_says()(WORDS).logits, model(WORDS).logits, 1e-5)
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_a_model_of_autogptq_runs_in_llama_cpp_and_in_mlx(kind):
+    by_autogptq(model := new_language_model(kind, **WIDE))
+    streamvit.convert("in", "out.gguf", dequantize=True, dtype="float32")
+    assert_close(llama_cpp.logits("out.gguf", WORDS), model(WORDS).logits, 5e-3)
+    streamvit.convert("in", "out/", dequantize=True, target="mlx")
+    assert_close(mlx.logits("out", WORDS), model(WORDS).logits, 1e-4)
 
 
 def test_a_bias_that_is_not_zeros_is_never_dropped():
