@@ -112,13 +112,20 @@ def _add_modules(named: Named, root: Location, places: Iterable[str]) -> None:
             continue
         seen.add(place)
         limits.check_limit(root, "modules", len(seen), _MOST_NAMED)
-        files = side_files.files_of(root / str(place)) if place.parts else {}
+        files = _files_of_module(root / str(place)) if place.parts else {}
         read = {name: path for name, path in files.items() if _is_read_in_a_module(name)}
         for name in filter(_NAMING_CODE.fullmatch, list(read)):
             read |= code_for(_fields(read[name], _KEYS), [root / str(place)])
         named.needed.update({f"{place}/{name}": path for name, path in read.items()})
         named.others.update(f"{place}/{name}" for name in files.keys() - read)
         waiting += (place / route for route in _routes_in(root / str(place)))
+
+
+def _files_of_module(folder: Location) -> dict[str, Location]:
+    """A web server lists nothing, so it is asked for the usual ones."""
+    usual = ("config.json", _ROUTES, "model.safetensors", "pytorch_model.bin")
+    listed = side_files.files_of(folder)
+    return listed or {name: folder / name for name in usual if (folder / name).is_file()}
 
 
 def _is_inside(place: PurePosixPath) -> bool:

@@ -37,7 +37,10 @@ _NAMES = {
     ],
     "generation": ["generation_config.json"],
     "images": ["preprocessor_config.json"],
-    "whole": ["processor_config.json", "video_preprocessor_config.json", "chat_template.json"],
+    "whole": [
+        *("processor_config.json", "video_preprocessor_config.json", "chat_template.json"),
+        *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
+    ],
     "licence": ["LICENSE"],
 }
 _TEMPLATES = "additional_chat_templates"  # The one folder that a loader knows by its name.
@@ -48,9 +51,8 @@ _PATTERNS = {
     r"|(spm|spm_char|sentencepiece|tiktoken)\.model|prophetnet\.tokenizer|dict\.txt"
     r"|((entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation))\.json"
     r"|(normalizer|emoji|byte_maps)\.json",
-    # sentence-transformers' files, and the quantisers' settings.
-    "whole": r"modules\.json|config_sentence_transformers\.json"
-    r"|(sentence_[\w-]+|router|quant|quantize|quantization|hf_quant)_config\.json",
+    # sentence-transformers' rarer files, and the quantisers' settings.
+    "whole": r"(sentence_[\w-]+|router|quant|quantize|quantization|hf_quant)_config\.json",
     # Only known words may go with it, since a license_key.txt is no licence.
     "licence": rf"(?i:(({_OF_A_LICENCE})[_-])?({_LICENCE})([_.-]({_OF_A_LICENCE}|\d\.\d))*"
     r"(\.(txt|md|rst))?)",

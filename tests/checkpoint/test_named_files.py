@@ -15,6 +15,7 @@ from tests.support.batches import files_in
 from tests.support.checkpoints import refusal
 from tests.support.folders import adapter_folder, model_folder, put
 from tests.support.hub import serving_hub
+from tests.support.servers import serving
 
 _LIBRARY = "sentence_transformers.models"
 # The files that sentence-transformers 6.3 saves and loads, for a Router among other modules.
@@ -61,6 +62,13 @@ def test_modules_are_copied_as_their_list_names_them_and_nothing_private_is(plac
     assert beside() == files.keys()
     assert not any(b"PRIVATE" in content for content in files_in("out").values())
     assert (fates["head"], "no loader" in fates["1_Pooling/notes.txt"]) == ("copied", True)
+
+
+def test_the_usual_modules_are_found_on_a_server_that_lists_nothing():
+    model_folder(files=MODULES)
+    with serving() as web:
+        streamvit.convert(f"{web.url}/base/model.safetensors", "out/")
+    assert beside() == MODULES.keys() - {"sentence_xlm-roberta_config.json"}
 
 
 @pytest.mark.parametrize("path", ["../private", "a/../../private", "ABSOLUTE", ".hidden", "a\0"])
