@@ -465,6 +465,14 @@ def test_an_adapter_that_holds_a_nan(value):
     assert "'proj.lora_A.weight' in the adapter 'adapter' holds a NaN" in said
 
 
+@pytest.mark.usefixtures("pair")
+def test_a_doubt_from_opening_an_adapter_stops_the_job():
+    for rank in (0, 1):
+        torch.save(load_file(WEIGHTS), f"adapter/adapter_rank{rank}.bin")
+    said, _ = accepting("partial-source", "in", lora="adapter/adapter_rank0.bin")
+    assert "one of several ranks' files" in said
+
+
 def test_a_remote_adapter_is_fetched_once_to_be_checked_and_once_to_be_merged():
     large_pair(701, 701, 256)
     with serving() as server:
