@@ -4,6 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from streamvit.checkpoint import side_files
+from streamvit.checkpoint.shards import json_file
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.errors import listing
 from streamvit.io import json_documents
@@ -47,6 +48,22 @@ def type_for_gguf(side: SideFiles, ledger: Ledger) -> int | None:
             "give other embeddings than sentence-transformers.",
         )
     return number
+
+
+def for_folder(side: SideFiles) -> dict[str, bytes]:
+    """The files of sentence-transformers for a GGUF's pooling, unless --config has them."""
+    prefix = f"{side.metadata.get('general.architecture')}."
+    number, width = (side.embedded.get(prefix + key) for key in (KEY, "embedding_length"))
+    if MODULES in side.entries or number not in _TYPES.values():
+        return {}
+    folders = ["", *(f"{place}_{kind}" for place, kind in enumerate(_HELD) if place)]
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (kind, path) in enumerate(zip(_HELD, folders, strict=True))
+    ]
+    switches = {switch: _TYPES[mode] == number for mode, switch in _SWITCHES.items()}
+    config = {"word_embedding_dimension": width, **switches}
+    return {MODULES: json_file(modules)[0], f"{folders[1]}/config.json": json_file(config)[0]}
 
 
 def _modules(file: File) -> list[tuple[str, str]]:

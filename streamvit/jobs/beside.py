@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from streamvit.checkpoint import folders, links, named_files, side_files, vocabulary
+from streamvit.checkpoint import folders, links, named_files, pooling, side_files, vocabulary
 from streamvit.checkpoint.shards import json_file
 from streamvit.checkpoint.source import Source
 from streamvit.formats import Files
@@ -35,11 +35,12 @@ def files_beside(description: Description, source: Source, ledger: Ledger) -> Fi
             ledger.side_files[name] = _reason(name, role, description, side)
     copied |= _named(copied, description, side, ledger)
     written = {name: json_file(config) for name, config in configs.items()}
-    has_tokenizer = any(side_files.role_of(name) == "tokenizer" for name in side.entries)
-    if side.metadata and "tokenizer" in description.roles and not has_tokenizer:
-        written |= {
-            name: [each] for name, each in vocabulary.files_of(side.metadata, ledger).items()
-        }
+    if side.metadata and "tokenizer" in description.roles:
+        made = {**vocabulary.for_folder(side, ledger), **pooling.for_folder(side)}
+        written |= {name: [content] for name, content in made.items()}
+        for name in made.keys() & copied.keys():
+            ledger.side_files[name] = "rewritten"
+            del copied[name]
     return written | dict(side_files.copies(dict(sorted(copied.items()))))
 
 

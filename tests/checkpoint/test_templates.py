@@ -104,3 +104,18 @@ def test_of_several_adapters_the_last_template_counts():
     put_template("second", "tokenizer_config.json", "second")
     streamvit.convert("in", "out/", lora=["adapter", "second", "third"])
     assert loaded_templates("out")[1] == "second"
+
+
+@pytest.mark.parametrize("given", ["tokenizer*", "chat_template.jinja", "generation_config.json"])
+def test_a_folder_takes_from_a_gguf_what_config_does_not_supply(given):
+    tokenizer = with_tokenizer()
+    streamvit.convert("in", "m.gguf")
+    Path("in/chat_template.jinja").write_text("given")
+    Path("some").mkdir()
+    for path in ("in/config.json", *Path("in").glob(given)):
+        shutil.copy(path, "some")
+    streamvit.convert("m.gguf", "out/", config="some")
+    found = transformers.AutoTokenizer.from_pretrained("out")
+    assert found.get_vocab() == tokenizer.get_vocab()
+    assert found.chat_template == ("given" if "jinja" in given else tokenizer.chat_template)
+    assert found.eos_token_id in transformers.GenerationConfig.from_pretrained("out").eos_token_id

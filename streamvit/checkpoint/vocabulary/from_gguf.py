@@ -40,11 +40,6 @@ _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # Where the GGUF does
 _FOR_ONE = "Give the model's folder with --config."
 
 
-def files_of(metadata: Metadata, ledger: Ledger) -> Mapping[str, bytes]:
-    """The files of transformers for a GGUF that has none beside it, by name."""
-    return for_folder(SideFiles(metadata=metadata), ledger)
-
-
 def for_folder(side: SideFiles, ledger: Ledger) -> Mapping[str, bytes]:
     """The files, by name, for what a GGUF holds and an adapter or --config has not replaced."""
     files, config = ({}, {}) if special.vocabulary_file(side) else _rebuilt(side.metadata, ledger)

@@ -185,6 +185,9 @@ def test_llama_cpp_pools_as_the_modules_say(pooling, pool, is_causal):
     configure("config.json", is_causal=is_causal)
     streamvit.convert("in", "m.gguf", strict=True)
     streamvit.convert("m.gguf", "out.gguf")
+    streamvit.convert("m.gguf", "back/", strict=True)
+    streamvit.convert("back", "again.gguf", strict=True)
+    assert keys_in("again.gguf") == keys_in("m.gguf")
     found = llama_cpp.pooled("out.gguf", "Hello, world")
     model = loaded_as_it_says("in").model
     expected = pool(model(**tokenizer("Hello, world", return_tensors="pt"))[0][0])

@@ -86,5 +86,7 @@ def warnings(metadata: Config) -> list[str]:
     keys = within(f"{metadata[ARCHITECTURE]}.", metadata).keys() - OF_A_CONFIG - _OTHERS
     if rotary.LONG in metadata or metadata.get(f"{metadata[ARCHITECTURE]}.{rotary.STRENGTH}") == 1:
         keys -= {rotary.STRENGTH}  # transformers has it only beside long factors.
+    if metadata.get(f"{metadata[ARCHITECTURE]}.pooling_type") in range(4):
+        keys -= {"pooling_type"}  # A folder has these kinds in its modules.json.
     names = listing(sorted(keys))
     return [f"streamvit does not know the GGUF's {names}, and leaves that out."] if names else []
