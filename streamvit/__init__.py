@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from streamvit.errors import Error
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Checkpoint",
     "Error",

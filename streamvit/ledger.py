@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -38,7 +39,8 @@ class Fate:
 class Ledger:
     read: list[Tensor] = field(default_factory=list)  # The source's weights.
     left_out: dict[str, str] = field(default_factory=dict)  # Its other tensors, with the reason.
-    made: set[str] = field(default_factory=set)  # Those that a step adds to the model.
+    # Those that a step adds to the model, each with whether it is generated from nothing.
+    made: dict[str, bool] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)  # Of those read, with the reason.
     # Those of adapters, and scales. Each has become a part of the tensor of the source named here.
     merged: dict[str, str] = field(default_factory=dict)
@@ -71,6 +73,15 @@ class Ledger:
             else:
                 (self.warn if sentence in other.warnings else self.note)(prefix + sentence)
 
+    @contextmanager
+    def citing_doubts(self) -> Iterator[None]:
+        """Add the doubts so far to any refusal, since they may well be its cause."""
+        try:
+            yield
+        except Error as error:
+            error.args = (" ".join([str(error), *self.doubts]),)
+            raise
+
     def insist(self, accepted: Collection[str], *, strict: bool) -> None:
         """Refuse the job for a doubt that is not accepted, and if `strict` for a warning."""
         if doubts := {text: name for text, name in self.doubts.items() if name not in accepted}:
@@ -85,8 +96,9 @@ class Ledger:
 
     def make(self, tensor: Tensor) -> Tensor:
         """Enter a tensor that a step adds. Like any other, it must be written or dropped."""
-        self.made.add(tensor.name)
-        return replace(tensor, origins=(tensor.name,))
+        origin = tensor.name if tensor.origins else f"{tensor.name} (generated)"
+        self.made[origin] = not tensor.origins
+        return replace(tensor, origins=(origin,))
 
     def drop(self, tensor: Tensor, reason: str) -> None:
         self.dropped.update(dict.fromkeys(tensor.origins, reason))
@@ -100,12 +112,17 @@ class Ledger:
 
     def account(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         """The last stage. It enters each tensor, and in the end makes sure that none is lost."""
+        met: set[str] = set()
         for tensor in tensors:
+            if self.made and any(map(self.made.get, tensor.origins)):
+                met.update(tensor.origins)
+                origins = tuple(each for each in tensor.origins if not self.made.get(each))
+                tensor = replace(tensor, origins=origins)
             self.written.append(tensor)
             yield tensor
-        uses, unwritten = set(self._uses()), self.dropped.keys() | self.merged.keys()
+        met.update(self._uses(), self.dropped, self.merged)
         names = chain((tensor.name for tensor in self.read), self.made)
-        if lost := listing(name for name in names if name not in uses and name not in unwritten):
+        if lost := listing(name for name in names if name not in met):
             raise Error(
                 f"streamvit would lose {lost}. This is its bug: please report it.", kind="internal"
             )

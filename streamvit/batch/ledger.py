@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from streamvit import __version__
 from streamvit.engine.plan import DIGEST_VERSION
 from streamvit.errors import Error, explaining
 from streamvit.io.system import sync_file, try_lock
@@ -23,6 +24,7 @@ class Record:
     files: FileStamps = field(default_factory=dict)
     is_started: bool = False  # Once more since, so it may have been published unrecorded.
     version: int = DIGEST_VERSION  # Of the digest. The ledger's versions differ in nothing else.
+    release: str = __version__  # That wrote it, or found it right. The first did not say.
 
 
 def path_beside(jobs: Path) -> Path:
@@ -41,7 +43,8 @@ def read_records(path: Path) -> dict[str, Record]:
                 case {"version": int(version)} if version > DIGEST_VERSION:
                     raise Error(f"{path} is from a later streamvit. Upgrade, or delete that file.")
                 case {"output": str(output), "plan": str(plan), "files": dict(files)} as entry:
-                    records[output] = Record(plan, files, version=entry.get("version", 1))
+                    version, release = entry.get("version", 1), str(entry.get("release", ""))
+                    records[output] = Record(plan, files, version=version, release=release)
                 case {"output": str(output), "started": bool(started)}:
                     records[output] = replace(records.get(output, Record()), is_started=started)
     return records
@@ -64,7 +67,8 @@ class Recorder:
         self._append([{"output": key_of(output), "started": False}])
 
     def finish(self, output: str, record: Record) -> None:
-        self._append([{"output": key_of(output), "plan": record.plan, "files": record.files}])
+        made = {"plan": record.plan, "files": record.files, "release": record.release}
+        self._append([{"output": key_of(output), **made}])
 
     def _append(self, entries: Sequence[Mapping[str, Any]]) -> None:
         lines = "".join(

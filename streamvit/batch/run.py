@@ -92,6 +92,8 @@ def run_batch(
                 outcomes[task.number] = outcome
             if isinstance(result, Planned):
                 plans[task.number] = result
+                if recorder and result.renewed:
+                    recorder.finish(task.output, result.renewed)
                 watcher.warn(task, result.warnings)
             watcher.end(task, outcome)
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
+from streamvit import __version__
 from streamvit.batch import version_1
+from streamvit.batch.earlier_release import is_still_right
 from streamvit.batch.ledger import FileStamps, Record
 from streamvit.engine.loop import OnProgress, Progress
 from streamvit.engine.plan import (
@@ -49,6 +51,7 @@ class Planned:
     replaces: Set[str] = frozenset()
     warnings: Sequence[str] = ()
     is_finished: bool = False
+    renewed: Record | None = None  # For another release's output that proved to be right.
     report: Report | None = None  # Of a job that is a dry run.
 
 
@@ -89,6 +92,10 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     is_untouched = not is_dry and record.files and record.files.items() <= stamps.items()
     if is_untouched and _is_made_from(conversion, record):
         return Planned(size, _reads(conversion), is_finished=True)
+    is_of_another_release = is_untouched and record.release != __version__
+    if is_of_another_release and is_still_right(conversion, record.files, on_progress):
+        renewed = Record(_digest(conversion.plan), stamps)
+        return Planned(size, _reads(conversion), is_finished=True, renewed=renewed)
     may_replace = record.is_started or _is_ours(stamps, record)
     report = carry_out(_with(conversion, dry_run=True, overwrite=may_replace))
     if report.like and not is_dry:

@@ -144,7 +144,7 @@ def inspect_command(source: _Source, *, as_json: _Json = False, **given: Any) ->
 def verify_command(
     source: _Source, output: _Output, *, as_json: _Json = False, quiet: _Quiet = False, **given: Any
 ) -> None:
-    """Check that OUTPUT holds, bit for bit, what `run` gives."""
+    """Check that OUTPUT holds what `run` gives, and the same model as SOURCE."""
     conversion = _prepare(source, output, parse_options(given))
     with showing_progress(quiet) as on_progress:
         comparison = verify.verify(conversion, on_progress)

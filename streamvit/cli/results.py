@@ -14,6 +14,7 @@ from streamvit.jobs.targets import Targets
 from streamvit.sizes import show_size
 
 _MOST_DIFFERENCES = 10
+_MOST_CHANGED = 3
 
 
 def print_summary(report: Report) -> None:
@@ -64,7 +65,7 @@ def _summary_rows(report: Report) -> Iterator[Row]:
     yield "Tensors", f"{report.tensors_read:,} in, {report.tensors_written:,} out: {fates}"
 
     yield from _by_reason("Generated", report.generated)
-    yield from _by_reason("Changed", report.changed)
+    yield from _changed_rows(report.changed)
     yield from _by_reason("Dropped", report.dropped)
     yield from _by_reason("Kept", dict.fromkeys(report.kept_unmapped, "no rule knows it"))
     size, peak = show_size(report.bytes_written), show_size(report.peak_memory)
@@ -77,6 +78,7 @@ def _summary_rows(report: Report) -> Iterator[Row]:
     if report.like:
         yield from _like_rows(report.like)
     yield from _side_file_rows(report.side_files)
+    yield from _by_reason("Omitted", report.omitted)
     yield from (("Note", note) for note in report.notes if note not in report.warnings)
     if not (sys.stdout.isatty() and sys.stderr.isatty()):  # Or they stand just above.
         yield from (("Warning", warning) for warning in report.warnings)
@@ -87,7 +89,18 @@ def _side_file_rows(fates: Mapping[str, str]) -> Iterator[Row]:
         if names := [name for name, each in fates.items() if each == fate]:
             yield fate.capitalize(), show_names(names)
     left = {name: each for name, each in fates.items() if each not in ("copied", "rewritten")}
-    yield from _by_reason("Left", left)
+    yield from _by_reason("Left", {name: left[name] for name in left if not name.startswith(".")})
+
+
+def _changed_rows(changes: Mapping[str, str]) -> Iterator[Row]:
+    """Give one row for each kind of change. One that many tensors have is counted, not listed."""
+    groups = defaultdict(list)
+    for name, hows in changes.items():
+        for how in hows.split("; "):
+            groups[how].append(name)
+    for how, names in groups.items():
+        shown = show_names(names) if len(names) <= _MOST_CHANGED else f"{len(names):,} tensors"
+        yield "Changed", f"{shown} ({how})"
 
 
 def _by_reason(label: str, reasons: Mapping[str, str]) -> Iterator[Row]:

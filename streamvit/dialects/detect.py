@@ -8,7 +8,6 @@ from traceback import clear_frames
 from streamvit.dialects.configs import Documents, Stated, model_types, registry
 from streamvit.dialects.configs.check import learn_config
 from streamvit.dialects.read import (
-    WRAPPERS,
     Detected,
     Tie,
     is_void,
@@ -25,6 +24,7 @@ from streamvit.models import positions
 from streamvit.models.model import Facts, Geometry, Header, Model, split_fact
 from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor, stages
+from streamvit.tensor.wrappers import WRAPPERS
 
 _GUESSED = ("activation", "epsilon", "head_width", "rope_theta")
 

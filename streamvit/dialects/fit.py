@@ -145,7 +145,7 @@ def drop_and_generate(tensors: Iterable[Tensor], fit: Fit, ledger: Ledger) -> It
             ledger.drop(tensor, fit.dropped[tensor.name])
         else:
             yield replace(tensor, name=tensor.name.removeprefix(fit.part)) if fit.part else tensor
-    yield from fit.generated
+    yield from map(ledger.make, fit.generated)
 
 
 def _able(family: Family, catalogue: Catalogue) -> str:

@@ -1,6 +1,5 @@
 """The stage from a dialect's tensors to canonical ones."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,9 +11,7 @@ from streamvit.models import rope
 from streamvit.models.model import Facts, Model, within
 from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor, stages
-
-# torch.compile, FSDP and activation checkpointing put these at any level of a name.
-WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|(fsdp|checkpoint)_wrapped_module|fpw_module)\.")
+from streamvit.tensor.wrappers import WRAPPERS
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
 
     for fact, remedy in table.remedies.items():
         scope, name = split_fact(fact)
-        if not _applies(model, fact):
+        if not applies(model, fact):
             continue
         value, usual, words = settings.get(fact), table.facts.get(fact), name.replace("_", " ")
         if name == "activation" and value is None and (configured or fact in table.fixed):
@@ -121,7 +121,7 @@ def _unstated_activations(model: Model, table: Table, configured: bool) -> Itera
     """Name each activation that has no usual value, and that the output would settle for good."""
     for fact in (*table.remedies, *table.fixed):
         is_unknown = split_fact(fact)[1] == "activation" and fact not in model.facts
-        if is_unknown and _applies(model, fact) and (configured or fact in table.fixed):
+        if is_unknown and applies(model, fact) and (configured or fact in table.fixed):
             remedy = "its dialect with --source" if fact in table.fixed else "--set activation=NAME"
             yield (
                 "The source does not state its activation, and models with these names have "
@@ -132,10 +132,11 @@ def _unstated_activations(model: Model, table: Table, configured: bool) -> Itera
 def _settings(model: Model) -> Iterator[tuple[str, Any]]:
     """A library's own options come first, since those name another architecture."""
     facts = sorted(model.facts, key=lambda fact: not fact.endswith("_options"))
-    return ((fact, model.facts[fact]) for fact in facts if _applies(model, fact))
+    return ((fact, model.facts[fact]) for fact in facts if applies(model, fact))
 
 
-def _applies(model: Model, fact: str) -> bool:
+def applies(model: Model, fact: str) -> bool:
+    """Does the setting bear on what this model computes?"""
     scope, name = split_fact(fact)
     # A ViT's gate always has SiLU, whatever its config calls the activation.
     is_idle = name == "activation" and f"{scope}block.0.gate.weight" in model.headers

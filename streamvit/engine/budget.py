@@ -58,10 +58,12 @@ def choose_budget(
     *sides: Sequence[Tensor],
     pinned: bool = False,
     uploads: bool = False,
+    is_admitted: bool = False,
 ) -> Budget:
     """`earlier` is from before the source was opened. This run does not answer for that peak.
 
-    Each of the `sides` is read through a decoder of its own.
+    Each of the `sides` is read through a decoder of its own. A job that `is_admitted` has passed
+    this ceiling before, and its reserve is partly spent, so it is not refused.
     """
     now = MemoryUse.now()
     # A decoder has one stream open at a time, so the costliest sets the floor.
@@ -87,9 +89,9 @@ def choose_budget(
         memory = min(memory, max(limit - unwritten - taken, least))
     if ceiling is not None:
         lowest = max(taken + least, reached)
-        if ceiling < lowest:
+        if ceiling < lowest and not is_admitted:
             raise _ceiling_error(ceiling, lowest, costliest)
-        memory = min(memory, ceiling - taken)
+        memory = min(memory, max(ceiling - taken, least))
 
     allowed = system.container_processors() or _MOST_DEFAULT_THREADS
     threads = threads or min(system.processors(), allowed, _MOST_DEFAULT_THREADS)

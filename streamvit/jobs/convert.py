@@ -18,7 +18,7 @@ from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat, gguf
 from streamvit.io import system
 from streamvit.io.files import watching
-from streamvit.jobs import leftovers, mlx
+from streamvit.jobs import leftovers, mlx, traits
 from streamvit.jobs.beside import files_beside
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe
@@ -68,7 +68,8 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
         options = options.implying("hf")  # Nothing loads a folder with llama.cpp's names.
     # Each stage of a pipeline loads its own shard, so the last needs the head in it.
     has_config = output.has_shards and not options.pipeline
-    converted = convert_tensors(source, options, ledger, has_config=has_config)
+    with ledger.citing_doubts():
+        converted = convert_tensors(source, options, ledger, has_config=has_config)
     source, fit = converted.source, converted.fit
     tensors = list(converted.tensors)  # A file's header lists them all, so the plan needs them all.
     system.return_free_memory()  # With 100,000 tensors, the stages' tables have left much.
@@ -78,13 +79,25 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
         description = describe(source, fit, options, output.has_shards, ledger)
         beside = files_beside(description, source, ledger)
         files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
+        files = replace(files, as_loaded=traits.in_planned_files(beside, source.side_files))
+    traits.account(source.side_files, files.as_loaded, fit, ledger)
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
     if isinstance(output.format, FileFormat):
         ledger.note(*output.format.advise(max(file.size for file in plan)))
     read_as = fit.source.table if fit else None
     return Conversion(
-        options, source, read_as, output, files, plan, ledger, device, started, earlier
+        options,
+        source,
+        read_as,
+        converted.options,
+        output,
+        files,
+        plan,
+        ledger,
+        device,
+        started,
+        earlier,
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from streamvit.checkpoint.older import ADAPTER_CONFIG, is_adapter, older_checkpoint
 from streamvit.checkpoint.shards import json_file, lay_out_shards, shards_by_size
+from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.fit import Fit
 from streamvit.engine.destination import Destination, Older
 from streamvit.engine.disk.publish import DiskDestination
@@ -77,6 +78,7 @@ class OutputFiles:
     weights: Files
     older: Older | None  # None for one file.
     wrapper: str = ""  # The key that the weights are under.
+    as_loaded: SideFiles = field(default_factory=SideFiles)  # What a loader finds beside them.
 
 
 def choose_output(given: str | os.PathLike[str], options: OutputOptions) -> Output:

@@ -27,6 +27,7 @@ class Conversion:
     options: Options
     source: Source
     read_as: Table | None  # None where no option depends on what the model is.
+    surveyed_with: Options  # The survey itself is not kept: it has a record for every tensor.
     output: Output
     files: OutputFiles
     plan: Plan
@@ -121,6 +122,7 @@ class Report:
     notes: Sequence[str]
     warnings: Sequence[str] = ()
     side_files: Mapping[str, str] = field(default_factory=dict)
+    omitted: Mapping[str, str] = field(default_factory=dict)
     merged: int = 0
     bytes_resumed: int = 0
     like: ShapeCheck | None = None
@@ -156,6 +158,7 @@ def report_of(conversion: Conversion, like: ShapeCheck | None, resumed: int, pea
         notes=ledger.notes,
         warnings=ledger.warnings,
         side_files=ledger.side_files,
+        omitted={str(trait): reason for trait, reason in ledger.omitted.items()},
         merged=len(ledger.merged),
         bytes_resumed=resumed,
         like=like,

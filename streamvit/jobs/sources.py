@@ -4,10 +4,13 @@ Each step takes a source and gives another, with lazy tensors and a config that 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from streamvit.checkpoint.adapters import open_adapter
+from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint.vocabulary import special, templates
 from streamvit.errors import UsageError
 from streamvit.io.remote.paths import Location
 from streamvit.jobs import llava, lora
@@ -21,7 +24,9 @@ from streamvit.ledger import Ledger
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
     options.check_quantize()
-    sources = [open_source(given, options.key, ledger, options.config)]
+    sources = [
+        _with_supplied_template(open_source(given, options.key, ledger, options.config), ledger)
+    ]
     sources += [open_added(path, ledger) for path in options.add]
     if options.dequantize:
         sources = dequantise(sources, options.output_dtype, ledger)
@@ -31,8 +36,24 @@ def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: 
     pairs = zip(options.lora, _strengths(options), strict=True)
     adapters = (open_adapter(path, strength, ledger) for path, strength in pairs)
     if options.lora:
-        source = lora.merge(source, adapters, options.catalogue, options.output_dtype, ledger)
+        source = lora.merge(source, adapters, options, ledger)
     return add_image_token(source, options, ledger)
+
+
+def _with_supplied_template(source: Source, ledger: Ledger) -> Source:
+    """Take the chat template of --config if the source has none, and else warn if it differs."""
+    side = source.side_files
+    offered = templates.chat_templates(SideFiles(supplied=side.supplied))
+    if not offered or offered == (own := templates.chat_templates(side)):
+        return source
+    if own:
+        ledger.warn(
+            f"Took the source's own chat template, and not the one of --config {side.supplied}, "
+            "which differs. For that one, put it in the place of the source's."
+        )
+        return source
+    config = {**side.document(special.CONFIG), **templates.as_field(offered)}
+    return replace(source, side_files=side.writing({special.CONFIG: config}))
 
 
 def _strengths(options: Options) -> Sequence[float]:

@@ -1,4 +1,4 @@
-"""Does an output hold what a job gives? It is read back as any source is."""
+"""Check an output: against its plan byte for byte, and then against its source as a model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +15,7 @@ from streamvit.errors import Error, ExternalError, NotFoundError, explaining
 from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
+from streamvit.jobs import second_opinion
 from streamvit.jobs.diff import Comparison, Side, compare_sides
 from streamvit.jobs.report import Conversion
 from streamvit.ledger import Ledger
@@ -33,7 +34,7 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
         if not first.exists():
             raise NotFoundError(f"Cannot read {path}: No such file or directory. Check the path.")
     try:
-        written = _open_output(conversion)
+        written = open_output(conversion)
     except ExternalError:
         raise
     except Error as error:
@@ -48,11 +49,14 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     )
     tensors_agree = comparison.same and not comparison.dtypes
     faults = [*comparison.faults, *_file_faults(conversion, written, tensors_agree)]
+    if tensors_agree:
+        faults += second_opinion.faults_of(conversion, written, on_progress)
     warnings = conversion.ledger.warnings
     return replace(comparison, same=tensors_agree and not faults, faults=faults, warnings=warnings)
 
 
-def _open_output(conversion: Conversion) -> Source:
+def open_output(conversion: Conversion) -> Source:
+    """Open all the tensors of the output's files, under the names that they are stored by."""
     output = conversion.output
     if output.has_shards:
         # A loader might prefer another checkpoint of the folder, but that is not the one in doubt.
@@ -85,12 +89,12 @@ def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -
         is_beside = file.name in conversion.files.beside
         if not path.is_file():
             yield f"{path} is missing."
-        elif (tensors_agree or is_beside) and not _holds(path, file, is_beside):
+        elif (tensors_agree or is_beside) and not holds(path, file, is_beside=is_beside):
             yield f"{path} is not as these options give it."
 
 
-def _holds(path: Location, file: PlannedFile, is_beside: bool) -> bool:
-    """Every byte but the weights', which have been compared."""
+def holds(path: Location, file: PlannedFile, *, is_beside: bool) -> bool:
+    """Does the file have every planned byte, the weights' aside?"""
     found = File.at(path)
     with found.open() as read_into:
 

@@ -303,10 +303,10 @@ def test_the_code_and_the_modules_of_an_older_checkpoint_go_with_it():
     assert set(os.listdir("out")) == {Path(each).name for each in report.files}
 
 
-def test_a_config_that_was_there_before_any_weights_stays_with_a_warning():
+def test_a_config_that_was_there_before_any_weights_is_a_doubt_and_stays():
     Path("out").mkdir()
     Path("out/config.json").write_text("{}")
-    [warning] = streamvit.convert(save(timm_vit()), "out/").warnings
+    [warning] = accepting("other-files", save(timm_vit()))[1].warnings
     assert ("'config.json'" in warning, Path("out/config.json").exists()) == (True, True)
     Path("own").mkdir()
     Path("out/config.json").rename("own/config.json")

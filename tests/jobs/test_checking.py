@@ -346,7 +346,7 @@ def test_weights_that_a_loader_would_prefer():
     assert (
         "out/model.safetensors is left" in as_json("verify", source, "out/", status=1)["faults"][0]
     )
-    assert "transformers prefers" in as_json("diff", source, "out/")["notes"][0]
+    assert "as transformers does" in as_json("diff", source, "out/")["notes"][0]
 
 
 @pytest.mark.slow

@@ -267,7 +267,9 @@ def test_a_name_from_the_config_stays_out_of_the_command():
 def test_another_tower_than_the_one_named():
     assert "tower is a CLIP" in refusal(WHOLE, target="hf", add=save(timm_vit()), heads=2)
     edit(f"{WHOLE}/config.json", mm_vision_tower="openai/clip-vit-large-patch14-336")
-    assert "image_size=8, so it is not" in refusal(WHOLE, target="hf", add="clip", strict=True)
+    assert (
+        "image_size=8, so it is not" in accepting("wrong-tower", WHOLE, target="hf", add="clip")[0]
+    )
     narrow = {"model.mm_projector.0.weight": torch.ones(16, 8)}
     torch.save(narrow, "llava-projector/mm_projector.bin")
     assert "width 8" in refusal("vicuna", target="hf", add=["llava-projector", "clip"])

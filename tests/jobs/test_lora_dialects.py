@@ -149,6 +149,15 @@ def test_metas_files_as_the_base():
     assert_close(logits_by_way_of("hf", base, lora="adapter"), expected, 1e-4)
 
 
+def test_heads_stands_in_for_a_config():
+    base = as_meta(model := language("llama"))
+    adapted(model)
+    expected = read(base, lora="adapter", target="hf")
+    Path(base, "params.json").unlink()
+    assert "--heads" in refusal(base, lora="adapter", target="hf")
+    assert_same(read(base, lora="adapter", target="hf", heads=4), expected)
+
+
 @pytest.mark.parametrize("is_base_fused", [False, True])
 def test_layers_that_are_fused_on_one_side_alone(is_base_fused):
     fused, apart = language("phi3"), language("llama")

@@ -36,7 +36,7 @@ def assert_merges(adapter, truth):
 
 def test_an_adapter_in_each_trainers_ranks():
     """One test, since the ranks take long to start."""
-    language("qwen3_moe").save_pretrained("base")
+    language("qwen3_moe", tie_word_embeddings=True).save_pretrained("base")
     script = Path(adapters.__file__).with_name("adapter_trainers.py")
     # Without -P, the transformers.py beside it would hide the library.
     subprocess.run([sys.executable, "-P", script, "."], check=True, timeout=600)

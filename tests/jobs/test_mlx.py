@@ -34,6 +34,7 @@ from tests.support.transformers import (
     config_in,
     edit_config,
     folder_of,
+    loaded_as_it_says,
     new_vit,
 )
 
@@ -196,7 +197,10 @@ SETTINGS = [
     ("llama", rope("dynamic", factor=2.0)),
     ("llama", rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0)),
     ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=16)),
+    ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=16, mscale=3.0)),
+    ("llama", rope("yarn", factor=4.0, mscale=3.0, mscale_all_dim=0.5)),
     ("phi3", rope("default", partial_rotary_factor=0.5)),
+    ("llama", {"sliding_window": 4, "layer_types": ["sliding_attention"] * 2}),  # It has none.
 ]
 
 
@@ -354,10 +358,55 @@ def test_the_language_model_of_a_composition():
     assert_close(logits_in_mlx(), model(WORDS).logits, 1e-4)
 
 
-def test_warnings():
-    [window] = convert(folder_of(language("mistral", sliding_window=4))).warnings
-    assert "last 4 tokens" in window
+def test_a_mistral_with_some_full_blocks_keeps_its_window():
+    kinds = {"layer_types": ["sliding_attention", "full_attention"]}
+    edit_config(folder_of(language("mistral", sliding_window=4)), lambda config: config | kinds)
+    assert not convert().warnings
+    expected = pretrained(transformers.AutoModelForCausalLM, "in")(WORDS).logits
+    assert_close(logits_in_mlx(), expected, 1e-4)
+
+
+def test_one_file_is_a_warning():
+    folder_of(language("llama"))
     assert any("only a folder" in each for each in convert("in", "one.safetensors").warnings)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "mixtral", "phi3", "gemma2"])
+def test_a_window_that_mlx_lacks_becomes_the_context(kind):
+    model = language(kind, sliding_window=5, attn_implementation="eager")
+    report = convert(folder_of(model))
+    assert config_in()["max_position_embeddings"] == 5
+    assert "setting max_position_embeddings" in report.omitted
+    assert_close(logits_in_mlx()[:, :5], model(WORDS).logits[:, :5], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"attention_bias": True}),
+        ("qwen2", {}),
+        ("phi3", rope("default", partial_rotary_factor=0.5)),
+        ("qwen3", {}),  # Its class ignores the setting.
+    ],
+)
+def test_a_source_with_rope_traditional(kind, settings):
+    convert(folder_of(language(kind, **settings)), "theirs")
+    edit_config("theirs", lambda config: config | {"rope_traditional": True})
+    expected = logits_in_mlx("theirs")
+    streamvit.convert("theirs", "back/", target="hf", strict=True)
+    assert_close(loaded_as_it_says("back")(WORDS).logits, expected, 1e-4)
+    assert verify(prepare("theirs", "back/", parse_options({"target": "hf"})), ignore).same
+    convert("theirs")
+    assert_close(logits_in_mlx(), expected, 1e-4)
+
+
+@pytest.mark.parametrize("odd", [{"attention_factor": 1.5}, {"factor": 16.0}])
+def test_a_longrope_of_another_strength_is_refused(odd):
+    factors = dict.fromkeys(["long_factor", "short_factor"], (1.0, 2.0, 3.0, 4.0))
+    settings = rope("longrope", **{key: [*each] for key, each in factors.items()}, **odd)
+    folder_of(language("phi3", original_max_position_embeddings=16, **settings))
+    with pytest.raises(streamvit.Error, match="attention_factor"):
+        convert()
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_moe", *VLMS])

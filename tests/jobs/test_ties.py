@@ -5,8 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import streamvit
-from tests.support import llama_cpp, mlx
-from tests.support.adapters import adapted
+from tests.support.adapters import adapted, logits_by_way_of
 from tests.support.checkpoints import refusal
 from tests.support.gguf import language
 from tests.support.models import assert_close
@@ -21,14 +20,6 @@ ADAPTERS = {
     "the embedding saved": {"modules_to_save": ["embed_tokens"]},
     "factors on the head": {"target_modules": ["lm_head", "q_proj"]},
 }
-
-
-def logits_by_way_of(target, source, **options):
-    if target == "gguf":
-        streamvit.convert(source, "out.gguf", **options)
-        return llama_cpp.logits("out.gguf", WORDS)
-    streamvit.convert(source, "out/", target=target, **options)
-    return mlx.logits("out", WORDS) if target == "mlx" else loaded_as_it_says()(WORDS).logits
 
 
 def with_a_stored_head(kind, change):

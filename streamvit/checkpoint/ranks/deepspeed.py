@@ -291,15 +291,23 @@ def _entries(model: torch.Contents, joined: dict[str, Array], is_stage_3: bool) 
     """The model's file, with the joined weights in the place of its own."""
     state = items_of(model.root) or {}
     weights = {unwrapped(name): array for name, array in joined.items()}
+    named, frozen = items_of(state.get("module")) or {}, set()
     for alias, owner in (items_of(state.get("shared_params")) or {}).items():
-        if isinstance(alias, str) and isinstance(owner, str) and unwrapped(owner) in weights:
+        if not (isinstance(alias, str) and isinstance(owner, str)):
+            continue
+        if unwrapped(owner) in weights:
             weights.setdefault(unwrapped(alias), weights[unwrapped(owner)])
+        elif is_stage_3 and owner not in named and unwrapped(owner) not in named:
+            # exclude_frozen_parameters takes out only the first name of a tied weight.
+            frozen.add(unwrapped(alias))
     listed = _list(model, state.get("buffer_names", []))
     buffers = {unwrapped(name) for name in listed if type(name) is str}
     for entry in model.entries():
         match entry.keys:
             case ["module", name] if unwrapped(name) in weights:
                 yield _entry(name, weights.pop(unwrapped(name)))
+            case ["module", name] if unwrapped(name) in frozen:
+                pass
             case ["module", name] if (
                 is_stage_3 and entry.describe and unwrapped(name) not in buffers
             ):

@@ -88,12 +88,10 @@ def _with_window(config: dict[str, Any], ledger: Ledger, *, is_alone: bool) -> d
     kind, window = model_types.type_of(config), model_types.window_of(config)
     if kind == "gemma3_text":
         return config
-    if is_alone and kind in ("llama", "mistral"):
-        # mlx-lm follows a list of these, and nothing else. transformers' Llama ignores one.
-        every = ["sliding_attention"] * positive(config, "num_hidden_layers", int)
-        kinds = get(config, "layer_types", list) or every
-        return without(config, "layer_types") | ({"layer_types": kinds} if window else {})
-    if not window:
+    if not window:  # transformers' Llama ignores these, and mlx-lm's would not.
+        return without(config, "layer_types") if kind in ("llama", "mistral") else config
+    # mlx-lm's Llama follows a list of kinds, but fails unless some block sees the whole text.
+    if is_alone and kind == "mistral" and "full_attention" in (config.get("layer_types") or ()):
         return config
     if rotary.kind_of(section(config, "rope_scaling")) in ("dynamic", "longrope"):
         _refuse([f"sliding_window={window} beside a rotary scaling that goes by the context"])
@@ -103,7 +101,7 @@ def _with_window(config: dict[str, Any], ledger: Ledger, *, is_alone: bool) -> d
     )
     for setting in (_CONTEXT, "sliding_window"):
         ledger.omit("setting", setting, "the context is cut to the window, which MLX lacks")
-    return config | {_CONTEXT: window}
+    return (without(config, "layer_types") if kind == "mistral" else config) | {_CONTEXT: window}
 
 
 def _scaling(scaling: Config, config: Config) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Deviation:
     relative: float = 0
     nans: tuple[int, int] = (0, 0)
     infinities: tuple[int, int] = (0, 0)
+    squared_error: float = 0  # This and the next are sums, which only `RoundingSink` takes.
+    squares: float = 0  # Of the first side's values.
 
     def __add__(self, other: "Deviation") -> "Deviation":
         return Deviation(
@@ -47,6 +49,8 @@ class Deviation:
             max(self.relative, other.relative),
             (self.nans[0] + other.nans[0], self.nans[1] + other.nans[1]),
             (self.infinities[0] + other.infinities[0], self.infinities[1] + other.infinities[1]),
+            self.squared_error + other.squared_error,
+            self.squares + other.squares,
         )
 
 
@@ -86,7 +90,10 @@ class ComparisonSink(Sink[Deviation]):
                 reader.drop_stream()
             return Deviation()
         first, second = slab.unit.tensors
-        return measure(left, first.dtype, right, second.dtype, self._tolerance)
+        return self.measure(left, first.dtype, right, second.dtype)
+
+    def measure(self, left: Buffer, first: DType, right: Buffer, second: DType) -> Deviation:
+        return measure(left, first, right, second, self._tolerance)
 
     def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> list[Deviation] | None:
         """It only shows that all are equal. Anything else is then looked for one by one."""
@@ -109,6 +116,23 @@ class ComparisonSink(Sink[Deviation]):
 
     def on_damage(self, error: DamagedError) -> None:
         self.damage.add(str(error))
+
+
+class RoundingSink(ComparisonSink):
+    """Sums the squares of the errors, for two sides that may differ by their rounding."""
+
+    def measure(self, left: Buffer, first: DType, right: Buffer, second: DType) -> Deviation:
+        if first is second and np.array_equal(left, right):
+            return _NONE
+        error = squares = 0.0
+        for piece in (np.s_[at : at + _PIECE] for at in range(0, len(left), _PIECE)):
+            ours = _numbers(left[piece], first).astype(np.float64)
+            with np.errstate(all="ignore"):
+                apart = ours - _numbers(right[piece], second)
+            if not (is_finite := np.isfinite(apart)).all():
+                ours, apart = ours[is_finite], apart[is_finite]
+            error, squares = error + np.square(apart).sum(), squares + np.square(ours).sum()
+        return Deviation(squared_error=float(error), squares=float(squares))
 
 
 def measure(

@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 
 from streamvit.checkpoint import side_files
+from streamvit.checkpoint.gguf import settings
 from streamvit.checkpoint.shards import shards_by_size
+from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import Source
 from streamvit.dialects.fit import Fit
 from streamvit.errors import UsageError
@@ -39,10 +41,10 @@ def lay_out(
     of_tower = list(filter(is_of_tower, tensors))
     of_text = [tensor for tensor in tensors if not is_of_tower(tensor)]
 
-    files = {}
+    files: Files = {}
     if of_tower:
         keys = metadata.of_tower(of_tower, fit, ledger)
-        files[f"mmproj-{path.name}"] = gguf.lay_out(of_tower, keys)
+        files = {f"mmproj-{path.name}": gguf.lay_out(of_tower, keys)}
     keys = metadata.of_language(of_text, side, fit, options, ledger)
     splits = (
         shards_by_size(of_text, options.max_shard_size) if options.max_shard_size else [of_text]
@@ -54,7 +56,9 @@ def lay_out(
     for name in (each for each in side.entries if each not in read):
         is_held = side_files.role_of(name) in held or _HELD_FILES.fullmatch(name)
         ledger.side_files[name] = "rewritten" if is_held else "a GGUF has no place for it"
-    return OutputFiles({}, files | {**_in_splits(path, splits, keys)}, partial(_older, path))
+    files = {**files, **_in_splits(path, splits, keys)}
+    as_loaded = SideFiles(metadata=keys, embedded=settings(keys, of_text))
+    return OutputFiles({}, files, partial(_older, path), as_loaded=as_loaded)
 
 
 def _in_splits(path: Location, splits: Sequence[Sequence[Tensor]], keys: Metadata) -> Files:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from streamvit.checkpoint.adapters.changes import WHOLE, Adapter, Change
 from streamvit.checkpoint.source import Source
-from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.table import Table
@@ -20,6 +19,7 @@ from streamvit.jobs.lora.base import Base, base_for
 from streamvit.jobs.lora.pieces import Pieces
 from streamvit.jobs.lora.side_files import with_files_of
 from streamvit.jobs.options import Options
+from streamvit.jobs.survey import tables_for
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import CASTABLE, DType, commonest_float
@@ -27,39 +27,34 @@ from streamvit.tensor.dtypes import CASTABLE, DType, commonest_float
 Adapted = dict[str, Adapter]  # The last that has changed each tensor.
 
 
-def merge(
-    source: Source,
-    adapters: Iterable[Adapter],
-    catalogue: Catalogue,
-    dtype: DType | None,
-    ledger: Ledger,
-) -> Source:
-    """Each changed tensor is rounded once, to `dtype` or else to its own."""
+def merge(source: Source, adapters: Iterable[Adapter], options: Options, ledger: Ledger) -> Source:
+    """Each changed tensor is rounded once, to the output's dtype or else to its own."""
     adapted: Adapted = {}
-    tables = _tables(source, catalogue)
+    tables, stated = _tables(source, options), source.side_files.config
     for adapter in adapters:
         source = ties.settle(source, tables, ledger, drop=False)
-        base = base_for(adapter, source, tables, {}, ledger)
+        base = base_for(adapter, source, tables, options.heads, ledger)
         doubts.check_not_merged(adapter, source, ledger)
-        source = _with_adapter(source, base, adapter, adapted, dtype, ledger)
+        source = _with_adapter(source, stated, base, adapter, adapted, options.output_dtype, ledger)
         doubts.check_values(adapter, ledger)
     return source
 
 
-def _tables(source: Source, catalogue: Catalogue) -> Sequence[Table]:
+def _tables(source: Source, options: Options) -> Sequence[Table]:
     """List the tables that the base may be of. A GGUF's architecture decides its own."""
     try:
-        own = in_its_architecture(source, Options().implying(TARGET)).source_dialect
+        options = in_its_architecture(source, options.implying(TARGET))
     except Error:
         raise Error(
             f"streamvit does not know the architecture of {source.name}, so it cannot find an "
             "adapter's layers in it. Name the folder that the adapter was trained on."
         ) from None
-    return own.tables if own else tables_of(catalogue, source.tensors)
+    return tables_for(source.tensors, options)
 
 
 def _with_adapter(
     source: Source,
+    stated: Config,
     base: Base,
     adapter: Adapter,
     adapted: Adapted,
@@ -70,7 +65,7 @@ def _with_adapter(
     _check_names_are_enough(adapter, base, source.side_files.config)
     pieces = Pieces({tensor.name: tensor for tensor in source.tensors}, base, dtype)
     placed = places.place(adapter, base, pieces)
-    source, changes = embeddings.untie(source, placed.by_name, adapter, base.names, ledger)
+    source, changes = embeddings.untie(source, stated, placed.by_name, adapter, base.names, ledger)
     before = {tensor.name: tensor for tensor in source.tensors}
     places.check_fit(adapter, changes, before)
     with_factors: list[str] = []

@@ -28,13 +28,14 @@ _WITH_OTHER_HEADS = ("trocr", "whisper")
 
 
 def untie(
-    source: Source, changes: Changes, adapter: Adapter, names: Names, ledger: Ledger
+    source: Source, stated: Config, changes: Changes, adapter: Adapter, names: Names, ledger: Ledger
 ) -> tuple[Source, Changes]:
     """Give a tied head a table of its own, if the adapter may make it differ from the embedding.
 
     Unmerged, peft gives each table its own change. Its own merge gives both changes to both.
+    `stated` is the base's config as peft saw it, before its tie was settled.
     """
-    pair = ties.tied_pair(source.side_files.config, names)
+    pair = ties.tied_pair(stated, names)
     if pair is None:
         return source, changes
     embedding, head = pair
@@ -44,6 +45,12 @@ def untie(
     first, second = (changes.get(name, Change(name, {})) for name in pair)
     tensors = {tensor.name: tensor for tensor in source.tensors}
 
+    if not ties.tied_pair(source.side_files.config, names):
+        # The tables differ, and peft still gives trained tokens to a head that is said to be tied.
+        if rows := first.parts.get("tokens"):
+            parts: dict[Role, Tensor] = {"tokens": rows, **second.parts}
+            changes[head] = replace(second, parts=parts, tokens=second.tokens or first.tokens)
+        return source, changes
     if adapter.training.head_shares_all and not second.parts:
         return source, changes | ({head: first} if first.parts and head in tensors else {})
 

@@ -1,0 +1,83 @@
+"""The settings that decide what a model computes, in one spelling for every form of config."""
+
+from collections.abc import Sequence
+from math import isclose, isnan
+from typing import Any
+
+import numpy as np
+
+from streamvit.dialects.configs import (
+    Config,
+    Documents,
+    known,
+    model_types,
+    positive,
+    registry,
+    rotary,
+    section,
+)
+from streamvit.dialects.configs.gguf import rotary as gguf_rotary
+from streamvit.dialects.settings import applies
+from streamvit.dialects.table import Table
+from streamvit.models.model import Model
+
+_CONTEXT = "max_position_embeddings"
+_OF_EVERY_LANGUAGE = (
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "rope_theta"),
+    _CONTEXT,
+)
+_OF_ENCODERS = ("activation", "epsilon", "heads")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def of_language(given: Config) -> dict[str, Any]:
+    """Those of the config's language model, under transformers' names and with its defaults."""
+    whole = rotary.in_both_spellings(model_types.resolved(registry.in_transformers_form(given)[0]))
+    config = section(whole, "text_config") or whole
+    fields = model_types.defaults_of(config) | dict(config)
+    definition = model_types.definition_of(config)
+    if "rms_norm_eps" not in definition.get("defaults", ()):
+        return {}  # It is no language model that streamvit knows.
+    names = (*_OF_EVERY_LANGUAGE, *definition.get("settings", ()))
+    settings = {name: fields.get(name) for name in names}
+    settings["sliding_window"] = model_types.window_of(config)
+    if settings.get("partial_rotary_factor") == 1:  # As good as none.
+        del settings["partial_rotary_factor"]
+    return known(settings | _scaling(fields))
+
+
+def _scaling(fields: Config) -> dict[str, Any]:
+    scaling = section(fields, "rope_scaling")
+    match kind := rotary.kind_of(scaling):
+        case "llama3":  # A GGUF has only what its settings come to.
+            context, width = (positive(fields, each, int) for each in (_CONTEXT, "head_dim"))
+            keys = gguf_rotary.keys_of(
+                fields, positive(fields, "rope_theta", float), context, width
+            )
+            return {"rope_scaling": keys[gguf_rotary.FREQUENCIES]}
+        case "longrope":
+            return {name: scaling.get(name) for name in ("long_factor", "short_factor")}
+        case "linear" | "dynamic" | "yarn" if scaling.get("factor") not in (None, 1):
+            original = scaling.get(_ORIGINAL) if kind == "yarn" else None
+            return {"rope_type": kind, "rope factor": scaling["factor"], _ORIGINAL: original}
+    return {}
+
+
+def of_encoders(config: Config, model: Model, table: Table) -> dict[str, Any]:
+    """Those that the config gives the table's towers, as facts."""
+    if not (stated := registry.stated_by(Documents(config=config), table)):
+        return {}
+    members = table.family.members.items()
+    scopes = {scope for scope, member in members if member.kind in ("vision", "text")}
+    facts = {**stated.defaults, **stated.facts}
+    wanted = (scope + name for scope in sorted(scopes) for name in _OF_ENCODERS)
+    return {fact: facts[fact] for fact in wanted if fact in facts and applies(model, fact)}
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Compare two values, of which one may have been stored as a float32."""
+    if isinstance(one, list) and isinstance(other, Sequence):
+        return len(one) == len(other) and all(map(are_alike, one, other))
+    if isinstance(one, float) and isinstance(other, int | float | np.floating):
+        return isclose(one, other, rel_tol=1e-4) or (isnan(one) and isnan(other))
+    return bool(one == other)
