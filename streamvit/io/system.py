@@ -204,6 +204,13 @@ def address_space() -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
+def free_address_space() -> int | None:
+    """Say how much `ulimit -v` still allows, or None where there is no limit or no telling."""
+    limit = address_space()
+    used = limit and _status("VmSize")
+    return limit - used if limit and used else None
+
+
 def address_space_error(limit: int) -> Error:
     return Error(
         f"streamvit's libraries cannot load in {show_size(limit)} of address space. Raise "

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from streamvit.tensor import blas
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.computed import Computed, Kernel
@@ -67,7 +68,8 @@ class _WithProduct(_OfMatrix):
         scale = float(np.float32(self.scale))
         for top in range(0, matrix.shape[0], height):
             for first in range(0, matrix.shape[1], width):
-                product = xp.upload(left[top : top + height] @ right[:, first : first + width])
+                factors = left[top : top + height], right[:, first : first + width]
+                product = xp.upload(blas.product(*factors))
                 product *= scale
                 matrix[top : top + height, first : first + width] += product
         return matrix
