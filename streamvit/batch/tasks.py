@@ -17,12 +17,11 @@ from streamvit.engine.plan import (
     Plan,
     digest_of,
     stamp_sources,
-    storages_of,
     tensors_of,
 )
 from streamvit.errors import DamagedError, ExistsError, Kind, explaining, kind_of, message_of
 from streamvit.io import system
-from streamvit.io.files import File, files_of
+from streamvit.io.files import File
 from streamvit.io.remote.paths import Location, RemotePath
 from streamvit.jobs.convert import carry_out, prepare
 from streamvit.jobs.options import parse_options
@@ -144,8 +143,7 @@ def _with(conversion: Conversion, *, dry_run: bool, overwrite: bool) -> Conversi
 
 
 def _reads(conversion: Conversion) -> set[str]:
-    remote = (file.path for file in files_of(storages_of(conversion.plan)) if file.is_remote)
-    return set(map(_name_of, [*conversion.source.parts, *remote]))
+    return set(map(_name_of, conversion.output.inputs.paths))
 
 
 def _name_of(path: Location) -> str:

@@ -13,6 +13,7 @@ from streamvit.dialects.rewrite import Rewrite, parse_rewrites
 from streamvit.dialects.syntax import Document, check_syntax
 from streamvit.dialects.table import Aside, Constant, Entry, Rule, Table
 from streamvit.errors import Error, choose
+from streamvit.io.files import File
 from streamvit.io.toml_documents import MistakeError, mistakes_in, read_toml, under
 from streamvit.models.family import Families
 from streamvit.sizes import KIB
@@ -27,10 +28,11 @@ _OF_A_DIALECT = {"extends", "models", "tensors"}
 class Recipe:
     catalogue: Catalogue  # The built-in dialects, and perhaps one more, named after its file.
     rewrites: Sequence[Rewrite]
+    file: File  # As it was when it was read.
 
 
 def read_recipe(path: Path) -> Recipe:
-    role = f"The recipe {path}"
+    role, file = f"The recipe {path}", File.at(path)
     document, text = read_toml(path, _MOST_BYTES, _LONGEST_LINE, role)
     with mistakes_in(role, text):
         check_syntax(document)
@@ -43,6 +45,7 @@ def read_recipe(path: Path) -> Recipe:
         return Recipe(
             _catalogue(path.stem.lower(), document) if is_dialect else built_in(),
             parse_rewrites(document.get("rewrite", {}), str(path), text),
+            file,
         )
 
 

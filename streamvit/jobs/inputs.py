@@ -28,6 +28,8 @@ def inputs_of(
     """Collect a job's inputs. `opened` has the files that were opened while it was planned."""
     folders = _model_folders(opened, source, options)
     _doubt_links(opened, folders, beside, options, ledger)
+    if options.recipe:  # It was read with the options.
+        opened = {**opened, options.recipe.file.path: options.recipe.file}
     paths = [*opened, *source.parts, *(path for each in folders for path in _side_files(each))]
     if options.like:
         paths += _files_of_checkpoint(options.like)

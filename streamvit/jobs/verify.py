@@ -15,7 +15,7 @@ from streamvit.errors import Error, ExternalError, NotFoundError, explaining
 from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
-from streamvit.jobs import second_opinion
+from streamvit.jobs import leftovers, second_opinion
 from streamvit.jobs.diff import Comparison, Side, compare_sides
 from streamvit.jobs.report import Conversion
 from streamvit.ledger import Ledger
@@ -84,6 +84,7 @@ def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -
     for path in conversion.files.older(output.home) if conversion.files.older else ():
         if path.name not in planned:
             yield f"{path} is left from another checkpoint, and a loader may take it."
+    yield from leftovers.unaccepted(conversion)
     for file in conversion.plan:
         path = output.path_of(file.name)
         is_beside = file.name in conversion.files.beside

@@ -106,6 +106,32 @@ def test_no_input_is_replaced(output, options):
     refused_for("another input", source, output, format="safetensors", **options)
 
 
+RECIPE = {"rules.toml": '[rewrite]\n"layer.weight" = "w"\n'}
+
+
+def test_nor_is_a_recipe():
+    options = {"recipe": f"{put('.', RECIPE)}/rules.toml", "unmapped": "keep"}
+    refused_for("another input", model_folder(), "rules.toml", format="safetensors", **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("base/tokenizer.json", {}),
+        ("other/vocab.txt", {"config": "other"}),
+        ("other/model.safetensors", {"like": "other"}),
+        ("rules.toml", {"recipe": "rules.toml", "unmapped": "keep"}),
+    ],
+)
+def test_nor_is_what_another_job_of_the_batch_reads(path, options):
+    model_folder("other", {"vocab.txt": "a"})
+    put(".", RECIPE)
+    writer = {"source": str(save(WEIGHTS)), "output": path, "format": "npz", "overwrite": True}
+    write_jobs([writer, {"source": model_folder(files=TOKENIZER), "output": "b.pth", **options}])
+    refused, done = batch()["jobs"]
+    assert ("which the job for b.pth reads" in refused["error"], done["error"]) == (True, None)
+
+
 def test_an_input_may_lie_in_the_outputs_folder_if_it_stays():
     streamvit.convert(model_folder(), "out/")
     shutil.copy("base/model.safetensors", "out/pattern.safetensors")

@@ -39,6 +39,13 @@ def test_a_config_that_changes_midway_stops_the_run(path):
     stopped_by_editing(path, model_folder(), "out/", lora=adapter_folder(), config=other)
 
 
+def test_so_does_a_recipe():
+    Path("rules.toml").write_text('[rewrite]\n"layer.weight" = "w"\n')
+    stopped_by_editing(
+        "rules.toml", model_folder(), "out.pth", recipe="rules.toml", unmapped="keep"
+    )
+
+
 def tiny_llama():
     add_tokenizer(folder_of(language("llama")))
     return put("in", {"chat_template.jinja": "Hello", "additional_chat_templates/b.jinja": "Bye"})

@@ -67,6 +67,15 @@ def test_verify_looks_in_spite_of_such_a_file():
     assert (result.exit_code, "tokenizer.json is left from" in result.stdout) == (1, True)
 
 
+@pytest.mark.parametrize("name", ["adapter_config.json", "model.safetensors"])
+def test_verify_calls_it_a_difference_unless_it_is_accepted(name):
+    streamvit.convert(model_folder(), "out/", format="torch")
+    put("out", {name: {}})
+    result = verified("base", "out/", "--format=torch")
+    assert (result.exit_code, "Move that away" in " ".join(result.stdout.split())) == (1, True)
+    assert verified("base", "out/", "--format=torch", "--accept=other-files").exit_code == 0
+
+
 def test_a_refusal_that_no_accept_can_lift_comes_first():
     assert "own folder" in refusal(model_folder(files={"adapter_config.json": {}}), "base/")
 
