@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 import streamvit
 from streamvit.tensor.ggml import BLOCK_TYPES, library
@@ -76,6 +76,15 @@ def test_a_library_that_is_named_wrongly_asks_for_no_install(source):
         assert ("Give --ggml" in message, "nstall" in message) == (True, False)
 
 
+def test_an_install_without_the_library_is_not_told_to_install(source, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path("static/bin").absolute()))
+    assert "brew install" in refusal(source, "out.gguf", **MIX)
+    copied(llama_cpp.HOME / "bin/llama-quantize", "static/bin/llama-quantize")
+    message = refusal(source, "out.gguf", **MIX)
+    assert ("Give --ggml" in message, "nstall " in message) == (True, False)
+    streamvit.convert(source, "out.gguf", ggml=REAL.parent, **MIX)
+
+
 def upgrade(path):
     """Make it another build, as a later process would find it."""
     Path("newer").write_bytes(path.read_bytes() + b"\0")
@@ -117,3 +126,11 @@ def test_q1_0_is_read_as_ggml_reads_it():
     ctypes.CDLL(str(REAL)).dequantize_row_q1_0(*pointers, ctypes.c_int64(expected.size))
     written_by_the_library("in.gguf", {"w": (blocks.reshape(3, -1), GGMLQuantizationType.Q1_0)})
     np.testing.assert_array_equal(read("in.gguf", dequantize=True, dtype="fp32")["w"], expected)
+
+
+def test_q2_0_has_the_values_that_ggml_0_25_gives(monkeypatch):
+    monkeypatch.setitem(GGML_QUANT_SIZES, 42, (64, 18))
+    block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0xE4, 0x1B]) + bytes(14), np.uint8)
+    written_by_the_library("in.gguf", {"w": (block[None], 42)})
+    [row] = read("in.gguf", dequantize=True, dtype="fp32")["w"]
+    assert row.tolist() == [-0.5, 0, 0.5, 1, 1, 0.5, 0, -0.5] + [-0.5] * 56

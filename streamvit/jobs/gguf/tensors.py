@@ -17,7 +17,7 @@ from streamvit.tensor import Tensor, finite, in_memory
 from streamvit.tensor.arrays import recast
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.ggml import BLOCK_TYPES, blocks
-from streamvit.tensor.ggml.library import HOW_TO_INSTALL, find_library
+from streamvit.tensor.ggml.library import find_library, how_to_get
 
 _HEAD, _EMBEDDING, _PATCH = "output.weight", "token_embd.weight", "v.patch_embd.weight"
 # llama.cpp aborts, or computes nonsense, unless these matrices are float32.
@@ -73,7 +73,7 @@ def _quantised(
         return
     mix, library = MIXES[options.quantize], cache(lambda: find_library(options.ggml))
     if mix.usual not in blocks.OWN_TYPES and not library():
-        raise Error(f"--quantize {options.quantize} needs llama.cpp's library. {HOW_TO_INSTALL}")
+        raise Error(f"--quantize {options.quantize} needs llama.cpp's library. {how_to_get()}")
     for tensor in tensors:
         if is_of_tower(tensor) or not _is_matrix(tensor):
             yield finite.checked(tensor)
@@ -89,6 +89,6 @@ def _quantised(
         else:
             ledger.note(
                 f"{tensor.name} is q8_0, as llama.cpp's library was not found. With that, it would "
-                f"be {type.name}, which is smaller. {HOW_TO_INSTALL}"
+                f"be {type.name}, which is smaller. {how_to_get()}"
             )
             yield blocks.quantised(tensor, BLOCK_TYPES["q8_0"], None)

@@ -46,5 +46,6 @@ BLOCK_TYPES = {
         BlockType("mxfp4", 39, 32, 17),
         BlockType("nvfp4", 40, 64, 36),
         BlockType("q1_0", 41, 128, 18),
+        BlockType("q2_0", 42, 64, 18),
     ]
 }

@@ -14,7 +14,7 @@ from streamvit.errors import UsageError
 from streamvit.io.workspace import Buffer
 from streamvit.tensor.ggml import BlockType
 
-HOW_TO_INSTALL = (
+_HOW_TO_INSTALL = (
     "Install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install "
     "llama.cpp`, so that llama-quantize is on the PATH. Or name its libggml-base with --ggml."
 )
@@ -68,7 +68,7 @@ def how_to_get() -> str:
     """Say what to do where no library was found. llama.cpp may well be installed."""
     if program := shutil.which(_PROGRAM):
         return f"There is none near {program}, which may be a static build. {_HOW_TO_NAME}"
-    return HOW_TO_INSTALL
+    return _HOW_TO_INSTALL
 
 
 def _library_near(*folders: Path) -> Path | None:

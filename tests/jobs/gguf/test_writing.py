@@ -54,7 +54,7 @@ def test_our_kernels_equal_the_reference_on_ties_halves_and_zeros(name):
 
 
 def test_every_type_has_the_size_that_llama_cpp_gives_it():
-    for each in BLOCK_TYPES.values():
+    for each in (BLOCK_TYPES[name] for name in BLOCK_TYPES.keys() - {"q2_0"}):  # Newer than gguf.
         theirs = gguf.GGMLQuantizationType(each.number)
         assert theirs.name.lower() == each.name
         assert gguf.GGML_QUANT_SIZES[theirs] == (each.values, each.size)
