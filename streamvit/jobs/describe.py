@@ -34,7 +34,7 @@ from streamvit.ledger import Ledger
 from streamvit.models.model import Model
 
 _ALWAYS = frozenset({"licence"})
-_ALL = _ALWAYS | {"tokenizer", "generation", "images", "whole", "code"}
+_ALL = _ALWAYS | {"tokenizer", "generation", "images", "whole"}
 _ADAPTER = "adapter_config.json"
 _VIDEO = "video_preprocessor_config.json"
 
@@ -179,7 +179,7 @@ def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger)
         return _as_it_is(documents)  # It also describes the tensors that have no rules.
 
     roles = _roles(model, form, is_whole=is_whole and (is_same_form or not documents.config))
-    unconfigured = Description(roles=roles - {"code"}, reason="it does not fit the output's model")
+    unconfigured = Description(roles=roles, reason="it does not fit the output's model")
     if model.absent:
         parts = " and ".join(part.removesuffix(".") for part in model.absent)
         ledger.warn(f"The output lacks its {parts} part, so no config was written for it.")

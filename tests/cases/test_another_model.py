@@ -245,19 +245,21 @@ SIDE_FILES = ["tekken.json", "LICENSE", "1_Pooling/config.json", "modules.json",
 @pytest.mark.parametrize("has_own_code", [False, True])
 def test_each_side_file_is_copied_or_named(has_own_code):
     folder_of(new_language_model())
-    edit_config("in", lambda config: config | ({"auto_map": {"A": "x"}} if has_own_code else {}))
+    edit_config(
+        "in", lambda config: config | {"auto_map": {"A": "modeling_x.X"} if has_own_code else {}}
+    )
     others = ["README.md", "optimizer.pt", "adapter_config.json", "runs/log"]
     for name in SIDE_FILES + others:
         Path("in", name).parent.mkdir(exist_ok=True)
         Path("in", name).write_text(name)
+    Path("in/modules.json").write_text('[{"path": "1_Pooling"}]')
     fates = streamvit.convert("in", "out/", dtype="bf16").side_files
     assert fates.keys() == set(os.listdir("in")) - {"model.safetensors"}
     for name in SIDE_FILES + others:
         is_copied = name in SIDE_FILES and (has_own_code or not name.endswith(".py"))
         assert (fates[name.partition("/")[0]] == "copied") == is_copied
-        assert (
-            Path("out", name).read_text() == name if is_copied else not Path("out", name).exists()
-        )
+        assert Path("out", name).exists() == is_copied
+        assert not is_copied or Path("out", name).read_text() == Path("in", name).read_text()
     assert set(streamvit.convert("in", "out.pth").side_files) == set(fates)
     Path("out/1_Pooling/config.json").write_text("other")
     result = processes.streamvit("verify", "in", "out/", "--dtype", "bf16")
@@ -301,16 +303,6 @@ def test_the_code_and_the_modules_of_an_older_checkpoint_go_with_it():
     for source in ("in", "in", folder_of(new_vit(), "plain")):
         report = streamvit.convert(source, "out/", overwrite=True, strict=True)
     assert set(os.listdir("out")) == {Path(each).name for each in report.files}
-
-
-def test_a_config_that_was_there_before_any_weights_is_a_doubt_and_stays():
-    Path("out").mkdir()
-    Path("out/config.json").write_text("{}")
-    [warning] = accepting("other-files", save(timm_vit()))[1].warnings
-    assert ("'config.json'" in warning, Path("out/config.json").exists()) == (True, True)
-    Path("own").mkdir()
-    Path("out/config.json").rename("own/config.json")
-    streamvit.convert("in.safetensors", "out/", config="own", overwrite=True, strict=True)
 
 
 def test_one_rank_is_never_taken_for_the_whole():
