@@ -1,4 +1,4 @@
-"""The ledger of one job: the fate of each tensor and side file, and every note and warning."""
+"""The ledger of one job: the fate of each tensor, trait and side file, and all its remarks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set

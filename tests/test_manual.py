@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path.name: path.read_text() for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 }
 
 _COMMAND = re.compile(r"(?:^    |`|- run: )streamvit ([^`\n]+)", re.M)
@@ -90,6 +90,7 @@ def _base_and_adapter():
 _TRAINED = {
     "base/": _base_and_adapter,
     "quantised/": _base_and_adapter,
+    "llama.pth": lambda: torch.save(new_language_model().state_dict(), "llama.pth"),
     "checkpoint-5000": lambda: write_zero(
         Path("checkpoint-5000"), Stack(2, 8, 16, 2), vocabulary=40, ranks=2
     ),
@@ -200,11 +201,10 @@ def test_python(block):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
+    folder = "" if (ROOT / page).exists() else "docs"
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        assert not target or (ROOT / ("" if page == "README.md" else "docs") / target).exists(), (
-            target
-        )
+        assert not target or (ROOT / folder / target).exists(), target
         headings = re.findall(r"^#+ (.*)", PAGES.get(Path(target).name or page, ""), re.M)
         slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
         assert anchor in ["", *slugs], (target, anchor)
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"]
+    assert page == "README.md" or f"({Path(folder, page)})" in PAGES["README.md"]
