@@ -22,7 +22,9 @@ def test_each_doubt_is_followed_by_a_test_and_listed_in_the_manual():
     names = found_in("streamvit", r'doubt(?:\(\s*| = )"([\w-]+)"')
     assert len(names) > 5
     assert names == found_in("tests", r'accepting\(\s*"([\w-]+)"')
-    table = (ROOT / "docs/settings.md").read_text().partition("| doubt |")[2].partition("\n\n")[0]
+    table = (
+        (ROOT / "docs/settings.md").read_text().partition("| doubt | what")[2].partition("\n\n")[0]
+    )
     assert names == set(re.findall(r"^\| `([\w-]+)`", table, re.M))
 
 

@@ -452,4 +452,5 @@ def test_every_option_that_a_message_names_exists():
     commands = (each.name for each in app.registered_commands)
     shown = "".join(command(f"{name} --help").stdout for name in ("", *commands))
     of_maes_scripts = {"--finetune", "--resume", "--global_pool"}
+    named.remove("--x-s")  # A directory bucket's name ends in --x-s3.
     assert named - set(re.findall(r"--[a-z-]+", shown)) == of_maes_scripts

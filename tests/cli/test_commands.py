@@ -33,13 +33,15 @@ HOSTILE = "[red]x[/bold]\x1b[2J\nforged é"
 
 def test_the_summary_and_the_log():
     source = save_shards(without(llava(), "lm_head"))
-    result = streamvit("run", source, "out.ckpt", "--target", "MindSpore")
+    result = streamvit(
+        "run", source, "out.ckpt", "--target", "MindSpore", "--accept", "missing-head"
+    )
     assert result.returncode == 0
     assert "79 in, 68 out: 61 renamed, 6 fused, 1 generated, 0 dropped" in result.stdout
     assert re.search(r"Generated +language_model.lm_head.weight", result.stdout)
     assert re.search(r"KiB in [\d.]+ s, peak memory [\d.]+ MiB", result.stdout)
     tied, progress = result.stderr.splitlines()
-    assert re.fullmatch(r"warning: .* taken to be tied.*", tied)
+    assert re.fullmatch(r"warning: The source has no head.*", tied)
     assert re.fullmatch(r"100% .* of .*/s, 0:00:00 left, memory .* MiB, \S+", progress)
 
 
@@ -75,6 +77,7 @@ def test_json_has_these_fields():
         ),
         "kept_unmapped": [],
         "side_files": {},
+        "omitted": {},
         "bytes_written": Path("out.pth").stat().st_size,
         "bytes_resumed": 0,
         "like": None,

@@ -22,10 +22,7 @@ from streamvit.dialects.table import Table
 from streamvit.models.model import Model
 
 _CONTEXT = "max_position_embeddings"
-_OF_EVERY_LANGUAGE = (
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps", "rope_theta"),
-    _CONTEXT,
-)
+_OF_EVERY_LANGUAGE = ("rms_norm_eps", "rope_theta", _CONTEXT)
 _OF_ENCODERS = ("activation", "epsilon", "heads")
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -40,6 +37,8 @@ def of_language(given: Config) -> dict[str, Any]:
         return {}  # It is no language model that streamvit knows.
     names = (*_OF_EVERY_LANGUAGE, *definition.get("settings", ()))
     settings = {name: fields.get(name) for name in names}
+    # The other sizes show in the tensors, which prevail over any default.
+    settings["num_attention_heads"] = config.get("num_attention_heads")
     settings["sliding_window"] = model_types.window_of(config)
     if settings.get("partial_rotary_factor") == 1:  # As good as none.
         del settings["partial_rotary_factor"]
