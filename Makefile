@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 IN_PARALLEL := --numprocesses auto --maxprocesses 2 --dist worksteal
 
-.PHONY: demo check test test-all test-extra test-vision kills lint bench bench-scaling fuzz clean
+.PHONY: demo check test test-all test-extra test-vision environments from-conda kills lint bench bench-scaling fuzz clean
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
@@ -23,9 +23,15 @@ test: .venv/.installed-test
 test-all: test test-extra
 
 # All that `test` leaves out. The large cases run one at a time, for the sake of memory.
-test-extra: .venv/.installed-test .seaweedfs/bin/weed .minio/bin/minio .llama/bin/llama-quantize .venv-mindnlp/.installed test-vision
+test-extra: environments test-vision
 	$(PYTEST) $(IN_PARALLEL) -m '(conda or mindnlp) and not large' $(ARGS)
 	$(PYTEST) -m large $(ARGS)
+
+# micromamba locks its cache, so what it installs is one target.
+environments: .venv/.installed-test .venv-mindnlp/.installed from-conda
+
+from-conda:
+	$(MAKE) --jobs 1 .seaweedfs/bin/weed .minio/bin/minio .llama/bin/llama-quantize .venv-vision/.installed
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -m pytest tests/vision $(ARGS)

@@ -114,6 +114,9 @@ def remark(model: Model, table: Table, ledger: Ledger, *, configured: bool) -> N
         else:
             (ledger.warn if note.kind == "warn" else ledger.note)(note.text)
     ledger.doubt("unstated-settings", *_unstated_activations(model, table, configured))
+    for fact in table.fixed if configured else ():
+        if applies(model, fact) and model.facts.get(fact) not in (None, table.facts[fact]):
+            ledger.omit("setting", fact, f"{table.dialect} has only {table.facts[fact]}")
     ledger.warn(*warnings(model, table, configured=configured))
 
 

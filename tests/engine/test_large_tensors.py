@@ -1,4 +1,4 @@
-"""Tensors far past the memory bound, and files past 4 GiB, through each format in a whole process."""
+"""Tensors far past the memory bound, and files past 4 GiB, in each format and a whole process."""
 
 import re
 import shutil

@@ -186,7 +186,9 @@ def test_a_dinov3_that_timm_cannot_build_is_refused(settings, words):
 @pytest.mark.parametrize("output", ["out/", "out.pth"])
 def test_a_setting_that_timms_config_lacks_is_warned_of(settings, words, output):
     dinov3(**settings)
-    assert words in warnings_of("in", output, target="timm")
+    # A folder would load with timm's own epsilon, and no word.
+    accept = ["lost-settings"] * (output == "out/" and "eps" in words)
+    assert words in warnings_of("in", output, target="timm", accept=accept)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import streamvit
 from streamvit.dialects.catalogue import built_in
 from streamvit.dialects.configs import timm as timm_config
 from tests.support.checkpoints import refusal
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, download, images, randomised, saved
 from tests.support.transformers import (
     config_in,
@@ -155,7 +156,7 @@ def test_a_rotary_vit_is_not_taken_for_a_plain_one():
 def test_an_architecture_of_the_users_own_keeps_its_config():
     model = timm_folder()
     edit_config("in", lambda config: config | {"architecture": "our_vit"})
-    assert "'our_vit'" in streamvit.convert("in", "hf/", target="hf").warnings[0]
+    assert "'our_vit'" in accepting("lost-settings", "in", "hf/", target="hf")[0]
     streamvit.convert("in", "out/", target="timm", image_size=16, strict=True)
     assert config_in()["model_args"] == config_in("in")["model_args"] | {"img_size": 16}
     edit_config("out", lambda config: config | {"architecture": "vit_tiny_patch16_224"})
@@ -351,5 +352,5 @@ def test_no_setting_makes_a_silent_difference(case, monkeypatch, tmp_path_factor
             assert_close(RESULTS[away]("away"), expected, 2e-5)
         assert outcome == "same" or not is_ordinary
         outcomes[outcome] += 1
-    assert outcomes.keys() <= {"same", "warning", "unsupported"}
+    assert outcomes.keys() <= {"same", "doubt", "warning", "unsupported"}
     assert 8 <= outcomes["same"] < 40

@@ -15,6 +15,7 @@ from streamvit.dialects.catalogue import built_in
 from streamvit.dialects.configs import open_clip as open_clip_config
 from tests.support import families
 from tests.support.checkpoints import assert_same, read, refusal
+from tests.support.doubts import accepting
 from tests.support.models import assert_close, frozen, images, loaded, randomised, saved
 from tests.support.transformers import VISION, WORDS, config_in, folder_of, loaded_as_it_says
 from tests.vision.folders import (
@@ -207,7 +208,7 @@ def test_a_tower_of_other_blocks_is_not_taken_for_a_plain_one():
     config["vision_cfg"]["timm_model_kwargs"] |= {"init_values": None}
     saved_by_open_clip(new_open_clip(config), config, {})
     assert "ResPostBlock" in refusal("in", "out/", target="hf")
-    assert "ResPostBlock" in " ".join(streamvit.convert("in", "out/", target="timm").warnings)
+    assert "ResPostBlock" in accepting("lost-settings", "in", target="timm")[0]
 
 
 def test_an_epsilon_that_open_clips_tower_lacks():
