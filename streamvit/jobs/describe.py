@@ -4,10 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from streamvit.checkpoint import side_files
-from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import Source
-from streamvit.checkpoint.vocabulary import special, templates
-from streamvit.checkpoint.vocabulary.tokens import unless_damaged
 from streamvit.dialects import settings
 from streamvit.dialects.configs import (
     Config,
@@ -27,7 +24,7 @@ from streamvit.dialects.configs.mlx import TRADITIONAL
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.fit import Fit
 from streamvit.errors import ConfigError, UsageError, listing
-from streamvit.jobs import mlx, ties
+from streamvit.jobs import conversation, mlx, ties
 from streamvit.jobs.options import Options
 from streamvit.jobs.survey import documents_of, fit_as_it_is, label_warnings
 from streamvit.ledger import Ledger
@@ -92,28 +89,19 @@ def describe(
         advise(fit, options, ledger, configured=bool(description.configs))
     if options.image_size and "whole" in description.roles and _VIDEO in source.side_files.entries:
         ledger.warn(f"{_VIDEO} is copied as it is. For videos, set the new size in it.")
-    written = source.side_files.written.items()
-    held = {name: each for name, each in written if side_files.role_of(name) in description.roles}
-    held |= _templates_of_a_part(source.side_files, description.roles, ledger)
+    side, roles = source.side_files, description.roles
+    if "tokenizer" in roles and "whole" not in roles:
+        side = conversation.without_processor(side, ledger)
+    held = {name: each for name, each in side.written.items() if side_files.role_of(name) in roles}
     description = replace(description, configs={**held, **description.configs})
     if options.is_for(mlx.TARGET):
         description = replace(
             description, configs=mlx.configured(description.configs, options, ledger)
         )
+    if "generation" in roles and (config := description.configs.get("config.json")):
+        stopping = conversation.keeping_stops(side, config)
+        description = replace(description, configs={**description.configs, **stopping})
     return _following_options(description, documents, fit, options)
-
-
-def _templates_of_a_part(side: SideFiles, roles: Set[str], ledger: Ledger) -> Configs:
-    """Give a tokenizer that leaves its processor behind that one's templates, if it has none."""
-    if "tokenizer" not in roles or "whole" in roles:
-        return {}
-    with unless_damaged():
-        own, whole = templates.of_tokenizer(side), templates.in_files(side)
-        if whole and not own:
-            return {special.CONFIG: {**side.document(special.CONFIG), **templates.as_field(whole)}}
-        for name in (each for each in whole if own.get(each) != whole[each]):
-            ledger.omit("chat template", name, "it is the processor's; the tokenizer has its own")
-    return {}
 
 
 def _with_names_unchanged(

@@ -47,7 +47,7 @@ class DataGuard:
             )
 
     def _check_adapters(self, plan: Plan, doomed: Sequence[Location]) -> None:
-        """An adapter is often the only copy of a training run, so only its equal replaces it."""
+        """Refuse to replace an adapter by other bytes: it is often a training run's only copy."""
         present = doomed if not self.is_folder else [*self.home.iterdir(), *doomed]
         names = adapter_in(self.home, {path.name for path in present})
         planned = {str(self.home / file.name): file for file in plan}

@@ -83,7 +83,7 @@ def _rivals(conversion: Conversion) -> Iterator[str]:
 
 
 def _is_preferred(name: str, conversion: Conversion) -> bool:
-    """Loaders go by a few names, and among those take safetensors before torch's files."""
+    """Would a loader take this file first? It goes by a few names, and prefers safetensors."""
     order = [each.name for each in FILE_FORMATS]
     theirs, ours = format_by_suffix(Path(name)), conversion.output.format
     if not (theirs and conversion.output.has_shards and older.is_model(name)):

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from streamvit.checkpoint.source import Source, open_source
+from streamvit.dialects.catalogue import tables_of
 from streamvit.dialects.table import Table
 from streamvit.engine.budget import MemoryUse
 from streamvit.engine.destination import Destination
 from streamvit.engine.plan import Plan
 from streamvit.errors import UsageError, listing
 from streamvit.io.remote.paths import Location
+from streamvit.jobs import ties
 from streamvit.jobs.options import Options
 from streamvit.jobs.output import Output, OutputFiles
 from streamvit.ledger import Fate, Ledger
@@ -189,4 +191,9 @@ def hold_against(conversion: Conversion, path: Location) -> ShapeCheck:
     if ours != theirs:
         there, here = (f"under {key!r}" if key else "at the top" for key in (theirs, ours))
         conversion.ledger.note(f"The weights are {there} in {path}, and {here} in the output.")
-    return ShapeCheck.of(conversion.ledger.written, expected)
+    check = ShapeCheck.of(conversion.ledger.written, expected)
+    if len(check.missing) == 1 and not pattern.is_tree:  # It may repeat a head that is tied.
+        tables = tables_of(conversion.options.catalogue, expected)
+        once = ties.settle(pattern, tables, Ledger(), drop=True)
+        return ShapeCheck.of(conversion.ledger.written, once.tensors)
+    return check

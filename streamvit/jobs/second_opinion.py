@@ -41,7 +41,7 @@ _ROUNDING = {DType.BFLOAT16: (2**-8, 0.0), DType.FLOAT16: (2**-11, 2**-25)}
 _OF_FLOAT32 = 2**-23, 0.0
 # The error of a block is at most about this many steps of its type, against its typical value.
 # Its scale is a float16, so values near zero have an error of their own.
-_STEPS, _NEAR_ZERO = 12, 1e-4
+_STEPS, _NEAR_ZERO = 6, 1e-4
 
 
 def faults_of(conversion: Conversion, written: Source, on_progress: OnProgress) -> list[str]:

@@ -8,12 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from streamvit.checkpoint.adapters import open_adapter
-from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import Source, open_source
-from streamvit.checkpoint.vocabulary import special, templates
 from streamvit.errors import UsageError
 from streamvit.io.remote.paths import Location
-from streamvit.jobs import llava, lora
+from streamvit.jobs import conversation, llava, lora
 from streamvit.jobs.dequantise import dequantise
 from streamvit.jobs.gguf.reading import refuse_blocks
 from streamvit.jobs.llava.added import open_added
@@ -24,9 +22,8 @@ from streamvit.ledger import Ledger
 
 def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: Ledger) -> Source:
     options.check_quantize()
-    sources = [
-        _with_supplied_template(open_source(given, options.key, ledger, options.config), ledger)
-    ]
+    first = open_source(given, options.key, ledger, options.config)
+    sources = [replace(first, side_files=conversation.over_supplied(first.side_files, ledger))]
     sources += [open_added(path, ledger) for path in options.add]
     if options.dequantize:
         sources = dequantise(sources, options.output_dtype, ledger)
@@ -38,22 +35,6 @@ def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: 
     if options.lora:
         source = lora.merge(source, adapters, options, ledger)
     return add_image_token(source, options, ledger)
-
-
-def _with_supplied_template(source: Source, ledger: Ledger) -> Source:
-    """Take the chat template of --config if the source has none, and else warn if it differs."""
-    side = source.side_files
-    offered = templates.chat_templates(SideFiles(supplied=side.supplied))
-    if not offered or offered == (own := templates.chat_templates(side)):
-        return source
-    if own:
-        ledger.warn(
-            f"Took the source's own chat template, and not the one of --config {side.supplied}, "
-            "which differs. For that one, put it in the place of the source's."
-        )
-        return source
-    config = {**side.document(special.CONFIG), **templates.as_field(offered)}
-    return replace(source, side_files=side.writing({special.CONFIG: config}))
 
 
 def _strengths(options: Options) -> Sequence[float]:

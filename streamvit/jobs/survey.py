@@ -187,7 +187,8 @@ def _enter_losses(fit: Fit, options: Options, ledger: Ledger) -> None:
         ledger.doubt(
             "lost-settings",
             f"{documents.name} has {' and '.join(found.unknown)}, which streamvit does not know, "
-            f"so {table.dialect} may compute something else with these weights.",
+            f"so {table.dialect} may compute something else with these weights. If it computes "
+            "what a known model does, give --config a file that says so.",
         )
     names = listing(each.name for each in found.unmapped)
     if names and options.unmapped == "drop":

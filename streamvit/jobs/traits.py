@@ -5,6 +5,7 @@ the ledger need not take a target's word for what it has written.
 """
 
 import json
+import re
 from collections.abc import Iterator
 
 from streamvit.checkpoint import vocabulary
@@ -12,11 +13,18 @@ from streamvit.checkpoint.side_files import CONFIGS, SideFiles
 from streamvit.checkpoint.vocabulary import templates
 from streamvit.checkpoint.vocabulary.special import VOCABULARIES
 from streamvit.checkpoint.vocabulary.tokens import unless_damaged
-from streamvit.dialects.configs import behaviour, model_types
+from streamvit.dialects.configs import behaviour, model_types, without
+from streamvit.dialects.configs.gguf import ARCHITECTURE
 from streamvit.dialects.fit import Fit
 from streamvit.errors import Error
 from streamvit.formats import Files
 from streamvit.ledger import Ledger, Trait
+
+# Those of a GGUF's keys that a folder has in other words, beside the architecture's own.
+_BECOMES_A_FILE = re.compile(
+    r"general\.(architecture|sampling\.|file_type|quantization_version)|split\."
+    r"|tokenizer\.(?!ggml\.(fim|prefix|suffix|middle|seperator|mask|cls)_)"
+)
 
 
 def differences(
@@ -33,8 +41,9 @@ def differences(
 
 def account(source: SideFiles, output: SideFiles, fit: Fit | None, ledger: Ledger) -> None:
     """Make sure that the planned output loses no trait without a reason in the ledger."""
+    architecture = f"{source.metadata.get(ARCHITECTURE)}."
     for key in source.metadata if not output.metadata else ():
-        if key.startswith("general.") and key != "general.architecture":
+        if not (key.startswith(architecture) or _BECOMES_A_FILE.match(key)):
             ledger.omit("key", key, "only a GGUF has a place for it")
     if lost := " ".join(differences(source, output, fit, ledger)):
         raise Error(f"{lost} This is a bug of streamvit's: please report it.", kind="internal")
@@ -61,11 +70,16 @@ def _pairs(
     """Each trait of the source that the output has a place for, with its value in both."""
     if not output.config:
         return
-    # With its names unchanged, the model may still have been cut down to one of its parts.
-    has_language = model_types.type_of(source.config) == model_types.type_of(output.config)
+    # The model may have been cut down to one of its parts, even with its names unchanged.
+    kind = model_types.type_of(source.config)
+    has_language = bool(kind) and kind == model_types.type_of(output.config)
+    if fit and not fit.keeps_names:
+        has_language = fit.model.family.has("language")
     with unless_damaged():
         ours, theirs = (behaviour.of_language(each.config) for each in (source, output))
         has_language = bool(theirs) or has_language
+        if ours.get(behaviour.DEPTH) != theirs.get(behaviour.DEPTH):  # Its tensors show that.
+            ours = without(ours, behaviour.DEPTH, "layer_types", "sliding_window")
         yield from ((Trait("setting", n), ours[n], theirs.get(n)) for n in ours if has_language)
         if fit and not fit.keeps_names:
             for fact, value in behaviour.of_encoders(output.config, fit.model, fit.table).items():

@@ -340,3 +340,9 @@ def test_the_tables_grow_in_bounded_memory():
     with_rows(32000, 2048)  # Each is 125 MiB.
     assert peak_mebibytes(WHOLE, "out/", "--add", "clip", "--target", "hf") < 100
     assert json.loads(Path("out/config.json").read_text())["text_config"]["vocab_size"] == 32064
+
+
+def test_no_credential_in_the_name_of_the_tower_is_shown():
+    edit(f"{WHOLE}/config.json", mm_vision_tower="https://me:PRIVATE@host.invalid/t?key=PRIVATE")
+    said = [refusal(WHOLE, target="hf"), *streamvit.convert(WHOLE, "out/", add="clip").notes]
+    assert ("".join(said).count("host.invalid/t"), "PRIVATE" in "".join(said)) == (2, False)

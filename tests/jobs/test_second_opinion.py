@@ -17,6 +17,7 @@ from streamvit.jobs.gguf import metadata
 from streamvit.jobs.options import parse_options
 from streamvit.jobs.verify import verify
 from streamvit.ledger import Ledger
+from streamvit.tensor.in_memory import held
 from tests.support.adapters import adapted
 from tests.support.gguf import language
 from tests.support.transformers import folder_of, new_vit
@@ -184,3 +185,36 @@ def test_a_lost_tensor_that_was_generated(monkeypatch):
     after(monkeypatch, chain, "write", lambda old: (t for t in old if not t.generated))
     with pytest.raises(streamvit.Error, match=r"would lose .*\(generated\)"):
         streamvit.convert(folder_of(new_vit()), "out.pth", target="timesformer", frames=2)
+
+
+@pytest.mark.parametrize("options", [{"quantize": "q4_0"}, {"target": "mlx", "quantize": "q4"}])
+def test_a_matrix_at_half_its_size_is_no_rounding_even_in_four_bits(options, monkeypatch):
+    def halved(tensors):
+        for each in tensors:
+            is_hit = each.name == "block.0.down.weight"
+            yield replace(each, array=held(each.numpy() / 2)) if is_hit else each
+
+    folder_of(language("llama", **WIDE))
+    after(monkeypatch, ties, "for_target", halved)
+    output = "out/" if "target" in options else "out.gguf"
+    assert "differs in 'block.0.down.weight' by" in faults(output, **options)
+
+
+@pytest.mark.parametrize("target", ["hf", None])
+def test_blocks_that_the_user_drops_are_no_fault(target):
+    folder_of(language("gemma3_text"))
+    assert not faults("out/", target=target, drop="*layers.1.*")
+
+
+def test_a_rotary_base_that_float32_rounds_is_no_fault():
+    folder_of(language("llama", rope_parameters={"rope_type": "default", "rope_theta": 283461213}))
+    assert not faults("out.gguf")
+
+
+def test_a_tokenizers_key_that_changes_from_gguf_to_gguf(monkeypatch):
+    with_tokenizer("gpt-2")
+    streamvit.convert("in", "in.gguf")
+    wrong = {"tokenizer.ggml.pre": "qwen2"}
+    after(monkeypatch, metadata.vocabulary, "for_gguf", lambda old: old | wrong)
+    with pytest.raises(streamvit.Error, match=r"tokenizer\.ggml\.pre is 'qwen2'"):
+        streamvit.convert("in.gguf", "out.gguf")

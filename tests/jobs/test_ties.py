@@ -74,3 +74,8 @@ def test_a_class_whose_tie_does_more_is_not_untied():
     base = folder_of(model := transformers.T5ForConditionalGeneration(config))
     adapted(model, target_modules=["q"], modules_to_save=["lm_head"])
     assert "does not know how to untie them" in refusal(base, lora="adapter")
+
+
+def test_like_may_repeat_a_tied_head():
+    source = with_a_stored_head("llama, tied", 0.0)
+    assert streamvit.convert(source, "out/", target="hf", like=source).like.holds

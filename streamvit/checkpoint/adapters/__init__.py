@@ -12,7 +12,7 @@ from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.errors import Error, NotFoundError, explaining
 from streamvit.io.remote.paths import Location
-from streamvit.io.remote.secrets import without_secrets
+from streamvit.io.remote.secrets import scrubbed
 from streamvit.ledger import Ledger
 
 __all__ = ["WEIGHTS", "Adapter", "open_adapter"]
@@ -21,8 +21,6 @@ WEIGHTS = (*peft.WEIGHTS, *mlx.WEIGHTS)
 
 # A trainer keeps its ranks' files in a folder of their own, beside the adapter's config.
 _OF_RANKS = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
-_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,15}://\S*")
-_LOGIN = re.compile(r"(?<![^\s/])[^\s/:]*:[^\s/]*@")
 
 
 def open_adapter(path: Location, strength: float, ledger: Ledger) -> Adapter:
@@ -96,8 +94,7 @@ def _fit_to_show(node: Any) -> Any:
     """Take the passwords and signatures out of a config, any text of which a message may quote."""
     match node:
         case str():
-            text = _ADDRESS.sub(lambda found: without_secrets(found[0]), without_secrets(node))
-            return _LOGIN.sub("", text)
+            return scrubbed(node)
         case list():
             return [_fit_to_show(each) for each in node]
         case dict():

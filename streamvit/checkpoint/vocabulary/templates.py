@@ -66,6 +66,11 @@ def as_field(templates: Templates) -> Config:
     return {FIELD: [{"name": name, "template": text} for name, text in templates.items()]}
 
 
+def stating(templates: Templates, name: str, side: SideFiles) -> SideFiles:
+    """The side files, with these templates in the JSON file of this name."""
+    return side.writing({name: {**side.document(name), **as_field(templates)}})
+
+
 def _tally() -> limits.Tally:
     return limits.Tally("The tokenizer", "bytes of chat templates", MOST_TEMPLATE_BYTES)
 

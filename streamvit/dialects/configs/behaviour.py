@@ -21,8 +21,11 @@ from streamvit.dialects.settings import applies
 from streamvit.dialects.table import Table
 from streamvit.models.model import Model
 
+DEPTH = "num_hidden_layers"
+
 _CONTEXT = "max_position_embeddings"
 _OF_EVERY_LANGUAGE = ("rms_norm_eps", "rope_theta", _CONTEXT)
+_YARN = {"beta_fast": 32, "beta_slow": 1, "attention_factor": None}
 _OF_ENCODERS = ("activation", "epsilon", "heads")
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -38,7 +41,11 @@ def of_language(given: Config) -> dict[str, Any]:
     names = (*_OF_EVERY_LANGUAGE, *definition.get("settings", ()))
     settings = {name: fields.get(name) for name in names}
     # The other sizes show in the tensors, which prevail over any default.
-    settings["num_attention_heads"] = config.get("num_attention_heads")
+    settings |= {name: config.get(name) for name in ("num_attention_heads", DEPTH)}
+    field = "hidden_activation" if "hidden_activation" in definition["defaults"] else "hidden_act"
+    activation = str(fields.get(field) or definition["defaults"][field])
+    # A runtime has one GELU or the other, which its table holds to be close.
+    settings["activation"] = "gelu" if "gelu" in activation else activation.replace("swish", "silu")
     settings["sliding_window"] = model_types.window_of(config)
     if settings.get("partial_rotary_factor") == 1:  # As good as none.
         del settings["partial_rotary_factor"]
@@ -58,7 +65,9 @@ def _scaling(fields: Config) -> dict[str, Any]:
             return {name: scaling.get(name) for name in ("long_factor", "short_factor")}
         case "linear" | "dynamic" | "yarn" if scaling.get("factor") not in (None, 1):
             original = scaling.get(_ORIGINAL) if kind == "yarn" else None
-            return {"rope_type": kind, "rope factor": scaling["factor"], _ORIGINAL: original}
+            usual = _YARN if kind == "yarn" else {}
+            own = {key: scaling.get(key) for key in usual if scaling.get(key) != usual[key]}
+            return {"rope_type": kind, "rope factor": scaling["factor"], _ORIGINAL: original, **own}
     return {}
 
 
@@ -77,6 +86,8 @@ def are_alike(one: Any, other: Any) -> bool:
     """Compare two values, of which one may have been stored as a float32."""
     if isinstance(one, list) and isinstance(other, Sequence):
         return len(one) == len(other) and all(map(are_alike, one, other))
-    if isinstance(one, float) and isinstance(other, int | float | np.floating):
+    both = one, other
+    are_numbers = all(isinstance(each, int | float | np.floating) for each in both)
+    if are_numbers and not all(isinstance(each, int) for each in both):
         return isclose(one, other, rel_tol=1e-4) or (isnan(one) and isnan(other))
     return bool(one == other)

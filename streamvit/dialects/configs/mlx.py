@@ -66,6 +66,8 @@ def _complete(node: Config) -> dict[str, Any]:
 
 def _language(node: Config, is_tied: bool) -> dict[str, Any]:
     config = _complete(node) | {"tie_word_embeddings": is_tied}
+    if config.get("is_causal") is False:
+        _refuse(["is_causal=false"])
     if scaling := section(config, "rope_scaling"):
         config["rope_scaling"] = _scaling(scaling, config)
     match model_types.type_of(config):

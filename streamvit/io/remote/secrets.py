@@ -6,6 +6,8 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+)://")
 _PASSWORD = re.compile(r"^[^/:\[]*:(?!\d*[/?#]).*?@", re.DOTALL)
 _ON_THE_WEB = re.compile(r"^[^/?#]*@|[?#].*", re.DOTALL)
 QUERY = re.compile(r"\?.*=.*", re.DOTALL)  # A bare ? may be a glob's.
+_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,15}://\S*")
+_LOGIN = re.compile(r"(?<![^\s/])[^\s/:]*:[^\s/]*@")
 
 
 def is_address(text: str) -> bool:
@@ -20,3 +22,9 @@ def without_secrets(text: str) -> str:
     # A password may hold any character, which makes the address invalid and no less secret.
     secrets = _ON_THE_WEB if scheme.lower().startswith("http") else QUERY
     return f"{scheme}://{secrets.sub('', _PASSWORD.sub('', rest))}"
+
+
+def scrubbed(text: str) -> str:
+    """A config's text that a message may quote, without the secrets of any address in it."""
+    text = _ADDRESS.sub(lambda found: without_secrets(found[0]), without_secrets(text))
+    return _LOGIN.sub("", text)

@@ -29,7 +29,7 @@ _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
 def dequantise(sources: Sequence[Source], dtype: DType | None, ledger: Ledger) -> list[Source]:
-    """Each weight is rounded once, to `dtype` or else to that of the tensors that are floats."""
+    """Turn quantised weights into floats of `dtype`, or else of the other tensors' type."""
     results = [_dequantised(each, dtype, ledger) for each in sources]
     if not any(results):
         ledger.warn(f"--dequantize does nothing, since {sources[0].name} has no quantised weights.")
@@ -37,7 +37,7 @@ def dequantise(sources: Sequence[Source], dtype: DType | None, ledger: Ledger) -
 
 
 def _dequantised(source: Source, dtype: DType | None, ledger: Ledger) -> Source | None:
-    """None if it is not quantised."""
+    """The source in floats, or None if it is not quantised."""
     if _has_only_settings(source) and not _step_at_run_time(source):
         return _without_settings(source, ledger)
     stated = settings.read(source.side_files)

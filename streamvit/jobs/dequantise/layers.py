@@ -74,7 +74,7 @@ def with_each_of_mlx(source: Source, settings: Settings, ledger: Ledger) -> Sett
 
 
 def _input_width(layer: str, tensors: Mapping[str, Tensor], language: Config) -> int:
-    """0 where it is not known."""
+    """The width of what a layer takes in, or 0 where that is not known."""
     if not (found := _LAYER.fullmatch(layer)):
         return 0
     name, sizes = found["name"], {key: each for key, each in language.items() if type(each) is int}

@@ -16,6 +16,7 @@ from streamvit.errors import UsageError
 from streamvit.formats import Files, gguf
 from streamvit.formats.gguf import Metadata
 from streamvit.io.remote.paths import Location
+from streamvit.jobs import conversation
 from streamvit.jobs.describe import advise
 from streamvit.jobs.gguf import metadata
 from streamvit.jobs.gguf.tensors import is_of_tower
@@ -45,6 +46,8 @@ def lay_out(
     if of_tower:
         keys = metadata.of_tower(of_tower, fit, ledger)
         files = {f"mmproj-{path.name}": gguf.lay_out(of_tower, keys)}
+    else:
+        side = conversation.without_processor(side, ledger)
     keys = metadata.of_language(of_text, side, fit, options, ledger)
     splits = (
         shards_by_size(of_text, options.max_shard_size) if options.max_shard_size else [of_text]

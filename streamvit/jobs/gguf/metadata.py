@@ -56,7 +56,7 @@ def of_language(
 
     own = {**_stored(keys, tensors, options.quantize), **vocabulary.sampling_keys(side)}
     own |= vocabulary.for_gguf(side, facts[f"{scope}vocabulary"], ledger, embeds=embeds)
-    return _with_carried(own, side.metadata, _outdated(own, side, options), ledger)
+    return _with_carried(own, side, _outdated(own, side, options), ledger)
 
 
 def _context_within(window: int, keys: Keys, ledger: Ledger) -> Keys:
@@ -110,12 +110,13 @@ def _outdated(own: Metadata, side: SideFiles, options: Options) -> Mapping[str, 
 
 
 def _with_carried(
-    own: Metadata, source: Metadata, outdated: Mapping[str, str], ledger: Ledger
+    own: Metadata, side: SideFiles, outdated: Mapping[str, str], ledger: Ledger
 ) -> Metadata:
     carried = {}
-    for key, value in source.items():
+    for key, value in side.metadata.items():
         if key in own:
-            if own[key] is not value and own[key] != value:
+            may_change = side.entries or not key.startswith("tokenizer.")
+            if may_change and own[key] is not value and own[key] != value:
                 ledger.omit("key", key, "the conversion gives it another value")
         elif reason := outdated.get(key) or outdated.get(f"{key.partition('.')[0]}."):
             ledger.omit("key", key, reason)

@@ -9,6 +9,7 @@ from streamvit.checkpoint.side_files import Config
 from streamvit.checkpoint.source import Source
 from streamvit.dialects.configs import get
 from streamvit.errors import UsageError
+from streamvit.io.remote.secrets import scrubbed
 from streamvit.jobs.llava import tower
 from streamvit.jobs.options import Options
 
@@ -43,7 +44,7 @@ def base_error(piece: Source, flag: str, base: Source | None, options: Options) 
 
 def _named(config: Config, key: str, placeholder: str) -> tuple[str, str]:
     """Where the config says that a part is, for a command, and a sentence that quotes it."""
-    name = get(config, key, str) or ""
+    name = scrubbed(get(config, key, str) or "")
     place = f"hf://{name}" if _ON_THE_HUB.fullmatch(name) else placeholder
     return place, name and f" The config names {name!r:.200}."
 

@@ -7,6 +7,7 @@ from streamvit.checkpoint.source import Source
 from streamvit.dialects.configs import Config, Configs, llava_original, without
 from streamvit.dialects.configs.preprocessing import PREPROCESSOR, PROCESSOR, image_processor
 from streamvit.errors import Error, UsageError
+from streamvit.io.remote.secrets import scrubbed
 from streamvit.jobs.chain import convert_tensors
 from streamvit.jobs.describe import describe
 from streamvit.jobs.llava.added import joined
@@ -96,7 +97,7 @@ def _as_clip_tower(
 
 def _check_fit(source: Source, added: Source, settings: Config, ledger: Ledger) -> None:
     config = source.side_files.config
-    named = f"{config.get('mm_vision_tower')!r:.200}"
+    named = f"{scrubbed(str(config.get('mm_vision_tower')))!r:.200}"
     width, taken = settings.get("hidden_size", 768), _projector_input(source.tensors)
     if taken not in (None, width):
         raise UsageError(

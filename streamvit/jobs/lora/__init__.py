@@ -28,7 +28,7 @@ Adapted = dict[str, Adapter]  # The last that has changed each tensor.
 
 
 def merge(source: Source, adapters: Iterable[Adapter], options: Options, ledger: Ledger) -> Source:
-    """Each changed tensor is rounded once, to the output's dtype or else to its own."""
+    """Merge the adapters in their order, rounding each changed tensor only once."""
     adapted: Adapted = {}
     tables, stated = _tables(source, options), source.side_files.config
     for adapter in adapters:
@@ -61,7 +61,7 @@ def _with_adapter(
     dtype: DType | None,
     ledger: Ledger,
 ) -> Source:
-    """It enters in `adapted` each tensor that it changes."""
+    """Merge one adapter, and enter in `adapted` each tensor that it changes."""
     _check_names_are_enough(adapter, base, source.side_files.config)
     pieces = Pieces({tensor.name: tensor for tensor in source.tensors}, base, dtype)
     placed = places.place(adapter, base, pieces)
@@ -119,7 +119,7 @@ def _described(
 
 
 def _check_names_are_enough(adapter: Adapter, base: Base, config: Config) -> None:
-    """mlx-lm changes some models' norms and kernels as it loads them, and saves them so."""
+    """Refuse whole tensors of an unknown model from mlx-lm, which may alter them as it loads."""
     is_whole = adapter.training.dialect == "mlx" and not adapter.changes[0].has_factors
     is_foreign = any(map(model_types.is_foreign, model_types.nodes_of(config).values()))
     if is_whole and (is_foreign or not (base.spelling and base.spelling.dialect == "mlx")):
@@ -132,7 +132,7 @@ def _check_names_are_enough(adapter: Adapter, base: Base, config: Config) -> Non
 def _on_top_of(
     earlier: Adapter, change: Change, is_resized: bool, adapter: Adapter, ledger: Ledger
 ) -> Change:
-    """Beside the factors for a table, peft saves the table, which would undo the earlier merge."""
+    """Fit a change to an earlier one, which the table that peft saves with it would undo."""
     parts = dict(change.parts)
     if change.has_factors and not is_resized:
         parts.pop("base", None)

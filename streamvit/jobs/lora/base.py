@@ -109,7 +109,7 @@ def base_for(
     heads: Mapping[str, int],
     ledger: Ledger,
 ) -> Base:
-    """`tables` are those that the source may be of, and `heads` is what --heads says."""
+    """Recognise the base among these tables, to find the adapter's layers in it."""
 
     @cache
     def detected() -> Detected:
@@ -149,7 +149,7 @@ def _spelling(adapter: Adapter, own: Table) -> Table:
 
 
 def _rule_in(table: Table | None, name: str) -> tuple[Rule, Numbers] | None:
-    """The adapter may name a language model as a part of a larger one."""
+    """Find a name's rule, even where it calls a language model a part of a larger one."""
     spellings = (name, f"model.{bare(name)}", bare(name))
     return next(filter(None, (rule_for(table, each) for each in spellings)), None)
 

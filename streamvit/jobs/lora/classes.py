@@ -18,7 +18,7 @@ _CLASS = re.compile(r"[A-Z]\w{0,99}")
 def with_class_for(
     added: Sequence[str], source: Source, adapter: Adapter, ledger: Ledger
 ) -> Source:
-    """A loader that goes by the base's class would pass over the added tensors."""
+    """Name the class that has the added tensors, which the base's class would pass over."""
     config = source.side_files.config
     if not (added and (own := _stated(config))):
         return source
@@ -55,7 +55,7 @@ def _has_task(name: str, adapter: Adapter) -> bool:
 
 
 def _trained(own: str, config: Config, adapter: Adapter) -> str:
-    """peft notes either the task or, without one, the class."""
+    """The class that was trained. peft notes either its task or, without one, its name."""
     if not adapter.training.task:
         return adapter.training.model_class
     stem = _ENDING.sub("", own)

@@ -26,7 +26,7 @@ def check_values(adapter: Adapter, ledger: Ledger) -> None:
 
 
 def check_not_merged(adapter: Adapter, source: Source, ledger: Ledger) -> None:
-    """torchtune saves the merged model and its adapter in one folder."""
+    """Doubt a base whose folder holds this adapter, as torchtune leaves a merged model."""
     if source.side_files.folder and _holds(source, adapter):
         ledger.doubt(
             "merged-twice",

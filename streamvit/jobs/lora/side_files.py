@@ -64,9 +64,9 @@ def _without(side: SideFiles, names: set[str], reason: str) -> SideFiles:
 def _keeping_templates(base: SideFiles, side: SideFiles) -> SideFiles:
     """Put back the templates that lay in a config which the adapter's has replaced."""
     if (chat := templates.of_tokenizer(base)) != templates.of_tokenizer(side):
-        side = _stating(chat, special.CONFIG, side)
+        side = templates.stating(chat, special.CONFIG, side)
     if templates.FIELD in base.document(templates.PROCESSOR):
-        side = _stating(templates.in_files(base), templates.PROCESSOR, side)
+        side = templates.stating(templates.in_files(base), templates.PROCESSOR, side)
     return side
 
 
@@ -75,17 +75,13 @@ def _replacing_templates(own: SideFiles, side: SideFiles, reason: str) -> SideFi
     chat, had_legacy = templates.in_files(own), templates.LEGACY_FILE in side.entries
     side = _without(side, {*templates.FILES} - own.entries.keys(), reason)
     if not templates.of_tokenizer(own):
-        side = _stating(chat, special.CONFIG, side)
+        side = templates.stating(chat, special.CONFIG, side)
     if templates.in_files(side) != chat:
-        side = _stating(chat, templates.PROCESSOR, side)
+        side = templates.stating(chat, templates.PROCESSOR, side)
     # A processor does not look into the tokenizer's config.
     if had_legacy and side.entries.keys().isdisjoint(templates.FILES):
-        side = _stating(chat, templates.LEGACY_FILE, side)
+        side = templates.stating(chat, templates.LEGACY_FILE, side)
     return side
-
-
-def _stating(chat: templates.Templates, name: str, side: SideFiles) -> SideFiles:
-    return side.writing({name: {**side.document(name), **templates.as_field(chat)}})
 
 
 def _with_stops_of(base: SideFiles, side: SideFiles, ledger: Ledger) -> SideFiles:
