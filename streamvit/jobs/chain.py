@@ -100,6 +100,9 @@ def convert_tensors(
     `has_config` is for an output that is loaded as a whole, with the config beside it.
     """
     options = in_its_architecture(source, options)
+    if (options.only or options.drop) and (options.target or options.lora):
+        # A head of its own must not pass for a tied one once it is left out.
+        source = ties.settle(source, tables_for(source.tensors, options), ledger, drop=False)
     chosen = names.only_and_drop(source.tensors, options.only, options.drop, ledger)
     renamed = names.rename(chosen, options.rename)
     if options.rewrites:

@@ -1,6 +1,6 @@
 """The output's configs, the kinds of side file that still hold, and advice for its consumer."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from streamvit.checkpoint import side_files
@@ -29,6 +29,8 @@ from streamvit.jobs.options import Options
 from streamvit.jobs.survey import documents_of, fit_as_it_is, label_warnings
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model
+from streamvit.tensor import Tensor
+from streamvit.tensor.wrappers import WRAPPERS
 
 _ALWAYS = frozenset({"licence"})
 _ALL = _ALWAYS | {"tokenizer", "generation", "images", "whole"}
@@ -133,6 +135,13 @@ def _with_names_unchanged(
         ledger.warn(
             f"{documents.name} is for a library that does not load {own.table.dialect} names."
         )
+    if documents.is_supplied and _are_wrapped(ledger.written):
+        ledger.doubt(
+            "wrong-config",
+            f"The tensors have a trainer's wrappers in their names, such as "
+            f"{ledger.written[0].name!r}, and the loader of {documents.name} would pass over them. "
+            "Add a --target, which takes them off.",
+        )
     if not is_edited or documents.is_supplied or documents.name == _ADAPTER:
         return _as_it_is(documents)
     ledger.warn(
@@ -141,6 +150,11 @@ def _with_names_unchanged(
         "another, give a file that fits with --config."
     )
     return Description(roles=_ALWAYS | {"tokenizer"}, reason="it may not fit the edited model")
+
+
+def _are_wrapped(tensors: Sequence[Tensor]) -> bool:
+    is_parallel = all(each.name.startswith("module.") for each in tensors)
+    return is_parallel or any(WRAPPERS.search(each.name) for each in tensors)
 
 
 def _as_it_is(documents: Documents) -> Description:

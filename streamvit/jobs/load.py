@@ -20,6 +20,7 @@ from streamvit.models.patterns import Matcher
 from streamvit.tensor import Tensor, shards, stages
 from streamvit.tensor.device import Device
 from streamvit.tensor.dtypes import BY_NAME, CASTABLE
+from streamvit.tensor.equality import are_equal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ def load(
     tensors = converted(source, options, ledger)
 
     missing, unexpected = _match_names(parameters, [each.name for each in tensors], strict)
+    _check_ties(parameters, tensors)
     fitted = [_fitted(each, parameters[each.name]) for each in tensors if each.name in parameters]
     # What is on the meta device is made on `device`, and joins the model once all is loaded.
     home, made, places = Device(device), dict[int, Any](), {}
@@ -126,6 +128,18 @@ def _match_names(
             "strict=False."
         )
     return missing, unexpected
+
+
+def _check_ties(parameters: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
+    """Refuse two tensors that differ, where the model has one parameter for both."""
+    firsts: dict[int, Tensor] = {}
+    for tensor in (each for each in tensors if each.name in parameters):
+        first = firsts.setdefault(id(parameters[tensor.name]), tensor)
+        if not are_equal(first.array, tensor.array):
+            raise UsageError(
+                f"Nothing was loaded: the model ties {tensor.name!r} to {first.name!r}, and in the "
+                "source they differ. Build it untied, as with tie_word_embeddings=False."
+            )
 
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:

@@ -16,6 +16,7 @@ from streamvit.jobs.dequantise import dequantise
 from streamvit.jobs.gguf.reading import refuse_blocks
 from streamvit.jobs.llava.added import open_added
 from streamvit.jobs.llava.image_token import add_image_token
+from streamvit.jobs.lora.doubts import check_none_is_beside
 from streamvit.jobs.options import Options
 from streamvit.ledger import Ledger
 
@@ -34,6 +35,8 @@ def open_sources(given: Location | Mapping[str, Any], options: Options, ledger: 
     adapters = (open_adapter(path, strength, ledger) for path, strength in pairs)
     if options.lora:
         source = lora.merge(source, adapters, options, ledger)
+    else:
+        check_none_is_beside(source, ledger)
     return add_image_token(source, options, ledger)
 
 

@@ -63,3 +63,11 @@ def test_a_tower_has_no_stops_to_lose():
     streamvit.convert(folder_of(new_clip()), "open/", target="open-clip")
     assert Path("open/tokenizer.json").exists()
     assert not streamvit.convert("open", "out/", target="timm").omitted
+
+
+def test_a_stop_that_is_written_as_a_float():
+    stop = with_tokenizer("gpt-2").convert_tokens_to_ids("<tool>")
+    put("in", {"generation_config.json": {"eos_token_id": [float(stop)]}})
+    streamvit.convert("in", "out.gguf")
+    streamvit.convert("out.gguf", "back/")
+    assert stop in stops_of("back")

@@ -419,7 +419,8 @@ def test_a_folder_that_holds_its_adapter_may_be_merged_already(pair):
         shutil.copytree("adapter", folder, dirs_exist_ok=True)
     for adapter in ("merged", "merged/adapter_model.safetensors", "adapter"):
         assert "leave --lora out" in refusal("merged", lora=adapter)
-    streamvit.convert("merged", "alone/")
+    message, _ = accepting("unmerged-adapter", "merged", "alone/")
+    assert "add --lora merged --accept merged-twice" in message
     accepting("merged-twice", "in", lora="in")
     for folder in ("alone", "out"):
         assert_close(loaded_as_it_says(folder)(WORDS).logits, pair(WORDS).logits)

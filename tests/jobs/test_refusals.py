@@ -163,3 +163,12 @@ def test_the_summary_of_a_quantised_merge_fits_a_screen():
     assert re.search(r"Changed +84 tensors \(the adapter", shown)
     assert ".cache" not in shown
     assert sum(len(line) // 80 + 1 for line in shown.splitlines()) <= 24
+
+
+@pytest.mark.parametrize("wrapper", ["module.", "_orig_mod."])
+def test_wrapped_names_are_not_given_a_config_that_would_pass_over_them(wrapper):
+    folder_of(model := language("llama"))
+    torch.save({wrapper + name: each for name, each in model.state_dict().items()}, "last.pth")
+    assert "Add a --target" in accepting("wrong-config", "last.pth", "as-it-is/", config="in")[0]
+    streamvit.convert("last.pth", "out/", config="in", target="hf", strict=True)
+    assert_close(loaded_as_it_says()(WORDS).logits, model(WORDS).logits)

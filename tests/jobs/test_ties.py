@@ -79,3 +79,20 @@ def test_a_class_whose_tie_does_more_is_not_untied():
 def test_like_may_repeat_a_tied_head():
     source = with_a_stored_head("llama, tied", 0.0)
     assert streamvit.convert(source, "out/", target="hf", like=source).like.holds
+
+
+@pytest.mark.parametrize("edit", [{"only": "model.*"}, {"drop": "lm_head.*"}])
+def test_a_head_of_its_own_that_is_left_out_is_not_taken_to_be_tied(edit):
+    base = folder_of(model := language("llama, tied"))
+    adapted(model, **ADAPTERS["both tables saved"])
+    assert "lacks 'lm_head.weight'" in refusal(base, "out.gguf", lora="adapter", **edit)
+
+
+def test_load_into_keeps_two_tables_apart():
+    base = folder_of(model := language("llama, tied"))
+    expected = adapted(model, **ADAPTERS["both tables saved"])(WORDS).logits
+    with pytest.raises(streamvit.Error, match="tie_word_embeddings=False"):
+        streamvit.load_into(language("llama, tied"), base, lora="adapter")
+    untied = language("llama, tied", tie_word_embeddings=False)
+    streamvit.load_into(untied, base, lora="adapter")
+    assert_close(untied(WORDS).logits, expected, 1e-4)

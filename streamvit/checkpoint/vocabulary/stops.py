@@ -60,7 +60,10 @@ def ids_in(config: Config, key: str) -> list[int]:
     given = config.get(key)
     if given is None and isinstance(inner, dict):
         given = inner.get(key)
-    return [n for n in (given if isinstance(given, list) else [given]) if type(n) is int and n >= 0]
+    numbers = (
+        n for n in (given if isinstance(given, list) else [given]) if type(n) in (int, float)
+    )
+    return [int(n) for n in numbers if n >= 0 and n % 1 == 0]
 
 
 def in_llama_cpp(metadata: Metadata) -> set[int]:

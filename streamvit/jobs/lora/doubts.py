@@ -31,7 +31,23 @@ def check_not_merged(adapter: Adapter, source: Source, ledger: Ledger) -> None:
         ledger.doubt(
             "merged-twice",
             f"{source.name} holds {adapter} beside its weights, which may have it merged already, "
-            "as torchtune's do. If they have, leave --lora out.",
+            "as torchtune's do. If they have, leave --lora out, and add --accept "
+            "unmerged-adapter.",
+        )
+
+
+def check_none_is_beside(source: Source, ledger: Ledger) -> None:
+    """Doubt a model whose folder has an adapter too, which transformers applies as it loads it."""
+    entries, read = source.side_files.entries, {each.name for each in source.files}
+    if (
+        "adapter_config.json" in entries
+        and entries.keys() & adapters.WEIGHTS
+        and read.isdisjoint(adapters.WEIGHTS)
+    ):
+        ledger.doubt(
+            "unmerged-adapter",
+            f"{source.name} holds an adapter beside the model, and the output would lack it. "
+            f"Unless it is merged already, add --lora {source.name} --accept merged-twice.",
         )
 
 
