@@ -111,6 +111,13 @@ def _with_names_unchanged(
 ) -> Description:
     if not documents.config:
         return Description(roles=_ALL)
+    if documents.is_supplied and _are_wrapped(ledger.written):
+        ledger.doubt(
+            "wrong-config",
+            f"The tensors have a trainer's wrappers in their names, such as "
+            f"{ledger.written[0].name!r}, and the loader of {documents.name} would pass over them. "
+            "Add a --target, which takes them off.",
+        )
     is_edited = any(
         [options.only, options.drop, options.rename, options.rewrites, options.image_size]
     )
@@ -134,13 +141,6 @@ def _with_names_unchanged(
     if own and documents.is_supplied and registry.form_of(documents.config):
         ledger.warn(
             f"{documents.name} is for a library that does not load {own.table.dialect} names."
-        )
-    if documents.is_supplied and _are_wrapped(ledger.written):
-        ledger.doubt(
-            "wrong-config",
-            f"The tensors have a trainer's wrappers in their names, such as "
-            f"{ledger.written[0].name!r}, and the loader of {documents.name} would pass over them. "
-            "Add a --target, which takes them off.",
         )
     if not is_edited or documents.is_supplied or documents.name == _ADAPTER:
         return _as_it_is(documents)

@@ -202,7 +202,7 @@ def test_what_mindformers_cannot_compute_is_refused(kind, settings, cause, in_a_
 
 def test_mindformers_is_told_the_settings_that_it_needs():
     model = new_language_model(rope_parameters=LLAMA_3, head_dim=6)
-    report = streamvit.convert(folder_of(model), "out.ckpt", target="mindspore")
+    _, report = accepting("lost-settings", folder_of(model), "out.ckpt", target="mindspore")
     assert "num_heads=4, n_kv_heads=2, theta=50.0 and rms_norm_eps=1e-06" in " ".join(report.notes)
     scaling, head = report.warnings
     assert ("'factor': 8.0" in scaling, "extend_method=LLAMA3" in scaling) == (True, True)

@@ -90,7 +90,7 @@ def test_a_llava_and_its_language_model(monkeypatch, tmp_path_factory):
             continue
         outcomes["same"] += 1
         assert_close(result_of(as_told(model, " ".join(report.notes))), expected, 2e-3)
-    assert outcomes.keys() == {"same", "warning", "unsupported"}
+    assert outcomes.keys() == {"same", "doubt", "unsupported"}
     assert outcomes["same"] >= 5
 
 

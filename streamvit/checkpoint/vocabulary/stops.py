@@ -1,5 +1,7 @@
 """The tokens at which generation stops. transformers goes by a list, llama.cpp also by spelling."""
 
+from typing import Any
+
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.checkpoint.vocabulary import special
 from streamvit.checkpoint.vocabulary.tokens import KEY, id_in, unless_damaged
@@ -60,9 +62,8 @@ def ids_in(config: Config, key: str) -> list[int]:
     given = config.get(key)
     if given is None and isinstance(inner, dict):
         given = inner.get(key)
-    numbers = (
-        n for n in (given if isinstance(given, list) else [given]) if type(n) in (int, float)
-    )
+    listed: list[Any] = given if isinstance(given, list) else [given]
+    numbers = (n for n in listed if type(n) in (int, float))
     return [int(n) for n in numbers if n >= 0 and n % 1 == 0]
 
 

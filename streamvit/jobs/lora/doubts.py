@@ -6,6 +6,7 @@ from math import inf
 
 from streamvit.checkpoint import adapters
 from streamvit.checkpoint.adapters import Adapter
+from streamvit.checkpoint.adapters.changes import CONFIG
 from streamvit.checkpoint.source import Source, open_source
 from streamvit.dialects.configs import Config, model_types
 from streamvit.errors import Error, listing
@@ -38,12 +39,9 @@ def check_not_merged(adapter: Adapter, source: Source, ledger: Ledger) -> None:
 
 def check_none_is_beside(source: Source, ledger: Ledger) -> None:
     """Doubt a model whose folder has an adapter too, which transformers applies as it loads it."""
-    entries, read = source.side_files.entries, {each.name for each in source.files}
-    if (
-        "adapter_config.json" in entries
-        and entries.keys() & adapters.WEIGHTS
-        and read.isdisjoint(adapters.WEIGHTS)
-    ):
+    side = source.side_files
+    has_adapter = CONFIG in side.entries and side.entries.keys() & adapters.WEIGHTS
+    if has_adapter and side.config_path != side.entries[CONFIG]:  # Or it is the source.
         ledger.doubt(
             "unmerged-adapter",
             f"{source.name} holds an adapter beside the model, and the output would lack it. "
