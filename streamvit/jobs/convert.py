@@ -81,6 +81,7 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
         files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
         files = replace(files, as_loaded=traits.in_planned_files(beside, source.side_files))
     traits.account(source.side_files, files.as_loaded, fit, ledger)
+    system.return_free_memory()  # So has a large tokenizer.
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
     if isinstance(output.format, FileFormat):
