@@ -30,7 +30,10 @@ class _Handler(Handler):
         address = urlsplit(self.path)
         bucket, _, key = unquote(address.path[1:]).partition("/")
         query = dict(parse_qsl(address.query, keep_blank_values=True))
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+        if len(body) < size:  # The run broke off midway, and a real server keeps none of it.
+            self.close_connection = True
+            return
         with self.server.lock:
             if refusal := self.refusal(bucket, key, query, body):
                 self.server.refusals.append(refusal)
