@@ -123,8 +123,8 @@ def llama_cpp(job: str, source: Path, folder: Path) -> None:
     subprocess.run([*script, source, "--outfile", whole, "--outtype", kind], check=True)
     if job != "q8_0":
         shutil.rmtree(source)
-        quantise = LLAMA_CPP / "bin/llama-quantize"
-        subprocess.run([quantise, whole, folder / "out.gguf", job], check=True)
+        quantize = LLAMA_CPP / "bin/llama-quantize"
+        subprocess.run([quantize, whole, folder / "out.gguf", job], check=True)
 
 
 def mlx_lm(job: str, source: Path, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Convert, merge and quantise checkpoints of vision and language models, in little memory.
+"""Convert, merge and quantize checkpoints of vision and language models, in little memory.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """

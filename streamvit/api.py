@@ -10,10 +10,10 @@ from streamvit.errors import UsageError
 from streamvit.jobs import convert as conversion
 from streamvit.jobs import stream as streaming
 from streamvit.jobs.load import LoadReport, load
-from streamvit.jobs.options import Options, TensorOptions, names_of, parse_options
 from streamvit.jobs.report import Report
-from streamvit.jobs.values import Given, parse_source
 from streamvit.ledger import Ledger
+from streamvit.options import Options, TensorOptions, names_of, parse_options
+from streamvit.options.values import Given, parse_source
 from streamvit.tensor import Tensor
 
 __all__ = ["Checkpoint", "LoadReport", "Report", "Tensor", "convert", "load_into", "open", "stream"]

@@ -15,8 +15,9 @@ MODULES = {
     for path in (ROOT / "streamvit").rglob("*.py")
 }
 LAYERS = [
-    *("errors", "sizes", "io", "tensor", "ledger", "formats", "checkpoint", "models", "dialects"),
-    *("engine", "jobs", "batch", "api", "cli", "__main__"),
+    *("errors", "sizes", "io", "tensor", "ledger", "formats", "engine", "models", "dialects"),
+    *("checkpoint", "tokenizer", "quantization", "options", "output", "targets", "steps"),
+    *("jobs", "batch", "api", "cli", "__main__"),
 ]
 
 

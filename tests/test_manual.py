@@ -20,7 +20,7 @@ from tests.support import llama_cpp
 from tests.support.adapters import adapted
 from tests.support.checkpoints import clip, filled, mae_pretraining, save, save_shards
 from tests.support.llava import Release
-from tests.support.quantised import in_four_bits
+from tests.support.quantized import in_four_bits
 from tests.support.recipes import mixture
 from tests.support.transformers import folder_of, new_language_model
 
@@ -82,14 +82,14 @@ def _base_and_adapter():
     model = new_language_model(
         hidden_size=64, intermediate_size=128, num_attention_heads=2, num_key_value_heads=1
     )
-    in_four_bits(folder_of(model, "base"), "quantised", bnb_4bit_quant_type="nf4")
+    in_four_bits(folder_of(model, "base"), "quantized", bnb_4bit_quant_type="nf4")
     adapted(model)
 
 
 # These take longer, so each is made only for the pages that name it.
 _TRAINED = {
     "base/": _base_and_adapter,
-    "quantised/": _base_and_adapter,
+    "quantized/": _base_and_adapter,
     "llama.pth": lambda: torch.save(new_language_model().state_dict(), "llama.pth"),
     "checkpoint-5000": lambda: write_zero(
         Path("checkpoint-5000"), Stack(2, 8, 16, 2), vocabulary=40, ranks=2

@@ -7,18 +7,19 @@ another order. Any other difference is a fault that has been mended since, or a 
 from collections.abc import Collection
 from pathlib import Path
 
-from streamvit.checkpoint import folders, side_files
-from streamvit.checkpoint.source import Source
+from streamvit.checkpoint import Checkpoint, folders, side_files
 from streamvit.dialects.catalogue import tables_of
 from streamvit.dialects.configs.behaviour import are_alike
+from streamvit.dialects.configs.tied import stating
 from streamvit.engine.loop import OnProgress
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import Error, ExternalError
-from streamvit.jobs import ties, verify
+from streamvit.jobs import verify
 from streamvit.jobs.diff import Side, compare_sides
-from streamvit.jobs.report import Conversion
 from streamvit.jobs.second_opinion import as_a_source
 from streamvit.ledger import Ledger
+from streamvit.output.conversion import Conversion
+from streamvit.steps import ties
 
 
 def is_still_right(
@@ -42,7 +43,7 @@ def is_still_right(
         return False
 
 
-def _repeated_heads(conversion: Conversion, output: Source) -> int:
+def _repeated_heads(conversion: Conversion, output: Checkpoint) -> int:
     tables = tables_of(conversion.options.catalogue, output.tensors)
     return len(output.tensors) - len(ties.settle(output, tables, Ledger(), drop=True).tensors)
 
@@ -58,21 +59,21 @@ def _has_the_same_files(
         path = conversion.output.path_of(file.name)
         if file.name == "config.json":
             old = side_files.read(path)  # Beside both tables, it may be silent on their tie.
-            if conversion.files.as_loaded.config not in (old, ties.stating(old, is_tied=True)):
+            if conversion.files.as_loaded.config not in (old, stating(old, is_tied=True)):
                 return False
         elif file.name in conversion.files.beside and not verify.holds(path, file, is_beside=True):
             return False
     return True
 
 
-def _has_the_same_keys(conversion: Conversion, output: Source) -> bool:
+def _has_the_same_keys(conversion: Conversion, output: Checkpoint) -> bool:
     planned, found = conversion.files.as_loaded.metadata, output.side_files.metadata
     keys = (key for key in {*planned, *found} if not key.startswith("split."))
     return all(are_alike(planned.get(key), found.get(key)) for key in keys)
 
 
 def _has_the_planned_tensors(
-    conversion: Conversion, written: Source, on_progress: OnProgress
+    conversion: Conversion, written: Checkpoint, on_progress: OnProgress
 ) -> bool:
     sides = Side("", conversion.ledger.written), Side("", written.tensors)
     found = compare_sides(*sides, Tolerance(), conversion.options, conversion.earlier, on_progress)

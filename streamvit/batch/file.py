@@ -16,7 +16,7 @@ from streamvit.io.remote.addresses import parse_address
 from streamvit.io.remote.paths import Location
 from streamvit.io.remote.secrets import is_address, without_secrets
 from streamvit.io.toml_documents import mistakes_in, read_toml
-from streamvit.jobs.options import OPTIONS
+from streamvit.options import OPTIONS
 from streamvit.sizes import MIB, parse_size
 
 MOST_JOBS = 100_000

@@ -24,9 +24,10 @@ from streamvit.io import system
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location, RemotePath
 from streamvit.jobs.convert import carry_out, prepare
-from streamvit.jobs.options import parse_options
-from streamvit.jobs.report import Conversion, Report
+from streamvit.jobs.report import Report
 from streamvit.jobs.verify import verify
+from streamvit.options import parse_options
+from streamvit.output.conversion import Conversion
 
 Result = TypeVar("Result")
 

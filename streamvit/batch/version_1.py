@@ -14,8 +14,8 @@ from streamvit.checkpoint.shards import lay_out_shards, shards_by_size
 from streamvit.engine.plan import Plan, plan_file
 from streamvit.errors import explaining
 from streamvit.formats import FileFormat, Segment
-from streamvit.jobs.output import DEFAULT_SHARD_SIZE, DEVICE_MAP
-from streamvit.jobs.report import Conversion
+from streamvit.output.conversion import Conversion
+from streamvit.targets.plain.weights import DEFAULT_SHARD_SIZE, DEVICE_MAP
 
 _CONFIG = "config.json"
 

@@ -76,8 +76,8 @@ def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, An
     biases = [f"blk.0.attn_{each}.bias" in names for each in ("q", "output")]
     shown = {"tied": "output.weight" not in names, "only_qkv_biases": biases == [True, False]}
     # Vectors are always float32, and so is what --dequantize makes beside them.
-    is_quantised = any(tensor.blocks for tensor in tensors)
-    matrices = (each.dtype for each in tensors if len(each.shape) > 1 and not is_quantised)
+    is_quantized = any(tensor.blocks for tensor in tensors)
+    matrices = (each.dtype for each in tensors if len(each.shape) > 1 and not is_quantized)
     return plain | rotary | shown | {"matrix_dtype": commonest_float(matrices).value}
 
 

@@ -51,7 +51,7 @@ _PATTERNS = {
     r"|(spm|spm_char|sentencepiece|tiktoken)\.model|prophetnet\.tokenizer|dict\.txt"
     r"|((entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation))\.json"
     r"|(normalizer|emoji|byte_maps)\.json",
-    # sentence-transformers' rarer files, and the quantisers' settings.
+    # sentence-transformers' rarer files, and the quantizers' settings.
     "whole": r"(sentence_[\w-]+|router|quant|quantize|quantization|hf_quant)_config\.json",
     # Only known words may go with it, since a license_key.txt is no licence.
     "licence": rf"(?i:(({_OF_A_LICENCE})[_-])?({_LICENCE})([_.-]({_OF_A_LICENCE}|\d\.\d))*"
@@ -81,7 +81,7 @@ class SideFiles:
     # A GGUF has these in place of files: all of its keys, and those that make its config.
     metadata: Metadata = field(default_factory=dict)
     embedded: Config = field(default_factory=dict)
-    # The rest is what adapters, further sources and dequantising have changed.
+    # The rest is what adapters, further sources and dequantizing have changed.
     edits: Sequence[Callable[[Config], Config]] = ()  # To the config.
     taken: Mapping[str, Location] = field(default_factory=dict)  # From those other sources.
     outdated: Mapping[str, str] = field(default_factory=dict)  # Each with the reason.

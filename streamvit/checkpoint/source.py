@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from streamvit.checkpoint import diagnosis, folders, gguf, ranks
+from streamvit.checkpoint import Checkpoint, diagnosis, folders, gguf, ranks
 from streamvit.checkpoint.ranks import fsdp, stubs, trained_adapter
 from streamvit.checkpoint.ranks.series import Whole
 from streamvit.checkpoint.side_files import Config, SideFiles, config_in
@@ -32,31 +31,19 @@ from streamvit.tensor import Tensor, in_memory
 _MAPPING = "The mapping"
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    format: str
-    is_tree: bool
-    tensors: Sequence[Tensor]
-    wrapper: str  # The prefix that the names have lost.
-    parts: Sequence[Path] = ()  # The local files and folders that it is made of.
-    files: Sequence[Location] = ()  # Those that its weights were read from.
-    side_files: SideFiles = field(default_factory=SideFiles)
-
-
 def open_source(
     path: Location | Mapping[str, Any],
     key: str | None,
     ledger: Ledger,
     config: Location | None = None,
-) -> Source:
+) -> Checkpoint:
     """Read the headers, and no tensor's data. `config` supplies the side files that it lacks."""
     if isinstance(path, Mapping):
         weights = choose_weights(_MAPPING, list(_mapping_entries(path)), key, False, ledger)
         storages = (storage for tensor in weights[0] for storage in tensor.array.storages())
         local = [file.path for file in files_of(storages) if isinstance(file.path, Path)]
         side = SideFiles(supplied=config)
-        return Source(_MAPPING, "mapping", False, *weights, local, side_files=side)
+        return Checkpoint(_MAPPING, "mapping", False, *weights, local, side_files=side)
     diagnosis.check_present(path)
     with explaining(f"read {path}"):
         is_as_it_is = key == "." and not path.is_dir()
@@ -84,7 +71,7 @@ def open_source(
         side = SideFiles(found.model_folder, name, config).edited(_without_its_file)
         local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
     files = [*files, _distributed_weights(path)]
-    return Source(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)
+    return Checkpoint(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)
 
 
 def _of_ranks_or_folder(path: Location, config: Location | None, ledger: Ledger) -> Whole | None:
@@ -127,13 +114,15 @@ def _without_its_file(config: Config) -> Config:
     return {key: value for key, value in config.items() if key != folders.WEIGHTS_FIELD}
 
 
-def _open_gguf(path: Location, key: str | None, config: Location | None, ledger: Ledger) -> Source:
+def _open_gguf(
+    path: Location, key: str | None, config: Location | None, ledger: Ledger
+) -> Checkpoint:
     """It says all itself, so a config.json beside it is not read."""
     entries, files, metadata = gguf.read_splits(path, alone=key == ".")
     tensors, wrapper = choose_weights(str(path), entries, key, False, ledger)
     side = SideFiles(supplied=config, metadata=metadata, embedded=gguf.settings(metadata, tensors))
     local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
-    return Source(str(path), GGUF.name, False, tensors, wrapper, local, files, side)
+    return Checkpoint(str(path), GGUF.name, False, tensors, wrapper, local, files, side)
 
 
 def _read_files(path: Location, named: Sequence[Location], ledger: Ledger) -> Whole:

@@ -21,15 +21,15 @@ from streamvit.cli.screens import screen
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import explaining
 from streamvit.jobs import convert, diff, inspect, targets, verify
-from streamvit.jobs.options import OPTIONS, Options, OutputOptions, names_of, parse_options
-from streamvit.jobs.report import Conversion
-from streamvit.jobs.values import parse_path, parse_tolerance
+from streamvit.options import OPTIONS, Options, OutputOptions, names_of, parse_options
+from streamvit.options.values import parse_path, parse_tolerance
+from streamvit.output.conversion import Conversion
 
 Result = TypeVar("Result")
 Body = Callable[..., None]
 
 app = typer.Typer(
-    help="Convert, merge and quantise checkpoints of vision and language models, in little memory.",
+    help="Convert, merge and quantize checkpoints of vision and language models, in little memory.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -23,6 +23,7 @@ class Dialect:
     tables: Sequence[Table]  # One for each form of a model. Earlier ones are preferred.
     settings: Mapping[str, Document]
     dtype: DType | None
+    runtime: str  # That needs more than a table can say, and so has a target of its own.
     wrapper: str | None  # The key that a torch file has its weights under.
     instead: str  # What else a user can do, where it cannot hold a language model.
     with_prefix: Callable[[str], "Dialect"]  # The same, with this for `{prefix}`.
@@ -31,6 +32,10 @@ class Dialect:
     @property
     def is_target(self) -> bool:
         return any(table.is_target for table in self.tables)
+
+    @property
+    def default_settings(self) -> dict[str, Any]:
+        return {name: each["default"] for name, each in self.settings.items() if "default" in each}
 
     def advice_for(self, family: Family) -> str:
         """To end a refusal with."""
@@ -84,6 +89,7 @@ def build_dialect(name: str, library: Library, prefix: str | None = None) -> Dia
         _Tables([Variants(name, model, library, prefix) for model in document.get("models", {})]),
         settings,
         BY_NAME.get(document.get("dtype", "")),
+        document.get("runtime", ""),
         document.get("wrapper"),
         document.get("instead", ""),
         partial(build_dialect, name, library),

@@ -45,7 +45,7 @@ class Hints:
     allow_keeping: bool = True  # The output could hold tensors under the source's own names.
 
 
-def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
+def detect_model(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
     with naming_the_model(hints.documents, hints.way_out):
         names = [tensor.name for tensor in tensors]
         candidates, prefix = candidates_for(names, tables, hints)
@@ -53,9 +53,9 @@ def detect(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> 
             return _choose(tensors, candidates, prefix, hints)
         except Error as error:
             # A dialect that adds a few names to another's may have won by a chance likeness.
-            if hints.allow_unmapped and all(table.borrows for table in candidates):
+            others = [table for table in tables if table not in candidates]
+            if others and hints.allow_unmapped and all(table.borrows for table in candidates):
                 with suppress(Error):
-                    others = [table for table in tables if table not in candidates]
                     return _choose(tensors, *candidates_for(names, others, hints), hints)
             raise error
 

@@ -31,6 +31,7 @@ class Fit:
     part: str = ""  # The prefix of the source's part that the table is for.
     dropped: Mapping[str, str] = field(default_factory=dict)  # By canonical name, the reason.
     generated: Sequence[Tensor] = ()
+    omits_head: bool = False  # It is tied, and the output's loader will take the embedding for it.
 
     @classmethod
     def keeping_names(cls, source: Detected) -> Self:

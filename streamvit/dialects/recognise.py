@@ -35,7 +35,7 @@ def recognise(
 
     With `is_edited`, what is left of the model may be of a plainer family than its config says.
     """
-    config = model_types.resolved(registry.in_transformers_form(config)[0])
+    config = model_types.resolved(registry.in_transformers_form(config))
     belief = cache(partial(_belief, config, is_edited))
     candidates, best_prefix, best = list[Table](), "", (-len(tables), -1, 0.0, 0)
     for prefix in _prefixes(names):

@@ -78,6 +78,7 @@ _DOCUMENT = {
     "extends": str,
     "target": bool,
     "dtype": {"float32", "float16", "bfloat16"},
+    "runtime": str,
     "wrapper": str,
     "instead": str,
     "settings": _Each(_SETTING),

@@ -22,7 +22,7 @@ _FLASH_HEAD_WIDTHS = (8, 16, 32, 64, 128)
 def write(
     tensors: Iterable[Tensor], model: Model, table: Table, dtype: DType | None
 ) -> Iterator[Tensor]:
-    """The table must have a place for every tensor. `dtype` is the output's."""
+    """Yield the table's tensors for canonical ones, ready for a cast to `dtype`."""
     writers = table.writers(model)
     rules: dict[str, Rule] = {}
 
@@ -42,11 +42,10 @@ def write(
 
     for name, parts in stages.gather(members()):
         rule = rules[name]
-        # A cast lets the parts differ in dtype, but it would round what is yet to be added to.
-        if rule.addend and len({part.dtype for part in parts}) == 1:
-            parts = [replace(each, array=wide_enough(each.array, dtype)) for each in parts]
-        else:
+        if len({part.dtype for part in parts}) > 1:
             parts = list(stages.cast(parts, dtype))
+        elif rule.addend:
+            parts = [replace(each, array=wide_enough(each.array, dtype)) for each in parts]
         joined = stages.join_each(name, parts, len(rule.slots))
         layers = [_rearrange(each, rule, model, table) for each in joined]
         yield stages.stack(name, layers) if rule.stack else layers[0]

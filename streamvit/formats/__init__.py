@@ -14,9 +14,9 @@ from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
+from streamvit.tensor.block_types import BlockType
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import DType
-from streamvit.tensor.ggml import BlockType
 
 Keys = tuple[str, ...]
 

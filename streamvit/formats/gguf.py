@@ -18,8 +18,8 @@ from streamvit.io.files import File, FileBytes
 from streamvit.io.workspace import Buffer
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
+from streamvit.tensor.block_types import BLOCK_TYPES
 from streamvit.tensor.dtypes import DType
-from streamvit.tensor.ggml import BLOCK_TYPES
 
 MOST_KEYS = 10_000
 MOST_TEXTS = 4_000_000  # In all of its arrays.

@@ -15,21 +15,21 @@ from streamvit.engine.loop import OnProgress, fill, ignore
 from streamvit.engine.plan import Plan, plan_file, tensors_of
 from streamvit.engine.shares import make_on_cluster
 from streamvit.engine.sinks.files import FileSink
-from streamvit.formats import FileFormat, gguf
+from streamvit.formats import FileFormat
+from streamvit.formats.registry import WRITABLE, format_by_suffix
 from streamvit.io import system
 from streamvit.io.files import watching
-from streamvit.jobs import leftovers, mlx, traits
-from streamvit.jobs.beside import files_beside
-from streamvit.jobs.chain import convert_tensors
-from streamvit.jobs.describe import describe
-from streamvit.jobs.gguf import files as gguf_files
-from streamvit.jobs.inputs import inputs_of
-from streamvit.jobs.options import Options
-from streamvit.jobs.output import Output, choose_output, lay_out
-from streamvit.jobs.report import Conversion, Report, hold_against, report_of
-from streamvit.jobs.sources import open_sources
-from streamvit.jobs.values import Given, parse_source
+from streamvit.jobs.report import Report, hold_against, report_of
+from streamvit.jobs.stream import finished
 from streamvit.ledger import Ledger
+from streamvit.options import Options
+from streamvit.options.values import Given, parse_output, parse_source
+from streamvit.output import Output, leftovers
+from streamvit.output.conversion import Conversion
+from streamvit.output.inputs import inputs_of
+from streamvit.steps.order import open_checkpoint
+from streamvit.targets import traits
+from streamvit.targets.registry import check_quantize, dialect_of, target_in, target_of
 from streamvit.tensor.device import Device
 
 
@@ -43,7 +43,12 @@ def convert(
 
 
 def prepare(given: Given, output_path: str | os.PathLike[str], options: Options) -> Conversion:
-    output = choose_output(output_path, options)
+    """Plan a conversion from the headers. Whatever refuses it does so here, before any byte."""
+    format = options.format or format_by_suffix(parse_output(output_path))
+    if owner := target_in(format):
+        options = options.implying(dialect_of(owner))
+    output = (owner or target_of(options.target)).choose_output(os.fspath(output_path), options)
+    check_quantize(options)
     with watching() as opened:
         conversion = _planned(given, output, options)
     ledger = conversion.ledger
@@ -59,50 +64,29 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
     location = parse_source(given)
     device = Device(options.device) if options.device and not options.cluster else None
     earlier = MemoryUse.now()
-    if output.format is gguf.FORMAT:
-        options = options.implying("gguf")
-    if options.is_for(mlx.TARGET):
-        output = mlx.marked(output, ledger)
-    source = open_sources(location, options, ledger)
-    if source.format == gguf.FORMAT.name and output.has_shards:
-        options = options.implying("hf")  # Nothing loads a folder with llama.cpp's names.
-    # Each stage of a pipeline loads its own shard, so the last needs the head in it.
-    has_config = output.has_shards and not options.pipeline
-    with ledger.citing_doubts():
-        converted = convert_tensors(source, options, ledger, has_config=has_config)
-    source, fit = converted.source, converted.fit
-    tensors = list(converted.tensors)  # A file's header lists them all, so the plan needs them all.
+    source = open_checkpoint(location, options, ledger)
+    if output.has_shards and target_in(WRITABLE.get(source.format)):
+        options = options.implying("hf")  # Nothing loads a folder in the names of such a format.
+    options = replace(options, to_folder=output.has_shards)
+
+    source, tensors = finished(source, options, ledger)
     system.return_free_memory()  # With 100,000 tensors, the stages' tables have left much.
-    if fit and output.format is gguf.FORMAT:
-        files = gguf_files.lay_out(tensors, source, fit, output.path, options, ledger)
-    else:
-        description = describe(source, fit, options, output.has_shards, ledger)
-        beside = files_beside(description, source, ledger)
-        files = lay_out(tensors, beside, description.weights_stem, output, fit, options, ledger)
-        files = replace(files, as_loaded=traits.in_planned_files(beside, source.side_files))
-    traits.account(source.side_files, files.as_loaded, fit, ledger)
+    files = target_of(source.target).lay_out(source, tensors, output, options, ledger)
+    traits.account(source.side_files, files.as_loaded, source.fit, ledger)
     system.return_free_memory()  # So has a large tokenizer.
     # The index is published last.
     plan = [plan_file(*file) for file in {**files.beside, **files.weights}.items()]
     if isinstance(output.format, FileFormat):
         ledger.note(*output.format.advise(max(file.size for file in plan)))
-    read_as = fit.source.table if fit else None
+    read_as = source.fit.source.table if source.fit else None
+    source = replace(source, fit=None, translated=())  # They have a record for every tensor.
     return Conversion(
-        options,
-        source,
-        read_as,
-        converted.options,
-        output,
-        files,
-        plan,
-        ledger,
-        device,
-        started,
-        earlier,
+        options, source, read_as, output, files, plan, ledger, device, started, earlier
     )
 
 
 def carry_out(conversion: Conversion, on_progress: OnProgress = ignore) -> Report:
+    """Write and publish a planned conversion, or in a dry run only check that it could be."""
     options, plan = conversion.options, conversion.plan
     leftovers.insist(conversion)
     like = hold_against(conversion, options.like) if options.like else None
@@ -132,7 +116,7 @@ def _budget(
 
 
 def _write(conversion: Conversion, budget: Budget, on_progress: OnProgress) -> int:
-    """Returns the bytes that an earlier run had written."""
+    """Fill the output's files, and return the bytes that an earlier run had written."""
     options, format = conversion.options, conversion.output.format
     with conversion.destination.publishing(conversion.plan) as journal:
         if options.cluster:

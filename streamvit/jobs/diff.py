@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint import Checkpoint
+from streamvit.checkpoint.documents import documents_of
+from streamvit.checkpoint.source import open_source
 from streamvit.dialects.catalogue import Catalogue, tables_of
-from streamvit.dialects.detect import Hints, detect
+from streamvit.dialects.detect import Hints, detect_model
 from streamvit.dialects.read import Detected, read
 from streamvit.dialects.recognise import recognise
 from streamvit.engine.budget import MemoryUse, choose_budget
@@ -17,16 +19,15 @@ from streamvit.engine.loop import OnProgress, fill
 from streamvit.engine.sinks.comparison import ComparisonSink, Deviation, Tolerance
 from streamvit.errors import Error, UsageError, listing
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.options import Options
 from streamvit.jobs.report import ShapeCheck
-from streamvit.jobs.survey import documents_of
-from streamvit.jobs.values import parse_location
 from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.models.model import Model
+from streamvit.options import Options
+from streamvit.options.values import parse_location
+from streamvit.quantization.ggml import blocks
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
-from streamvit.tensor.ggml import blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,12 +144,12 @@ def diff(
     return replace(comparison, notes=ledger.notes)
 
 
-def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> list[Source]:
+def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> list[Checkpoint]:
     """Two that hold the same things are compared whole, moving average and optimizer included."""
     if len(keys) > len(paths):
         raise UsageError("Give --key once for both checkpoints, or twice: first A's, and then B's.")
 
-    def open_both(*keys: str | None) -> list[tuple[Source, Ledger]]:
+    def open_both(*keys: str | None) -> list[tuple[Checkpoint, Ledger]]:
         sides = zip(paths, (keys[0], keys[-1]), (Ledger(), Ledger()), strict=True)
         return [(open_source(path, key, own), own) for path, key, own in sides]
 
@@ -164,18 +165,18 @@ def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> lis
     return [source for source, _ in opened]
 
 
-def _in_floats(source: Source, ledger: Ledger) -> Source:
+def _in_floats(source: Checkpoint, ledger: Ledger) -> Checkpoint:
     if any(tensor.blocks for tensor in source.tensors):
-        ledger.note(f"{source.name}: Its quantised tensors are compared by their values.")
-    return replace(source, tensors=[*map(blocks.dequantised, source.tensors)])
+        ledger.note(f"{source.name}: Its quantized tensors are compared by their values.")
+    return replace(source, tensors=[*map(blocks.dequantized, source.tensors)])
 
 
-def _names(source: Source) -> set[str]:
+def _names(source: Checkpoint) -> set[str]:
     return {tensor.name for tensor in source.tensors}
 
 
 def _as_models(
-    first: Source, second: Source, catalogue: Catalogue, ledger: Ledger
+    first: Checkpoint, second: Checkpoint, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
     """Both in canonical form. None where their own names serve better."""
     try:
@@ -197,12 +198,12 @@ def _as_models(
     return both
 
 
-def _detect(source: Source, catalogue: Catalogue) -> Detected:
+def _detect(source: Checkpoint, catalogue: Catalogue) -> Detected:
     hints = Hints(documents_of(source, Ledger()))
-    return detect(source.tensors, tables_of(catalogue, source.tensors), hints)
+    return detect_model(source.tensors, tables_of(catalogue, source.tensors), hints)
 
 
-def _is_known(source: Source, catalogue: Catalogue) -> bool:
+def _is_known(source: Checkpoint, catalogue: Catalogue) -> bool:
     try:
         return bool(recognise(sorted(_names(source)), tables_of(catalogue, source.tensors), {}))
     except Error:
@@ -215,7 +216,7 @@ def _are_spelled_differently(first: Model, second: Model) -> bool:
     return not shared or any(ours[name].origin != theirs[name].origin for name in shared)
 
 
-def _canonical(source: Source, found: Detected, other: Model, ledger: Ledger) -> list[Tensor]:
+def _canonical(source: Checkpoint, found: Detected, other: Model, ledger: Ledger) -> list[Tensor]:
     """Under the names of the larger model, where one is a part of the other."""
     aside: list[Tensor] = []
     model, tensors = found.model, list(read(source.tensors, found, aside, ledger))

@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from streamvit.checkpoint import quantisation
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint import Checkpoint
+from streamvit.checkpoint.documents import documents_of
+from streamvit.checkpoint.source import open_source
 from streamvit.dialects.catalogue import Catalogue, tables_of
 from streamvit.dialects.configs import Documents, model_types, registry
-from streamvit.dialects.detect import Hints, detect
+from streamvit.dialects.detect import Hints, detect_model
 from streamvit.dialects.recognise import recognise
 from streamvit.dialects.table import Table
 from streamvit.errors import Error, listing
-from streamvit.jobs.options import Options
-from streamvit.jobs.survey import documents_of
-from streamvit.jobs.values import parse_location
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model, within
+from streamvit.options import Options
+from streamvit.options.values import parse_location
+from streamvit.quantization import recognition
+from streamvit.quantization.ggml import blocks
 from streamvit.tensor.boxes import Shape
-from streamvit.tensor.ggml import blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +59,14 @@ def inspect(path: str, options: Options) -> Inspection:
     except Error as error:
         ledger.note(str(error))
         documents, kind = Documents(), None
-    floats = replace(source, tensors=[*map(blocks.dequantised, source.tensors)])
+    floats = replace(source, tensors=[*map(blocks.dequantized, source.tensors)])
     listed = [
         Listed(each.name, stored.blocks.name if stored.blocks else each.dtype, each.shape)
         for stored, each in zip(source.tensors, floats.tensors, strict=True)
     ]
     table, model = _identify(floats, documents, options.catalogue, ledger)
     # Another model's names may look like those of one that streamvit knows.
-    is_foreign = kind and model_types.is_foreign(registry.in_transformers_form(documents.config)[0])
+    is_foreign = kind and model_types.is_foreign(registry.in_transformers_form(documents.config))
     return Inspection(
         source=source.name,
         format=source.format,
@@ -73,7 +74,7 @@ def inspect(path: str, options: Options) -> Inspection:
         model=kind if is_foreign else table.family.name if table else None,
         model_type=kind,
         architecture=_architecture(model) if model else {},
-        quantisation=quantisation.describe(source.tensors),
+        quantisation=recognition.describe(source.tensors),
         parameters=sum(prod(tensor.shape) for tensor in listed),
         bytes=sum(tensor.nbytes for tensor in source.tensors),
         dtypes=dict(Counter(str(tensor.dtype) for tensor in listed).most_common()),
@@ -84,12 +85,12 @@ def inspect(path: str, options: Options) -> Inspection:
 
 
 def _identify(
-    source: Source, documents: Documents, catalogue: Catalogue, ledger: Ledger
+    source: Checkpoint, documents: Documents, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Table | None, Model | None]:
     """What would stop a conversion is only a note here."""
     tables = tables_of(catalogue, source.tensors)
     try:
-        found = detect(source.tensors, tables, Hints(documents, keep_padding=True))
+        found = detect_model(source.tensors, tables, Hints(documents, keep_padding=True))
     except Error as error:
         try:
             candidates, _ = recognise(

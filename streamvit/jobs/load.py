@@ -12,11 +12,11 @@ from streamvit.engine.sinks.module import BUDGET, ModuleSink
 from streamvit.errors import UsageError, listing
 from streamvit.io.files import checksums_of
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.options import Options
 from streamvit.jobs.stream import converted
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher
+from streamvit.options import Options
 from streamvit.tensor import Tensor, shards, stages
 from streamvit.tensor.device import Device
 from streamvit.tensor.dtypes import BY_NAME, CASTABLE

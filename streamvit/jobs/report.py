@@ -1,46 +1,19 @@
-"""A planned conversion, and its report: what the ledger says of it, and what it cost."""
+"""The report of a conversion: what the ledger says of it, and what it cost."""
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint.source import open_source
 from streamvit.dialects.catalogue import tables_of
-from streamvit.dialects.table import Table
-from streamvit.engine.budget import MemoryUse
-from streamvit.engine.destination import Destination
-from streamvit.engine.plan import Plan
 from streamvit.errors import UsageError, listing
 from streamvit.io.remote.paths import Location
-from streamvit.jobs import ties
-from streamvit.jobs.options import Options
-from streamvit.jobs.output import Output, OutputFiles
 from streamvit.ledger import Fate, Ledger
+from streamvit.output.conversion import Conversion
+from streamvit.steps import ties
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
-from streamvit.tensor.device import Device
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """All that the headers decide."""
-
-    options: Options
-    source: Source
-    read_as: Table | None  # None where no option depends on what the model is.
-    surveyed_with: Options  # The survey itself is not kept: it has a record for every tensor.
-    output: Output
-    files: OutputFiles
-    plan: Plan
-    ledger: Ledger
-    device: Device | None
-    started: float
-    earlier: MemoryUse  # From before the source was opened.
-
-    @property
-    def destination(self) -> Destination:
-        return self.output.destination(self.files.older, self.options.overwrite, self.source.parts)
 
 
 @dataclass(frozen=True)

@@ -10,28 +10,29 @@ from contextlib import suppress
 from dataclasses import replace
 from math import prod, sqrt
 
+from streamvit.checkpoint import Checkpoint
+from streamvit.checkpoint.documents import documents_of
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint.source import open_source
 from streamvit.dialects.configs import registry
-from streamvit.dialects.detect import Hints, detect
+from streamvit.dialects.detect import Hints, detect_model
 from streamvit.dialects.fit import Fit
 from streamvit.dialects.read import Detected, read
-from streamvit.dialects.table import Table
 from streamvit.engine.budget import choose_budget
 from streamvit.engine.loop import OnProgress, fill
 from streamvit.engine.sinks.comparison import Deviation, RoundingSink, Tolerance
 from streamvit.errors import Error, ExternalError, listing
 from streamvit.io import system
-from streamvit.jobs import traits
-from streamvit.jobs.chain import canonical, fit_of
-from streamvit.jobs.dequantise import dequantise
-from streamvit.jobs.gguf.reading import in_its_architecture
-from streamvit.jobs.options import Options
-from streamvit.jobs.report import Conversion
-from streamvit.jobs.survey import documents_of, tables_for
 from streamvit.ledger import Ledger
 from streamvit.models.model import within
 from streamvit.models.rope import INTERLEAVED
+from streamvit.options import Options
+from streamvit.output.conversion import Conversion
+from streamvit.steps.architecture import tables_in_architecture
+from streamvit.steps.dequantize import in_floats
+from streamvit.steps.detect import detect
+from streamvit.steps.translate import canonical
+from streamvit.targets import traits
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array, Cast
 from streamvit.tensor.dtypes import DType
@@ -44,9 +45,9 @@ _OF_FLOAT32 = 2**-23, 0.0
 _STEPS, _NEAR_ZERO = 6, 1e-4
 
 
-def faults_of(conversion: Conversion, written: Source, on_progress: OnProgress) -> list[str]:
+def faults_of(conversion: Conversion, written: Checkpoint, on_progress: OnProgress) -> list[str]:
     """Describe how the two models differ. `written` has the plan's tensors, bit for bit."""
-    fit = fit_of(conversion.source, conversion.surveyed_with, Ledger())
+    fit = detect(conversion.source, conversion.options, Ledger()).fit
     try:
         output = as_a_source(conversion, written)
         sides = conversion.source.side_files, output.side_files
@@ -60,25 +61,24 @@ def faults_of(conversion: Conversion, written: Source, on_progress: OnProgress) 
     return faults
 
 
-def as_a_source(conversion: Conversion, written: Source) -> Source:
-    """The output with the config that its loader finds. A lone file has none, but for a GGUF."""
-    if written.side_files.metadata:  # With its other splits, and without its mmproj.
-        return open_source(written.files[0], None, Ledger())
-    has_config = conversion.files.as_loaded.config
-    return written if has_config else replace(written, side_files=SideFiles())
+def as_a_source(conversion: Conversion, written: Checkpoint) -> Checkpoint:
+    """Open the output as its loader finds it: with its config, and in the files that it takes."""
+    if not conversion.files.as_loaded.config:
+        return replace(written, side_files=SideFiles())
+    return written if conversion.output.is_folder else open_source(written.files[0], None, Ledger())
 
 
 def _of_tensors(
-    conversion: Conversion, fit: Fit, stored: Source, on_progress: OnProgress
+    conversion: Conversion, fit: Fit, stored: Checkpoint, on_progress: OnProgress
 ) -> Iterator[str]:
-    options, scratch = conversion.surveyed_with, Ledger()
-    [output] = dequantise([stored], DType.FLOAT32, scratch) if options.quantize else [stored]
+    options, scratch = conversion.options, Ledger()
+    output = (options.quantize and in_floats(stored, DType.FLOAT32, scratch)) or stored
     detected = _detected(output, fit, options)
     found = {each.name: each for each in read(output.tensors, detected, [], scratch)}
-    asked_for = canonical(conversion.source.tensors, fit, options, [], scratch)
+    asked_for = canonical(conversion.source, fit, options, [], scratch)
     expected, scope = {each.name: each for each in asked_for if each.nbytes}, fit.model.family.stack
-    if stored.side_files.metadata:  # A GGUF's tower lies in another file, which is no source.
-        expected, found, scope = within(scope, expected), within(scope, found) or found, ""
+    if part := conversion.files.scope:
+        expected, found, scope = within(part, expected), within(part, found) or found, ""
 
     if detected.model.facts.get(f"{detected.model.family.stack}tied") and not fit.is_tied:
         yield "The output ties the head to the embedding, and the source has a head of its own."
@@ -95,11 +95,11 @@ def _of_tensors(
         yield f"Read as a model, the output differs in {names} by more than its type's rounding."
 
 
-def _detected(output: Source, fit: Fit, options: Options) -> Detected:
-    """The output's model. Without a config to read, it has the settings that it was made for."""
+def _detected(output: Checkpoint, fit: Fit, options: Options) -> Detected:
+    """Read the output's model. Without a config, it has the settings that it was made for."""
     documents, config = documents_of(output, Ledger()), None
     with suppress(Error):  # A GGUF may have a rotary scaling that no config is known to give.
-        config, _ = registry.in_transformers_form(documents.config)
+        config = registry.in_transformers_form(documents.config)
     if not config:
         facts = {**fit.table.facts, **fit.model.facts}
         own = {fact: each for fact, each in facts.items() if not fact.endswith(INTERLEAVED)}
@@ -107,20 +107,18 @@ def _detected(output: Source, fit: Fit, options: Options) -> Detected:
         return replace(
             fit.source, table=fit.table, prefix="", model=model, ties=(), remarks=Ledger()
         )
-    tables: Sequence[Table] = [fit.table]
-    if output.side_files.metadata:
-        tables = tables_for((), in_its_architecture(output, Options(target=options.target)))
-    return detect(output.tensors, tables, Hints(documents))
+    tables = tables_in_architecture(output, options.catalogue[fit.table.dialect])
+    return detect_model(output.tensors, tables or [fit.table], Hints(documents))
 
 
 def _apart(
     pairs: Sequence[tuple[Tensor, Tensor]],
-    stored: Source,
-    output: Source,
+    stored: Checkpoint,
+    output: Checkpoint,
     conversion: Conversion,
     on_progress: OnProgress,
 ) -> Iterator[str]:
-    """Name the tensors that differ by more than rounding. `output` is `stored`, dequantised."""
+    """Name the tensors that differ by more than rounding. `output` is `stored`, dequantized."""
     # What went from one file to the other as it was, or only cast, has been compared already.
     planned = {tensor.name: _uncast(tensor.array) for tensor in conversion.ledger.written}
     made_from = {id(tensor.array): planned[tensor.name] for tensor in stored.tensors}

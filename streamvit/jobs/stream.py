@@ -4,12 +4,13 @@ import logging
 from collections.abc import Generator, Mapping
 from typing import Any
 
+from streamvit.checkpoint import Checkpoint
 from streamvit.io.remote.paths import Location
-from streamvit.jobs.chain import convert_tensors
-from streamvit.jobs.describe import advise
-from streamvit.jobs.options import Options
-from streamvit.jobs.sources import open_sources
 from streamvit.ledger import Ledger
+from streamvit.options import Options
+from streamvit.steps.order import open_checkpoint, through_steps
+from streamvit.targets.advice import advise
+from streamvit.targets.registry import check_quantize, target_of
 from streamvit.tensor import Tensor
 
 
@@ -24,9 +25,18 @@ def stream(source: Location | Mapping[str, Any], options: Options) -> Generator[
 def converted(
     source: Location | Mapping[str, Any], options: Options, ledger: Ledger
 ) -> list[Tensor]:
-    """All handles pass the stages now, so that a refusal comes at the call and not midway."""
-    staged = convert_tensors(open_sources(source, options, ledger), options, ledger)
-    tensors = list(staged.tensors)
-    advise(staged.fit, options, ledger)
+    """Pass all handles through now, so that a refusal comes at the call and not midway."""
+    check_quantize(options)
+    checkpoint, tensors = finished(open_checkpoint(source, options, ledger), options, ledger)
+    advise(checkpoint.fit, options, ledger)
     ledger.insist(options.accept, strict=options.strict)
     return tensors
+
+
+def finished(
+    source: Checkpoint, options: Options, ledger: Ledger
+) -> tuple[Checkpoint, list[Tensor]]:
+    """Take a source through the steps and its target's last stage, and list what comes out."""
+    checkpoint = through_steps(source, options, ledger)
+    checkpoint = target_of(checkpoint.target).finish(checkpoint, options, ledger)
+    return checkpoint, list(ledger.account(checkpoint.translated))

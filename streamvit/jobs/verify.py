@@ -7,18 +7,19 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint import Checkpoint
+from streamvit.checkpoint.source import open_source
 from streamvit.engine.loop import OnProgress
 from streamvit.engine.plan import PlannedFile
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import Error, ExternalError, NotFoundError, explaining
-from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
-from streamvit.jobs import leftovers, second_opinion
+from streamvit.jobs import second_opinion
 from streamvit.jobs.diff import Comparison, Side, compare_sides
-from streamvit.jobs.report import Conversion
 from streamvit.ledger import Ledger
+from streamvit.output import leftovers
+from streamvit.output.conversion import Conversion
 from streamvit.sizes import MIB
 
 _STEP = 1 * MIB
@@ -28,7 +29,7 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     options, output = conversion.options, conversion.output
     path = output.path
     labels = conversion.source.name, str(path)
-    # The splits of a GGUF have numbers in their names.
+    # A file that is split has numbers in its names.
     first = path if output.is_folder else output.path_of(conversion.plan[-1].name)
     with explaining(f"read {path}"):
         if not first.exists():
@@ -55,23 +56,24 @@ def verify(conversion: Conversion, on_progress: OnProgress) -> Comparison:
     return replace(comparison, same=tensors_agree and not faults, faults=faults, warnings=warnings)
 
 
-def open_output(conversion: Conversion) -> Source:
+def open_output(conversion: Conversion) -> Checkpoint:
     """Open all the tensors of the output's files, under the names that they are stored by."""
     output = conversion.output
     if output.has_shards:
         # A loader might prefer another checkpoint of the folder, but that is not the one in doubt.
         index = output.path / conversion.plan[-1].name
         return open_source(index if index.exists() else output.path, ".", Ledger())
-    if output.format is gguf.FORMAT:
-        paths = [output.path_of(each.name) for each in conversion.plan]
-        if missing := next((path for path in paths if not path.exists()), None):
-            raise NotFoundError(f"{missing} is missing.")
-        files = [open_source(path, ".", Ledger()) for path in paths]
-        return replace(files[-1], tensors=[tensor for each in files for tensor in each.tensors])
-    return open_source(output.path, conversion.files.wrapper or ".", Ledger())
+    key = conversion.files.wrapper or "."
+    if output.is_folder:
+        return open_source(output.path, key, Ledger())
+    paths = [output.path_of(each.name) for each in conversion.plan]
+    if missing := next((path for path in paths if not path.exists()), None):
+        raise NotFoundError(f"{missing} is missing.")
+    files = [open_source(path, key, Ledger()) for path in paths]
+    return replace(files[-1], tensors=[tensor for each in files for tensor in each.tensors])
 
 
-def _file_faults(conversion: Conversion, written: Source, tensors_agree: bool) -> Iterator[str]:
+def _file_faults(conversion: Conversion, written: Checkpoint, tensors_agree: bool) -> Iterator[str]:
     """What the tensors cannot show: the format, its framing, and the files beside."""
     output = conversion.output
     if written.format != output.format.name:

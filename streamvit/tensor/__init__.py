@@ -19,10 +19,10 @@ from streamvit.io.workspace import Buffer, Workspace, allocate
 from streamvit.sizes import KIB, MIB
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Array
+from streamvit.tensor.block_types import BlockType
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.device import Device
 from streamvit.tensor.dtypes import DType
-from streamvit.tensor.ggml import BlockType
 from streamvit.tensor.kernels import CastOverflowError
 from streamvit.tensor.reader import Reader
 
@@ -38,7 +38,7 @@ class Tensor:
     origins: tuple[str, ...]
     generated: str = ""  # Why it exists, if the source lacks it.
     changed: str = ""  # How its values differ from the source's, a cast aside.
-    blocks: BlockType | None = None  # The quantised type of GGUF, of which the array is the bytes.
+    blocks: BlockType | None = None  # The quantized type of GGUF, of which the array is the bytes.
 
     @property
     def origin(self) -> str:

@@ -1,6 +1,6 @@
 """A computed array: a kernel makes each box of it from boxes of its lazy inputs.
 
-Adapters, dequantising and quantising are all such kernels, so they combine in one pass. A kernel
+Adapters, dequantizing and quantizing are all such kernels, so they combine in one pass. A kernel
 holds only the arithmetic. The array cuts the work into pieces that fit the processor's cache.
 """
 

@@ -1,4 +1,4 @@
-"""Refuse weights that cannot be quantised. One such value would spoil all that share its scale."""
+"""Refuse weights that cannot be quantized. One such value would spoil all that share its scale."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ _BEYOND_FLOAT16 = 65520
 def check_finite(values: Buffer, name: str, dtype: DType = DType.FLOAT32) -> None:
     if has_special_values(values.reshape(-1).view(dtype.carrier), dtype):
         raise DamagedError(
-            f"{name!r} holds a NaN or an infinity, which cannot be quantised. The training may "
+            f"{name!r} holds a NaN or an infinity, which cannot be quantized. The training may "
             "have diverged: take an earlier checkpoint, or leave --quantize out."
         )
 

@@ -122,7 +122,7 @@ def cast(tensors: Iterable[Tensor], dtype: DType | None) -> Iterator[Tensor]:
     for tensor in tensors:
         if dtype and tensor.dtype.is_float8:
             raise Error(
-                f"{tensor.name!r} is {tensor.dtype}: a quantised weight, which means little "
+                f"{tensor.name!r} is {tensor.dtype}: a quantized weight, which means little "
                 "without its scale. Add --dequantize, or leave --dtype out."
             )
         if dtype and tensor.dtype in CASTABLE and tensor.dtype is not dtype:

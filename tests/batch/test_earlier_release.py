@@ -8,9 +8,9 @@ import pytest
 
 import streamvit
 from streamvit.batch import tasks
-from streamvit.dialects.configs import mlx
-from streamvit.jobs import ties
 from streamvit.ledger import Ledger
+from streamvit.steps import ties
+from streamvit.targets import mlx
 from tests.support.adapters import adapted
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.gguf import language, tensors_in
@@ -31,7 +31,7 @@ def as_an_earlier_release():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ledger, "account", entering)
-        patch.setattr("streamvit.jobs.traits.account", lambda *_: None)
+        patch.setattr("streamvit.targets.traits.account", lambda *_: None)
         yield patch
         assert not batch()["failed"]
     lines = map(json.loads, LEDGER.read_text().splitlines())
@@ -75,7 +75,7 @@ def test_a_folder_whose_config_was_wrong_is_redone():
     folder_of(language("mistral", sliding_window=4))
     write_jobs([{"source": "in", "output": "out/", "target": "mlx"}])
     with as_an_earlier_release() as patch:
-        patch.setattr(mlx, "_with_window", lambda config, *_, **__: config)
+        patch.setattr(mlx.config, "_with_window", lambda config, *_, **__: config)
     assert statuses(batch()) == {"out/": "converted"}
     assert config_in()["max_position_embeddings"] == 4
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import streamvit
-from streamvit.jobs.options import OPTIONS
+from streamvit.options import OPTIONS
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import jax_vit, llava, read, save, save_shards, snapshot, timm_vit
 

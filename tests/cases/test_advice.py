@@ -29,7 +29,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.doubts import accepting
 from tests.support.models import assert_close, randomised
-from tests.support.quantised import quantised_llava
+from tests.support.quantized import quantized_llava
 from tests.support.transformers import (
     LANGUAGE,
     VISION,
@@ -144,7 +144,7 @@ def sources():
     save(clip(), "clip.safetensors")
     save(llava(), "llava.safetensors")
     save(without(llava(), "vision_tower", "projector"), "half.safetensors")
-    save(quantised_llava("GPTQ"), "gptq.safetensors")
+    save(quantized_llava("GPTQ"), "gptq.safetensors")
     save(filled({"a": (2,), "b": (2,)}), "other.safetensors")
     save({"a": np.float32([7e4])}, "large.safetensors")
     save({"a": np.complex64([1])}, "complex.safetensors")
@@ -352,13 +352,13 @@ REMEDIES = [
     ("gptq.safetensors out.pth --dtype bf16", "leave --dtype out", "--dtype bf16", ""),
     (
         "gptq.safetensors out.pth --dtype bf16",
-        "not quantised with --only",
+        "not quantized with --only",
         "",
         "--only vision_tower.*",
     ),
     (
         "gptq.safetensors out.pth --target hf",
-        "not quantised with --only",
+        "not quantized with --only",
         "",
         "--only vision_tower.*",
     ),

@@ -263,7 +263,7 @@ def test_every_way_to_rebuild_a_dense_tensor_is_read_lazily(form):
     [
         (lambda: torch.eye(2).to_sparse(), "sparse"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "quantised"),
+        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "quantized"),
         (lambda: torch.ones(2).untyped_storage(), "bare storage"),
         (lambda: np.array([{}]), "'|O"),
         (lambda: np.ma.array([1.0]), "plain NumPy array"),

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import streamvit
-from streamvit.checkpoint import quantisation
+from streamvit.quantization import recognition
 from streamvit.tensor.arrays import Strided
 from tests.support.checkpoints import (
     assert_same,
@@ -31,7 +31,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.formats import FILE_SAVERS, LOADERS, ONE_OF_EACH, SAVERS, saved
 from tests.support.processes import streamvit as command
-from tests.support.quantised import ADAPTERS, FLOAT8, METHODS, lora, quantised_llava
+from tests.support.quantized import ADAPTERS, FLOAT8, METHODS, lora, quantized_llava
 
 pytestmark = pytest.mark.slow
 
@@ -273,7 +273,7 @@ def test_what_a_target_cannot_hold(weights, target, cause):
     assert_same(read(source), weights)
 
 
-# Quantised weights and adapters
+# Quantized weights and adapters
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -287,16 +287,16 @@ def test_what_a_target_cannot_hold(weights, target, cause):
     ],
     ids=str,
 )
-def test_quantised_weights_are_not_spoiled(method, options):
-    message = refusal(save(quantised_llava(method)), **options)
-    assert f"holds quantised weights ({method.split(',')[0]}" in message
+def test_quantized_weights_are_not_spoiled(method, options):
+    message = refusal(save(quantized_llava(method)), **options)
+    assert f"holds quantized weights ({method.split(',')[0]}" in message
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_quantised_weights_convert_as_they_are_and_so_does_their_plain_tower(method):
-    weights = quantised_llava(method)
+def test_quantized_weights_convert_as_they_are_and_so_does_their_plain_tower(method):
+    weights = quantized_llava(method)
     source = save_shards(weights, config={"quantization_config": {"quant_method": "any"}})
-    assert method.split(",")[0] in quantisation.describe(streamvit.open(source).values())
+    assert method.split(",")[0] in recognition.describe(streamvit.open(source).values())
     streamvit.convert(source, "out.pth")
     assert_same(LOADERS["torch"][1]("out.pth"), weights)
     options = {"only": "vision_tower.*", "target": "timm", "dtype": "bf16"}
@@ -304,21 +304,21 @@ def test_quantised_weights_convert_as_they_are_and_so_does_their_plain_tower(met
 
 
 @pytest.mark.parametrize("saver", ONE_OF_EACH)
-def test_quantised_weights_in_every_format(saver):
-    assert "(GPTQ)" in refusal(saved(saver, quantised_llava("GPTQ")), target="hf")
+def test_quantized_weights_in_every_format(saver):
+    assert "(GPTQ)" in refusal(saved(saver, quantized_llava("GPTQ")), target="hf")
 
 
-def test_options_that_leave_a_quantised_layer_as_it_is():
-    weights = quantised_llava("bitsandbytes 8-bit")
+def test_options_that_leave_a_quantized_layer_as_it_is():
+    weights = quantized_llava("bitsandbytes 8-bit")
     assert_same(read(weights, target="hf", unmapped="keep"), weights)
     assert "8-bit" in refusal(save(weights), dtype="fp16")
     report = streamvit.convert(save(weights), "out.npz", dtype="fp32")
     widened = {name: each.astype("f4") for name, each in weights.items() if each.dtype == "f2"}
     assert_same(dict(np.load("out.npz")), weights | widened)
-    assert "--dtype leaves the quantised weights" in report.notes[0]
+    assert "--dtype leaves the quantized weights" in report.notes[0]
 
 
-def test_a_target_may_drop_a_quantised_part_whole():
+def test_a_target_may_drop_a_quantized_part_whole():
     layer = "transformer.resblocks.0.mlp.c_fc."
     text = {f"{layer}weight": np.ones((24, 6), "i1"), f"{layer}SCB": np.ones(24, "f4")}
     assert_same(read(clip() | text, target="timm", unmapped="drop"), read(clip(), target="timm"))
@@ -326,17 +326,17 @@ def test_a_target_may_drop_a_quantised_part_whole():
 
 def test_the_config_names_the_method():
     config = {"quantization_config": {"quant_method": "awq"}}
-    assert "says awq" in refusal(save_shards(quantised_llava("AWQ"), config=config), target="hf")
-    unscaled = without(quantised_llava("scaled float8"), "weight_scale")
+    assert "says awq" in refusal(save_shards(quantized_llava("AWQ"), config=config), target="hf")
+    unscaled = without(quantized_llava("scaled float8"), "weight_scale")
     config = {"text_config": {"quantization_config": {"quant_method": "fp8"}}}
     assert "(fp8)" in refusal(save_shards(unscaled, config=config), target="mindspore")
     assert_same(read(save_shards(llava(), config=config), target="hf"), llava())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", FLOAT8])
-def test_a_model_without_scales_is_not_taken_to_be_quantised(dtype):
+def test_a_model_without_scales_is_not_taken_to_be_quantized(dtype):
     weights = {name: value.astype(dtype) for name, value in clip().items()}
-    assert quantisation.describe(streamvit.open(weights).values()) is None
+    assert recognition.describe(streamvit.open(weights).values()) is None
     assert_same(read(read(weights, target="hf"), target="open-clip"), weights)
 
 
@@ -344,7 +344,7 @@ def test_a_model_without_scales_is_not_taken_to_be_quantised(dtype):
 def test_an_adapter_takes_a_dtype_and_no_target(style):
     adapter = lora(style)
     source = save(adapter, "in/adapter_model.safetensors").parent
-    assert quantisation.describe(streamvit.open(source).values()) == "a LoRA adapter"
+    assert recognition.describe(streamvit.open(source).values()) == "a LoRA adapter"
     assert "holds a LoRA adapter" in refusal(source, target="mindspore")
     assert_same(read(source), adapter)
     assert_same(read(source, dtype="fp16"), {k: v.astype("f2") for k, v in adapter.items()})
@@ -442,7 +442,7 @@ def test_an_output_is_refused_before_any_byte_moves(format, obstacle, monkeypatc
         (lambda: save({"x": np.array([1, 70_000], "f4")}), "--dtype fp16", "bfloat16"),
         (lambda: save(llava() | {"stray": ONES}), "--target hf", "--unmapped"),
         (lambda: save(SIGLIP), "--target mindspore", "MindNLP"),
-        (lambda: save(quantised_llava("GPTQ")), "--target mindspore", "GPTQ"),
+        (lambda: save(quantized_llava("GPTQ")), "--target mindspore", "GPTQ"),
         (lambda: written(ONNX), "", "ONNX"),
         (lambda: written(b"older", "out.ckpt") and save(WEIGHTS), "", "--overwrite"),
     ],

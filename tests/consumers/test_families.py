@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import streamvit
 from streamvit.jobs.inspect import inspect
-from streamvit.jobs.options import Options
+from streamvit.options import Options
 from tests.support import families
 from tests.support.checkpoints import assert_same, read, refusal
 from tests.support.doubts import accepting

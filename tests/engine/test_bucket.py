@@ -24,7 +24,7 @@ from streamvit.io.remote import transfer, uploads
 from streamvit.io.remote.s3 import _system
 from streamvit.io.remote.uploads import Upload
 from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 from tests.support import families, processes
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import filled, refusal, save, save_shards

@@ -13,7 +13,7 @@ import streamvit
 from streamvit.engine.disk import work_folder
 from streamvit.io import system
 from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, interrupt, read, refusal, save, snapshot
 

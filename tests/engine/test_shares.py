@@ -22,7 +22,7 @@ from streamvit.engine.disk.journal import DiskJournal
 from streamvit.engine.sinks.files import FileSink
 from streamvit.io.files import Checksum
 from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 from tests.support import processes
 from tests.support.batches import batch, files_in, write_jobs
 from tests.support.checkpoints import filled, llava, refusal, save, save_shards

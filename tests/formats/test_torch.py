@@ -51,7 +51,7 @@ def test_a_whole_module_reports_or_refuses_what_it_leaves():
     assert "'plain'" in streamvit.convert("in", "out.npz").notes[0]
     network = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
     torch.save(torch.ao.quantization.quantize_dynamic(network), "in")
-    assert "quantised" in refusal("in")
+    assert "quantized" in refusal("in")
 
 
 def test_tensors_that_pickle_saved_without_torch_save():

@@ -17,7 +17,7 @@ from streamvit.cli.printing import fold
 from streamvit.engine.loop import ignore
 from streamvit.jobs import verify as verification
 from streamvit.jobs.convert import prepare
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 from streamvit.tensor.arrays import Strided
 from tests.support import processes
 from tests.support.checkpoints import (
@@ -121,7 +121,7 @@ def test_inspect_shows_what_a_conversion_would_refuse():
     stranger = save({"fc.qweight": np.ones(2, "i4"), "\x1b[2J": np.ones(1)})
     assert as_json("inspect", stranger)["model"] is None
     shown = command("inspect", stranger).stdout
-    assert "quantised" in shown
+    assert "quantized" in shown
     assert r"\x1b[2J" in shown
 
 

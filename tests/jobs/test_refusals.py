@@ -154,7 +154,7 @@ def test_a_language_model_that_leaves_its_processor_has_a_template(has_its_own):
     assert ("chat template default" in report.omitted) == has_its_own
 
 
-def test_the_summary_of_a_quantised_merge_fits_a_screen():
+def test_the_summary_of_a_quantized_merge_fits_a_screen():
     folder_of(model := language("llama", num_hidden_layers=12))
     Path("in/.cache").mkdir()
     adapted(model, target_modules="all-linear")

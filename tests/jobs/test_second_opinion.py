@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 
 import streamvit
-from streamvit.dialects.configs import mlx
 from streamvit.dialects.configs.gguf import language as gguf_language
 from streamvit.engine.loop import ignore
-from streamvit.jobs import chain, describe, ties, traits
 from streamvit.jobs.convert import prepare
-from streamvit.jobs.gguf import metadata
-from streamvit.jobs.options import parse_options
 from streamvit.jobs.verify import verify
 from streamvit.ledger import Ledger
+from streamvit.options import parse_options
+from streamvit.steps import ties, translate
+from streamvit.targets import mlx, traits
+from streamvit.targets.gguf import metadata
+from streamvit.targets.plain import configs
 from streamvit.tensor.in_memory import held
 from tests.support.adapters import adapted
 from tests.support.gguf import language
@@ -65,7 +66,7 @@ def test_a_lost_head(output, options, monkeypatch):
     options = options | {"lora": "adapter"}
     assert not faults(output, **options)
 
-    after(monkeypatch, ties, "for_target", lambda old: (t for t in old if t.name != "head"))
+    monkeypatch.setattr(ties, "omits_head", lambda *_: True)
     with pytest.raises(streamvit.Error, match=r"would lose 'lm_head\.weight'"):
         streamvit.convert("in", output, overwrite=True, **options)
     without_the_ledgers_checks(monkeypatch)
@@ -136,7 +137,7 @@ def test_a_vit_in_one_file_that_is_transposed(monkeypatch):
 
     folder_of(new_vit())
     assert not faults("out.pth", target="timm", image_size=12)
-    after(monkeypatch, chain, "write", transposed)
+    after(monkeypatch, translate, "write", transposed)
     assert "differs in 'block.0.out.weight'" in faults("out.pth", target="timm", image_size=12)
 
 
@@ -176,13 +177,13 @@ def test_a_wrong_activation_of_a_tower(monkeypatch):
         config = description.configs["config.json"] | {"hidden_act": "gelu"}
         return replace(description, configs={"config.json": config})
 
-    after(monkeypatch, describe, "_following_options", edit)
+    after(monkeypatch, configs, "_following_options", edit)
     with pytest.raises(streamvit.Error, match="activation is 'gelu', where the source has 'relu'"):
         streamvit.convert(folder_of(new_vit(hidden_act="relu")), "out/", target="hf")
 
 
 def test_a_lost_tensor_that_was_generated(monkeypatch):
-    after(monkeypatch, chain, "write", lambda old: (t for t in old if not t.generated))
+    after(monkeypatch, translate, "write", lambda old: (t for t in old if not t.generated))
     with pytest.raises(streamvit.Error, match=r"would lose .*\(generated\)"):
         streamvit.convert(folder_of(new_vit()), "out.pth", target="timesformer", frames=2)
 
@@ -215,6 +216,6 @@ def test_a_tokenizers_key_that_changes_from_gguf_to_gguf(monkeypatch):
     with_tokenizer("gpt-2")
     streamvit.convert("in", "in.gguf")
     wrong = {"tokenizer.ggml.pre": "qwen2"}
-    after(monkeypatch, metadata.vocabulary, "for_gguf", lambda old: old | wrong)
+    after(monkeypatch, metadata.tokenizer, "for_gguf", lambda old: old | wrong)
     with pytest.raises(streamvit.Error, match=r"tokenizer\.ggml\.pre is 'qwen2'"):
         streamvit.convert("in.gguf", "out.gguf")

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 import streamvit
 from bench.samples import Llava, Stack, jax_vit_shapes, llava_shapes, timm_vit_shapes
 from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 
 TINY_LLAVA = Llava(Stack(2, 16, 24, 2), Stack(3, 8, 32, 2), vocabulary=40, image=8, patch=4)
 

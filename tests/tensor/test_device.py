@@ -19,7 +19,7 @@ from bench import samples
 from streamvit.engine import budget
 from streamvit.errors import ExternalError, TransientError
 from streamvit.jobs.convert import convert, prepare
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 from streamvit.tensor import kernels
 from tests.support import processes
 from tests.support.checkpoints import clip, filled, llava, refusal, save

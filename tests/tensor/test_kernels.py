@@ -101,4 +101,4 @@ def test_only_floats_are_cast():
 
 def test_float8_is_not_cast_without_its_scale():
     save_file({"w": torch.ones(2).to(torch.float8_e4m3fn)}, "in.safetensors")
-    assert "quantised" in refusal("in.safetensors", dtype="bf16")
+    assert "quantized" in refusal("in.safetensors", dtype="bf16")

@@ -9,11 +9,13 @@ import torch
 
 import streamvit
 from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
-from streamvit.tensor import Tensor, affine, computed, finite, low_rank, unpacking
+from streamvit.options import parse_options
+from streamvit.quantization import mlx, unpacking
+from streamvit.quantization.ggml import blocks
+from streamvit.tensor import Tensor, computed, finite, low_rank
 from streamvit.tensor.arrays import Joined, as_type
+from streamvit.tensor.block_types import BLOCK_TYPES
 from streamvit.tensor.dtypes import DType
-from streamvit.tensor.ggml import BLOCK_TYPES, blocks
 from streamvit.tensor.in_memory import held
 from tests.support.checkpoints import save
 
@@ -100,7 +102,7 @@ def test_unpacking(device, bits):
 
 
 @pytest.mark.parametrize("operator", ["add", "subtract", "multiply", "divide"])
-def test_dequantising(device, operator):
+def test_dequantizing(device, operator):
     for dtype in ("i1", "u1", ml_dtypes.float8_e4m3fn):
         values = unpacking.as_floats(held((integers("u1", 50, 70) & 0xFE).view(dtype)))
         scaled = unpacking.by_blocks(values, operator, held(normal(4, 3)), (16, 32))
@@ -119,37 +121,37 @@ def test_a_table_of_rows(device):
 @pytest.mark.parametrize("name", blocks.OWN_TYPES)
 def test_ggml(device, name):
     for array in (hard_to_round(), hard_to_round(ml_dtypes.bfloat16), merged(300, 1024)):
-        quantised = blocks.quantised(finite.checked(tensor_of(array)), BLOCK_TYPES[name], None)
-        assert_same_bits(quantised.array, device)
-        assert_same_bits(blocks.dequantised(quantised).array, device)
+        quantized = blocks.quantized(finite.checked(tensor_of(array)), BLOCK_TYPES[name], None)
+        assert_same_bits(quantized.array, device)
+        assert_same_bits(blocks.dequantized(quantized).array, device)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ml_dtypes.bfloat16])
 def test_mlx(device, bits, dtype):
-    for each in affine.quantised(tensor_of(hard_to_round(dtype)), bits):
+    for each in mlx.quantized(tensor_of(hard_to_round(dtype)), bits):
         assert_same_bits(each.array, device)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_what_cannot_be_quantised_is_refused(device, value):
+def test_what_cannot_be_quantized_is_refused(device, value):
     values = normal(2, 64)
     values[1, 40] = value
     tensor = tensor_of(held(values))
-    made = [blocks.quantised(tensor, BLOCK_TYPES[name], None) for name in blocks.OWN_TYPES]
-    for each in (*made, *affine.quantised(tensor, 4), finite.checked(tensor)):
+    made = [blocks.quantized(tensor, BLOCK_TYPES[name], None) for name in blocks.OWN_TYPES]
+    for each in (*made, *mlx.quantized(tensor, 4), finite.checked(tensor)):
         with pytest.raises(streamvit.Error, match="NaN or an infinity"):
             each.torch(device)
 
 
 def test_a_run_on_a_device_writes_the_same_file(device, monkeypatch):
     array = merged(700, 2048, 16)
-    quantised = blocks.quantised(tensor_of(array), BLOCK_TYPES["q8_0"], None)
+    quantized = blocks.quantized(tensor_of(array), BLOCK_TYPES["q8_0"], None)
     stored = streamvit.open(save({"codes": integers("u1", 900, 1024)}))["codes"].array
     source = {
         "merged": tensor_of(array.permute((1, 0))),
         "reshaped": tensor_of(array.reshape((1400, 1024))),
-        "quantised": tensor_of(quantised.array),
+        "quantized": tensor_of(quantized.array),
         "unpacked": tensor_of(unpacking.as_floats(unpacking.unpacked(stored, 1, 4, 2048))),
     }
     streamvit.convert(source, "numpy.safetensors")

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from streamvit.checkpoint import diagnosis, folders, side_files
+from streamvit.checkpoint import Checkpoint, diagnosis, folders, side_files
 from streamvit.checkpoint.adapters import mlx, peft, peft_settings
 from streamvit.checkpoint.adapters.changes import CONFIG, Adapter, Change
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.checkpoint.source import Source, open_source
+from streamvit.checkpoint.source import open_source
 from streamvit.errors import Error, NotFoundError, explaining
 from streamvit.io.remote.paths import Location
 from streamvit.io.remote.secrets import scrubbed
@@ -68,7 +68,7 @@ def _folder_of(path: Location) -> Location:
     )
 
 
-def _open_weights(path: Location, usual: Sequence[str], ledger: Ledger) -> Source:
+def _open_weights(path: Location, usual: Sequence[str], ledger: Ledger) -> Checkpoint:
     """Open them as a model's are opened, which joins a trainer's ranks."""
     own = Ledger()
     source = open_source(_weights_at(path, usual), None, own)

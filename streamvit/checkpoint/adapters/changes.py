@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.side_files import Config
-from streamvit.checkpoint.source import Source
 from streamvit.errors import ConfigError, DamagedError, Error, listing
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import Tensor
@@ -74,7 +74,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Adapter:
-    source: Source
+    source: Checkpoint
     training: Training
     changes: Sequence[Change]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from streamvit.checkpoint import quantisation
+from streamvit.checkpoint.adapter_names import has_adapter
 from streamvit.checkpoint.ranks.series import unwrapped
 from streamvit.errors import listing
 from streamvit.formats.common.pickles import Instance, items_of
@@ -26,7 +26,7 @@ def doubt_if_left_out(
 ) -> None:
     """`state` is what the model's file holds. An adapter is whole without its frozen base."""
     names = [unwrapped(name) for name in items_of(state.get("module")) or () if type(name) is str]
-    if state.get("frozen_param_shapes", ()) is not None or quantisation.has_adapter(names):
+    if state.get("frozen_param_shapes", ()) is not None or has_adapter(names):
         return
     zero = (items_of(state.get("ds_config")) or {}).get("zero_optimization")
     # Stages 2 and 3 list the frozen weights even if there are none, unless told to omit them.

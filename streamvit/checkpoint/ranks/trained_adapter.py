@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from streamvit.checkpoint import quantisation
+from streamvit.checkpoint.adapter_names import has_adapter
 from streamvit.checkpoint.ranks.series import Whole
 from streamvit.io.remote.paths import is_listed
 
@@ -21,7 +21,7 @@ def is_in(whole: Whole) -> bool:
     folder = whole.model_folder
     if not (folder and is_listed(folder / "adapter_config.json")):
         return False
-    return quantisation.has_adapter(".".join(entry.keys) for entry in whole.entries)
+    return has_adapter(".".join(entry.keys) for entry in whole.entries)
 
 
 def as_peft_saves(whole: Whole) -> Whole:

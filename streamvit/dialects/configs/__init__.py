@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from streamvit.errors import ConfigError, UsageError
+from streamvit.ledger import Ledger
 from streamvit.models.model import Facts, Model, split_fact
 from streamvit.models.positions import ASK_FOR_GRID
 
@@ -46,6 +47,19 @@ class Stated:
     unknown: Sequence[str] = ()  # What streamvit cannot interpret, and so only carry whole.
     # The types that it names, each with the other family that the tensors make.
     others: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A form of config that is only read, and then as one of transformers."""
+
+    recognise: Callable[[Config], bool]
+    translate: Callable[[Config], Config]
+    losses: Callable[[Config], list[str]]  # A sentence for each setting that it cannot translate.
+    bears_on_parts: bool = True  # Those settings also matter to one part of the model alone.
+    facts: Callable[[Config], Facts] = lambda config: {}  # That the translation does not show.
+    # The files that transformers needs besides those written, for what the config has said.
+    companions: Callable[[Config, Configs, Model, Ledger], Configs] = lambda *given: {}
 
 
 class GapError(UsageError):

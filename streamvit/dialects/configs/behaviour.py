@@ -13,10 +13,10 @@ from streamvit.dialects.configs import (
     model_types,
     positive,
     registry,
-    rotary,
+    rope,
     section,
 )
-from streamvit.dialects.configs.gguf import rotary as gguf_rotary
+from streamvit.dialects.configs.gguf import rope as gguf_rope
 from streamvit.dialects.settings import applies
 from streamvit.dialects.table import Table
 from streamvit.models.model import Model
@@ -32,7 +32,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def of_language(given: Config) -> dict[str, Any]:
     """Those of the config's language model, under transformers' names and with its defaults."""
-    whole = rotary.in_both_spellings(model_types.resolved(registry.in_transformers_form(given)[0]))
+    whole = rope.in_both_spellings(model_types.resolved(registry.in_transformers_form(given)))
     config = section(whole, "text_config") or whole
     fields = model_types.defaults_of(config) | dict(config)
     definition = model_types.definition_of(config)
@@ -54,13 +54,11 @@ def of_language(given: Config) -> dict[str, Any]:
 
 def _scaling(fields: Config) -> dict[str, Any]:
     scaling = section(fields, "rope_scaling")
-    match kind := rotary.kind_of(scaling):
+    match kind := rope.kind_of(scaling):
         case "llama3":  # A GGUF has only what its settings come to.
             context, width = (positive(fields, each, int) for each in (_CONTEXT, "head_dim"))
-            keys = gguf_rotary.keys_of(
-                fields, positive(fields, "rope_theta", float), context, width
-            )
-            return {"rope_scaling": keys[gguf_rotary.FREQUENCIES]}
+            keys = gguf_rope.keys_of(fields, positive(fields, "rope_theta", float), context, width)
+            return {"rope_scaling": keys[gguf_rope.FREQUENCIES]}
         case "longrope":
             return {name: scaling.get(name) for name in ("long_factor", "short_factor")}
         case "linear" | "dynamic" | "yarn" if scaling.get("factor") not in (None, 1):

@@ -5,7 +5,16 @@ It is the language model's config, with fields of their own that mostly start wi
 
 import re
 
-from streamvit.dialects.configs import Config, Configs, get, known, model_types, section, without
+from streamvit.dialects.configs import (
+    Config,
+    Configs,
+    Translation,
+    get,
+    known,
+    model_types,
+    section,
+    without,
+)
 from streamvit.dialects.configs.preprocessing import PREPROCESSOR, PROCESSOR
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model
@@ -68,8 +77,10 @@ def named_sizes(config: Config) -> Config:
     return {"patch_size": int(name[2]), "image_size": 336 if name[3] else 224} if name else {}
 
 
-def processors(config: Config, written: Configs, model: Model, ledger: Ledger) -> Configs:
+def _processors(config: Config, written: Configs, model: Model, ledger: Ledger) -> Configs:
     """The files with which transformers' AutoProcessor prepares a prompt and its pictures."""
+    if model.family.name != "llava":  # Only a part is left.
+        return {}
     if PREPROCESSOR not in written:
         ledger.note(
             f"The output has no {PREPROCESSOR}, which AutoProcessor needs. It comes from the "
@@ -90,10 +101,20 @@ def processors(config: Config, written: Configs, model: Model, ledger: Ledger) -
     return {PREPROCESSOR: pictures, PROCESSOR: whole}
 
 
-def warnings(config: Config) -> list[str]:
+def _losses(config: Config) -> list[str]:
     odd = [key for key, usual in _USUAL.items() if config.get(key) not in (None, *usual)]
     return [
         f"The source has {key}={config[key]!r}, which only the code of LLaVA's authors follows. "
         "Elsewhere, images become other tokens."
         for key in odd
     ]
+
+
+TRANSLATION = Translation(
+    recognise,
+    translated,
+    _losses,
+    bears_on_parts=False,
+    facts=lambda config: {"has_image_token": True} if IMAGE_TOKEN in config else {},
+    companions=_processors,
+)

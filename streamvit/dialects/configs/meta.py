@@ -1,6 +1,6 @@
 """The params.json of Meta's Llama, and of Mistral, which is read as a config of transformers."""
 
-from streamvit.dialects.configs import Config, get, known
+from streamvit.dialects.configs import Config, Translation, get, known
 from streamvit.errors import ConfigError, listing
 
 _FIELDS = {
@@ -81,6 +81,9 @@ def _factor(params: Config) -> float:
     )
 
 
-def warnings(params: Config) -> list[str]:
+def _losses(params: Config) -> list[str]:
     names = listing(sorted(params.keys() - _FIELDS.keys() - _OTHERS - set(_FACTORS)))
     return [f"streamvit does not know {names} in params.json, and leaves that out."] * bool(names)
+
+
+TRANSLATION = Translation(recognise, translated, _losses)

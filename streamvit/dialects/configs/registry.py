@@ -8,6 +8,7 @@ from streamvit.dialects.configs import (
     Configs,
     Documents,
     Stated,
+    Translation,
     llava_original,
     meta,
     open_clip,
@@ -34,32 +35,34 @@ TIMM = Form(timm.read, timm.write, "model")
 OPEN_CLIP = Form(open_clip.read, open_clip.write, "open_clip_model")
 
 _BY_DIALECT = {"timm": TIMM, "open-clip": OPEN_CLIP}
-_TRANSLATED = (llava_original, meta, gguf)
+_TRANSLATIONS = (llava_original.TRANSLATION, meta.TRANSLATION, gguf.TRANSLATION)
+_AS_IT_IS = Translation(lambda config: True, lambda config: config, lambda config: [])
 
 
 def form_of(config: Config) -> Form | None:
-    """None for one that is only read, as a config of transformers."""
+    """Tell a config's form by its content. None for one that is only translated."""
     if timm.recognise(config):
         return TIMM
     if open_clip.recognise(config):
         return OPEN_CLIP
-    return None if any(each.recognise(config) for each in _TRANSLATED) else TRANSFORMERS
+    return TRANSFORMERS if translation_of(config) is _AS_IT_IS else None
 
 
 def form_for(table: Table) -> Form | None:
     return TRANSFORMERS if table.config else _BY_DIALECT.get(table.dialect)
 
 
-def in_transformers_form(config: Config) -> tuple[Config, list[str]]:
-    """With warnings of what that loses."""
-    for form in _TRANSLATED:
-        if form.recognise(config):
-            return form.translated(config), form.warnings(config)
-    return config, []
+def translation_of(config: Config) -> Translation:
+    """Find how a config becomes one of transformers. Most stay as they are."""
+    return next((each for each in _TRANSLATIONS if each.recognise(config)), _AS_IT_IS)
+
+
+def in_transformers_form(config: Config) -> Config:
+    return translation_of(config).translate(config)
 
 
 def stated_by(documents: Documents, table: Table) -> Stated | None:
-    config, _ = in_transformers_form(documents.config)
+    config = in_transformers_form(documents.config)
     stated = (form_of(config) or TRANSFORMERS).read(config, table) if config else Stated()
     processor = preprocessing.image_processor(documents.processors)
     if stated is None or processor is None or table.family.tower is None:

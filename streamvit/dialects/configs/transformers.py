@@ -15,10 +15,9 @@ from streamvit.dialects.configs import (
     check_gaps,
     get,
     known,
-    mlx,
     model_types,
     preprocessing,
-    rotary,
+    rope,
     section,
     template,
     without,
@@ -27,9 +26,9 @@ from streamvit.dialects.configs.template import Field, field_of, overlaid
 from streamvit.dialects.settings import OTHER_ARCHITECTURE
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
-from streamvit.models import rope
 from streamvit.models.family import Family
 from streamvit.models.model import Facts, Model
+from streamvit.models.rope import INTERLEAVED
 
 CARRIED = "transformers_config"
 
@@ -40,7 +39,7 @@ _BACKBONE_STAGES = ("out_features", "out_indices", "stage_names")
 
 
 def read(given: Config, table: Table) -> Stated | None:
-    whole, family = rotary.in_both_spellings(model_types.resolved(given)), table.family
+    whole, family = rope.in_both_spellings(model_types.resolved(given)), table.family
     nodes = model_types.nodes_for(family, whole)
     own = table if table.config else _own_table(nodes.get("", {}), family)
     if not (nodes and own):
@@ -135,9 +134,9 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
         classes = config.get("architectures")
         is_causal = "ForCausalLM" in str(classes)
         settings["model_classes"] = classes if is_causal else [model_types.class_of(config)]
-        settings["rope_type"] = rotary.kind_of(section(config, "rope_scaling"))
+        settings["rope_type"] = rope.kind_of(section(config, "rope_scaling"))
         settings["window"] = model_types.window_of(config)
-        settings[rope.INTERLEAVED] = mlx.interleaved_share(config)
+        settings[INTERLEAVED] = rope.interleaved_share(config)
     elif _pools_at_eos(family):
         # Where the last id ends each text, its first place is that of the largest id.
         is_argmax = (eos := _eos(config)) in (None, LEGACY_EOS) or (eos or 0) >= _last_id(config)
@@ -177,7 +176,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
         config |= _image_tokens(config, model, before)
 
     whole = model_types.flattened(config) if _FLAT in model.facts else config
-    files: dict[str, Config] = {"config.json": rotary.in_both_spellings(whole)}
+    files: dict[str, Config] = {"config.json": rope.in_both_spellings(whole)}
     if processor := preprocessing.for_transformers(model, ledger):
         files[preprocessing.PREPROCESSOR] = processor
     return files

@@ -171,7 +171,7 @@ def _label(key: Any) -> str:
 
 
 def _is_part(attribute: Any) -> bool:
-    """Is it a submodule, or the packed weights of a quantised one?"""
+    """Is it a submodule, or the packed weights of a quantized one?"""
     match attribute:
         case Instance(Global(name)) if name.startswith(("__torch__.", "torch.ScriptObject")):
             return True

@@ -47,7 +47,7 @@ _DTYPES = (
 )
 _MOST_ARGUMENTS = 32
 _NOT_DENSE = {
-    "_rebuild_qtensor": "quantised",
+    "_rebuild_qtensor": "quantized",
     "_rebuild_sparse_tensor": "sparse",
     "_rebuild_nested_tensor": "nested",
     "_rebuild_meta_tensor_no_storage": "on the meta device, with no values",

@@ -9,7 +9,7 @@ import pytest
 import streamvit
 from streamvit.engine import budget
 from streamvit.jobs.convert import convert
-from streamvit.jobs.options import parse_options
+from streamvit.options import parse_options
 from tests.support import processes
 from tests.support.checkpoints import assert_same, filled, llava, read, refusal, save, save_shards
 from tests.support.formats import ONE_OF_EACH, saved

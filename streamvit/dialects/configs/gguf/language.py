@@ -9,7 +9,7 @@ from streamvit.dialects.configs.gguf import (
     layer_types,
     query_scalar,
     refuse,
-    rotary,
+    rope,
 )
 from streamvit.dialects.configs.transformers import CARRIED
 from streamvit.dialects.table import Table
@@ -48,7 +48,7 @@ def keys_of(model: Model, table: Table) -> Keys:
 
     width = int(facts["head_width"] * positive(fields, "partial_rotary_factor", float, 1))
     keys["rope.dimension_count"] = width
-    keys |= rotary.keys_of(fields, keys["rope.freq_base"], keys["context_length"], width)
+    keys |= rope.keys_of(fields, keys["rope.freq_base"], keys["context_length"], width)
     if "experts" in facts:
         keys |= _experts(architecture, facts, fields)
     if architecture in GEMMAS:
@@ -57,7 +57,7 @@ def keys_of(model: Model, table: Table) -> Keys:
         keys[CAUSAL] = False
     if architecture == "qwen2vl" and scope:  # One without its tower is a GGUF's, which has them.
         keys["rope.dimension_sections"] = _sections(model.facts[CARRIED], width)
-    named = {key if key in rotary.TENSORS else f"{architecture}.{key}": keys[key] for key in keys}
+    named = {key if key in rope.TENSORS else f"{architecture}.{key}": keys[key] for key in keys}
     return {ARCHITECTURE: architecture} | named
 
 

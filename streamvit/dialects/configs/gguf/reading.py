@@ -1,6 +1,6 @@
 """The metadata of a language model, read as a config of transformers."""
 
-from streamvit.dialects.configs import Config, known, model_types, positive
+from streamvit.dialects.configs import Config, Translation, known, model_types, positive
 from streamvit.dialects.configs.gguf import (
     ARCHITECTURE,
     CAUSAL,
@@ -9,7 +9,7 @@ from streamvit.dialects.configs.gguf import (
     Keys,
     layer_types,
     query_scalar,
-    rotary,
+    rope,
 )
 from streamvit.errors import listing
 from streamvit.io import limits
@@ -61,8 +61,8 @@ def translated(metadata: Config) -> Config:
     base = config["rope_theta"] = positive(config, "rope_theta", float, 10000)
     if (rotated := positive(keys, "rope.dimension_count", int, head_width)) != head_width:
         config["partial_rotary_factor"] = rotated / head_width
-    tensors = {name: metadata[name] for name in rotary.TENSORS if name in metadata}
-    config |= rotary.fields_of(keys | tensors, base, rotated)
+    tensors = {name: metadata[name] for name in rope.TENSORS if name in metadata}
+    config |= rope.fields_of(keys | tensors, base, rotated)
 
     if keys.get(CAUSAL) is False:
         config["is_causal"] = False
@@ -82,11 +82,14 @@ def translated(metadata: Config) -> Config:
     return config
 
 
-def warnings(metadata: Config) -> list[str]:
+def _losses(metadata: Config) -> list[str]:
     keys = within(f"{metadata[ARCHITECTURE]}.", metadata).keys() - OF_A_CONFIG - _OTHERS
-    if rotary.LONG in metadata or metadata.get(f"{metadata[ARCHITECTURE]}.{rotary.STRENGTH}") == 1:
-        keys -= {rotary.STRENGTH}  # transformers has it only beside long factors.
+    if rope.LONG in metadata or metadata.get(f"{metadata[ARCHITECTURE]}.{rope.STRENGTH}") == 1:
+        keys -= {rope.STRENGTH}  # transformers has it only beside long factors.
     if metadata.get(f"{metadata[ARCHITECTURE]}.pooling_type") in range(4):
         keys -= {"pooling_type"}  # A folder has these kinds in its modules.json.
     names = listing(sorted(keys))
     return [f"streamvit does not know the GGUF's {names}, and leaves that out."] if names else []
+
+
+TRANSLATION = Translation(recognise, translated, _losses)

@@ -1,0 +1,71 @@
+"""The two spellings of the rotary settings.
+
+transformers 5 saves `rope_parameters`. Version 4, and the libraries that follow it, read
+`rope_theta` and `rope_scaling`, and silently take their defaults where those are absent.
+"""
+
+from typing import Any
+
+from streamvit.dialects.configs import Config, model_types, positive, section
+from streamvit.dialects.configs.template import overlaid
+
+TRADITIONAL = "rope_traditional"  # A field of MLX's, which only these types follow:
+_MAY_BE_TRADITIONAL = ("llama", "mistral", "qwen2", "mixtral", "gemma2", "phi3")
+_TABLES = ("rope_parameters", "rope_scaling")
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+
+
+def in_both_spellings(config: Config) -> Config:
+    """Where the two disagree, what transformers 5 reads prevails."""
+    nodes = model_types.nodes_of(config).items()
+    return overlaid(
+        config, {(*path, key): each for path, node in nodes for key, each in _both(node).items()}
+    )
+
+
+def kind_of(scaling: Config) -> Any:
+    """None for no scaling."""
+    kind = scaling.get("rope_type", scaling.get("type"))
+    return None if kind == "default" else kind
+
+
+def interleaved_share(config: Config) -> float | None:
+    """The share of each head in which MLX pairs neighbouring rows, if the config has it do so."""
+    is_followed = model_types.type_of(config) in _MAY_BE_TRADITIONAL
+    is_followed &= kind_of(section(config, "rope_scaling")) != "longrope"
+    if is_followed and config.get(TRADITIONAL):
+        return positive(config, "partial_rotary_factor", float, 1)
+    return None
+
+
+def _both(config: Config) -> dict[str, Any]:
+    if not all(isinstance(config.get(key), dict | None) for key in _TABLES):
+        return {}  # A model's own code may give these names another meaning.
+    newer = section(config, "rope_parameters")
+    defaults = model_types.definition_of(config).get("defaults", {})
+    if isinstance(local := newer.get("sliding_attention"), dict):  # A base for each kind of block.
+        if "rope_local_base_freq" not in defaults:
+            return {}
+        older = _older(section(newer, "full_attention"))
+        return older | {"rope_local_base_freq": local.get("rope_theta")}
+
+    parameters = dict(section(config, "rope_scaling") or newer)
+    for key in _NOT_SCALING:
+        if config.get(key) is not None:
+            parameters.setdefault(key, config[key])
+    if "rope_theta" not in parameters:
+        return {}
+    # The newer spelling is another for some types, so only a known one gets it.
+    if not newer and not ("vocab_size" in defaults and "rope_local_base_freq" not in defaults):
+        return {}
+    return _older(parameters) | {
+        "rope_parameters": {"rope_type": kind_of(parameters) or "default", **parameters}
+    }
+
+
+def _older(parameters: Config) -> dict[str, Any]:
+    fields = {key: parameters[key] for key in _NOT_SCALING if key in parameters}
+    scaling = {key: each for key, each in parameters.items() if key not in _NOT_SCALING}
+    if kind_of(scaling) or "mrope_section" in scaling:
+        fields["rope_scaling"] = scaling
+    return fields

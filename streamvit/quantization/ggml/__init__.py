@@ -1,0 +1,1 @@
+"""The block types of llama.cpp, which a GGUF holds."""

@@ -1,0 +1,187 @@
+"""Floats to ggml's blocks, byte for byte as llama.cpp makes them, and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+
+from streamvit.io.workspace import Buffer
+from streamvit.quantization.ggml.library import Library
+from streamvit.tensor import Tensor
+from streamvit.tensor.arrays import Array, Cast, recast
+from streamvit.tensor.block_types import BlockType
+from streamvit.tensor.boxes import Box, Shape
+from streamvit.tensor.computed import Computed, Kernel
+from streamvit.tensor.dtypes import DType
+from streamvit.tensor.finite import check_finite, check_scales
+from streamvit.tensor.kernels import cast, values_of
+from streamvit.tensor.operations import Operations, Values
+
+_HALVES = (DType.FLOAT16, DType.BFLOAT16)
+_CACHED = 1 << 12  # The blocks that stay in the cache as float32, from one step to the next.
+
+
+def quantized(tensor: Tensor, type: BlockType, library: Library | None) -> Tensor:
+    """Its rows must be whole blocks. The library is for the types that are not in `OWN_TYPES`."""
+    kernel = _Quantized(recast(tensor.array, DType.FLOAT32), type, tensor.origin, library)
+    return replace(tensor.altered(Computed.by(kernel), f"quantized to {type.name}"), blocks=type)
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    """In float32, if it is of blocks."""
+    if tensor.blocks is None:
+        return tensor
+    array = Computed.by(_Dequantized(tensor.array, tensor.blocks))
+    return replace(tensor.altered(array, f"dequantized from {tensor.blocks.name}"), blocks=None)
+
+
+@dataclass(frozen=True)
+class _Quantized(Kernel):
+    operation: ClassVar[str] = "to ggml"
+    piece: ClassVar[int] = 1 << 19
+
+    values: Array
+    type: BlockType
+    name: str
+    library: Library | None = field(metadata={"digested": False, "tool": True})
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape_of_bytes(self.values.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return DType.UINT8
+
+    @property
+    def grain(self) -> Shape:
+        return (*super().grain[1:], self.type.size)
+
+    @property
+    def _source(self) -> Array:
+        """Floats of 16 bits come as they are, since their extremes are found sooner so."""
+        values = self.values
+        return (
+            values.array if isinstance(values, Cast) and values.array.dtype in _HALVES else values
+        )
+
+    def inputs(self, box: Box) -> Sequence[Array]:
+        return [self._source.crop(_stretched(box, self.type.size, self.type.values))]
+
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        blocks, dtype = values[0].reshape(-1, self.type.values), self._source.dtype
+        if own := OWN_TYPES.get(self.type.name):
+            out = own(blocks, dtype, self.name, xp)
+        else:
+            assert self.library
+            blocks = xp.download(xp.in_float32(blocks, dtype))
+            check_finite(blocks, self.name)
+            check_scales(np.array([blocks.max(), blocks.min()]) / 16, self.name)
+            out = self.library.quantize(blocks, self.type)
+        return xp.upload(out).reshape(*values[0].shape[:-1], -1)
+
+
+def _stretched(box: Box, old: int, new: int) -> Box:
+    return (*box[:-1], range(box[-1].start // old * new, box[-1].stop // old * new))
+
+
+def _q8_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
+    # Without their signs, floats have the order of their bits.
+    signed = getattr(xp, f"int{8 * dtype.size}")
+    largest = xp.of_each_row("maximum", blocks.view(signed) & xp.iinfo(signed).max)
+    scales = values_of(largest.view(dtype.carrier), dtype).astype(np.float32) / np.float32(127)
+    out, inverses = _with_scales(scales, 34, name), xp.upload(_inverses(scales))
+    for start in range(0, len(blocks), _CACHED):
+        some = slice(start, start + _CACHED)
+        codes = xp.in_float32(blocks[some], dtype)
+        codes *= inverses[some]
+        bits = codes.view(xp.int32)
+        bits |= 1  # A half is now a little more, and so is rounded away from zero.
+        codes = xp.astype(xp.round(codes, out=codes), xp.int8)
+        out[some, 2:].view("V32")[...] = xp.download(codes).view("V32")
+    return out
+
+
+def _q4_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
+    blocks = xp.in_float32(blocks, dtype)
+    highest, lowest = xp.of_each_row("maximum", blocks), xp.of_each_row("minimum", blocks)
+    extremes = np.where(highest >= -lowest, highest, lowest) + np.float32(0)  # Never -0.
+    # Of two that differ only in their sign, the first counts.
+    tied = np.flatnonzero((highest == -lowest) & (highest != 0))
+    rows = xp.download(blocks[xp.upload(tied)])
+    extremes[tied] = rows[np.arange(len(tied)), np.abs(rows).argmax(axis=1)]
+    scales = extremes / np.float32(-8)
+    out = _with_scales(scales, 18, name)
+    blocks *= xp.upload(_inverses(scales))
+    blocks += 8.5
+    codes = xp.astype(xp.clip(blocks, None, 15, out=blocks), xp.uint8).view(xp.int64)
+    halves = xp.empty((len(codes), 2), xp.int64)
+    for half in range(2):
+        halves[:, half] = codes[:, half] | codes[:, half + 2] << 4
+    out[:, 2:].view("V16")[...] = xp.download(halves).view("V16")
+    return out
+
+
+def _with_scales(scales: Buffer, size: int, name: str) -> Buffer:
+    check_finite(scales, name)
+    check_scales(scales, name)
+    out = np.empty((len(scales), size), np.uint8)
+    halves = np.empty(len(scales), np.uint16)
+    cast(scales.view(np.uint32), DType.FLOAT32, halves, DType.FLOAT16)
+    out.view(np.uint16)[:, 0] = halves
+    return out
+
+
+def _inverses(scales: Buffer) -> Buffer:
+    inverses = np.float32(1) / scales
+    inverses[np.isinf(inverses)] = 0
+    return inverses[:, None]
+
+
+OWN_TYPES = {"q8_0": _q8_0, "q4_0": _q4_0}
+
+
+@dataclass(frozen=True)
+class _Dequantized(Kernel):
+    operation: ClassVar[str] = "from ggml"
+    piece: ClassVar[int] = 1 << 17
+
+    blocks: Array
+    type: BlockType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape_of_values(self.blocks.shape)
+
+    @property
+    def grain(self) -> Shape:
+        return (*super().grain[1:], self.type.values)
+
+    def inputs(self, box: Box) -> Sequence[Array]:
+        return [self.blocks.crop(_stretched(box, self.type.values, self.type.size))]
+
+    def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
+        blocks = xp.download(values[0])
+        if levels := _LEVELS.get(self.type.name):
+            flat = _from_levels(blocks.reshape(-1, self.type.size), levels)
+        else:
+            import gguf  # Its import takes 8 MiB.
+
+            # It takes a few rows at a time, so one long row is the quickest.
+            kind = gguf.GGMLQuantizationType(self.type.number)
+            flat = gguf.dequantize(blocks.reshape(1, -1), kind)
+        return xp.upload(flat).reshape(*values[0].shape[:-1], -1)
+
+
+# The types that gguf's library cannot read, with what each code stands for.
+_LEVELS = {"q1_0": (-1, 1), "q2_0": (-1, 0, 1, 2)}
+
+
+def _from_levels(blocks: Buffer, levels: Sequence[int]) -> Buffer:
+    """Decode blocks that have a float16 scale, and then their codes from the lowest bits up."""
+    shifts = np.arange(0, 8, len(levels).bit_length() - 1, dtype=np.uint8)
+    codes = blocks[:, 2:, None] >> shifts & len(levels) - 1
+    scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+    values: Buffer = np.array(levels, np.float32)[codes.reshape(len(blocks), -1)] * scales
+    return values

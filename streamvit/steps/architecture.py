@@ -1,0 +1,64 @@
+"""Read a GGUF by the tables of the architecture that it states.
+
+Several architectures have the same names and order their rows differently, whatever --config says.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from streamvit.checkpoint import Checkpoint
+from streamvit.dialects.catalogue import Dialect
+from streamvit.dialects.configs.gguf import ARCHITECTURE
+from streamvit.dialects.table import Table
+from streamvit.errors import Error
+from streamvit.ledger import Ledger
+from streamvit.options import Options
+
+_FACT = "gguf_architecture"
+_READ_AS = {"qwen2vl": "qwen2"}  # Without its tower.
+
+
+def follow_architecture(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
+    """Narrow the tables to those of the stated architecture. The same dialect keeps it."""
+    architecture = checkpoint.side_files.metadata.get(ARCHITECTURE)
+    needs_model = options.target or options.part or options.lora
+    if architecture is None or options.recipe or not needs_model:
+        return checkpoint
+    dialect = options.catalogue[checkpoint.format]
+    if tables := tables_in_architecture(checkpoint, dialect):
+        is_same = options.is_for(dialect.name)
+        target = replace(dialect, tables=tables) if is_same else checkpoint.target
+        return replace(checkpoint, tables=tables, target=target)
+    if options.lora:
+        raise Error(
+            f"streamvit does not know the architecture of {checkpoint.name}, so it cannot find an "
+            "adapter's layers in it. Name the folder that the adapter was trained on."
+        )
+    known = dict.fromkeys(filter(None, (each.facts.get(_FACT) for each in dialect.tables)))
+    raise Error(
+        f"{checkpoint.name} has the architecture {architecture!r:.60}, and streamvit reads these "
+        f"as models: {', '.join(known)}. To convert it with its names unchanged, leave --target "
+        "out and name one file, such as out.safetensors."
+    )
+
+
+def tables_in_architecture(checkpoint: Checkpoint, dialect: Dialect) -> Sequence[Table]:
+    """List the dialect's tables for the architecture that the checkpoint states, if it does."""
+    if (stated := checkpoint.side_files.metadata.get(ARCHITECTURE)) is None:
+        return []
+    return [
+        replace(table, types={}, facts={**table.facts, _FACT: stated})
+        for table in dialect.tables
+        if table.facts.get(_FACT) == _READ_AS.get(str(stated), stated)
+    ]
+
+
+def doubt_row_order(checkpoint: Checkpoint, table: Table, ledger: Ledger) -> None:
+    """Doubt llama.cpp's names in another format, which has lost the architecture."""
+    if table.facts.get(_FACT) == "llama" and not checkpoint.side_files.config:
+        ledger.doubt(
+            "row-order",
+            "Nothing says which architecture these names of llama.cpp are from, so Q and K are "
+            "read as a Llama's, which is wrong for a Qwen2. Convert the GGUF itself, or give "
+            "the model's folder with --config.",
+        )

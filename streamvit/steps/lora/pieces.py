@@ -1,0 +1,151 @@
+"""Change canonical tensors inside those of the base, which keep their names and their form."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from math import prod
+
+from streamvit.checkpoint.adapters.changes import Adapter, Change
+from streamvit.dialects.layout import Layout
+from streamvit.dialects.names import Piece
+from streamvit.dialects.read import sizes_for, to_canonical
+from streamvit.dialects.table import Rule
+from streamvit.steps.lora import experts, layers
+from streamvit.steps.lora.base import Base, Place, Spread
+from streamvit.tensor import Tensor, stages
+from streamvit.tensor.arrays import widened
+from streamvit.tensor.boxes import Shape
+from streamvit.tensor.dtypes import CASTABLE, DType
+
+
+class Pieces:
+    """The base's tensors, of which each is taken apart when a piece of it is first wanted."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], base: Base, dtype: DType | None) -> None:
+        self._tensors, self._base, self._dtype = tensors, base, dtype
+        self._apart: dict[str, list[list[Tensor]]] = {}  # By layer, and then by part.
+        self._changed: dict[str, Tensor] = {}  # Of one that is apart, the last changed piece.
+
+    def shape_of(self, place: Place) -> Shape:
+        """Give the shape of a parameter, or that of one expert in a stack that is spread."""
+        if isinstance(place, str):
+            return self._tensors[place].shape
+        shapes = [self._get(piece).shape for piece in place.of_expert(0)]
+        return (sum(prod(each[:1]) for each in shapes), *shapes[0][1:])
+
+    def hosts_of(self, change: Change, spread: Spread, adapter: Adapter) -> list[str]:
+        """List the tensors that hold a parameter, and check that it has the change's experts."""
+        count = experts.count_in(change) if spread.is_stack else 1
+        found = [spread.of_expert(number) for number in range(count + 1)]
+        are_held = [bool(each) and all(map(self._holds, each)) for each in found]
+        is_wrong = are_held[-1] if spread.is_stack else experts.is_stacked(change)
+        if is_wrong or not all(are_held[:-1]):
+            host = self._tensors[found[0][0].host]
+            raise layers.misfit_error(f"the number of experts of {change.origin!r}", host, adapter)
+        return list(dict.fromkeys(piece.host for each in found[:-1] for piece in each))
+
+    def apply(self, change: Change, spread: Spread, adapter: Adapter) -> None:
+        for number, own in enumerate(experts.each_of(change) if spread.is_stack else [change]):
+            pieces = spread.of_expert(number)
+            tensors = [self._get(piece) for piece in pieces]
+            cuts = _cut(own, tensors, adapter) if len(pieces) > 1 else [own]
+            for piece, tensor, cut in zip(pieces, tensors, cuts, strict=True):
+                self._put(piece, self._with(tensor, cut, piece, spread.layout, adapter))
+
+    def changed(self) -> dict[str, Tensor]:
+        """Put the tensors together again that have a changed piece."""
+        return self._changed | {
+            host: self._together(host) for host in self._changed if host in self._apart
+        }
+
+    def _with(
+        self, tensor: Tensor, change: Change, piece: Piece, layout: Layout | None, adapter: Adapter
+    ) -> Tensor:
+        rule = self._base.names.rule_of(piece.host)
+        if rule and rule.layout and _reorders_rows(rule):
+            sizes = self._sizes(rule)
+            change = _with_rows_reordered(change, tensor, rule.layout, sizes, adapter)
+        if not (rule and layout):
+            return layers.changed(tensor, change, adapter, False, DType.FLOAT32)
+        sizes = self._sizes(rule)
+        theirs = layers.changed(layout.apply(tensor, sizes), change, adapter, False, DType.FLOAT32)
+        return layout.reverse().apply(theirs, sizes)
+
+    def _holds(self, piece: Piece) -> bool:
+        return not piece.layer or piece.layer < prod(self._tensors[piece.host].shape[:1])
+
+    def _get(self, piece: Piece) -> Tensor:
+        host, rule = piece.host, self._base.names.rule_of(piece.host)
+        if rule is None or _is_as_it_is(rule):
+            return self._changed.get(host) or self._tensors[host]
+        if host not in self._apart:
+            self._apart[host] = list(self._taken_apart(self._tensors[host], rule))
+        return self._apart[host][piece.layer][piece.part]
+
+    def _put(self, piece: Piece, tensor: Tensor) -> None:
+        if piece.host in self._apart:
+            self._apart[piece.host][piece.layer][piece.part] = tensor
+            self._changed[piece.host] = tensor
+        else:
+            dtype = self._dtype or self._tensors[piece.host].dtype
+            self._changed[piece.host] = layers.in_dtype(tensor, dtype)
+
+    def _taken_apart(self, host: Tensor, rule: Rule) -> Iterator[list[Tensor]]:
+        """All pieces are float32, so that they can be joined again and rounded once."""
+        rule = _without_row_order(rule)
+        facts = self._base.facts() if rule.layout or rule.is_unequal else {}
+        for layer in stages.unstack(host) if rule.stack else [host]:
+            yield [
+                replace(part, array=widened(part.array)) if part.dtype in CASTABLE else part
+                for part in to_canonical(layer, rule, {}, facts, keep_padding=True)
+            ]
+
+    def _together(self, name: str) -> Tensor:
+        host, rule = self._tensors[name], self._base.names.rule_of(name)
+        assert rule
+        # A constant is taken off again later, and rounding must not come before that.
+        dtype = host.dtype if rule.addend else self._dtype or host.dtype
+        layout, joined = _without_row_order(rule).layout, []
+        for parts in self._apart.pop(name):
+            layer = stages.join(name, parts if rule.addend else [*stages.cast(parts, dtype)])
+            layer = layout.apply(layer, self._sizes(rule)) if layout else layer
+            joined.append(layers.in_dtype(stages.add(layer, rule.addend), dtype))
+        whole = stages.stack(name, joined) if rule.stack else joined[0]
+        return replace(host, array=whole.array, changed=self._changed[name].changed)
+
+    def _sizes(self, rule: Rule) -> Mapping[str, int]:
+        return sizes_for(rule, self._base.facts())
+
+
+def _is_as_it_is(rule: Rule) -> bool:
+    rule = _without_row_order(rule)
+    return not (rule.stack or rule.layout or rule.addend or len(rule.slots) > 1)
+
+
+def _reorders_rows(rule: Rule) -> bool:
+    """Such a rule is applied to the adapter's rows, which is far less work than to the base's."""
+    layout = rule.layout if len(rule.slots) == 1 else None
+    return bool(layout and layout.keeps_shape and layout.before[1:] == layout.after[1:])
+
+
+def _without_row_order(rule: Rule) -> Rule:
+    return replace(rule, layout=None) if _reorders_rows(rule) else rule
+
+
+def _with_rows_reordered(
+    change: Change, base: Tensor, layout: Layout, sizes: Mapping[str, int], adapter: Adapter
+) -> Change:
+    of_matrix = Layout((layout.before[0], ("rest",)), (layout.after[0], ("rest",)))
+    parts = dict(change.parts)
+    for role, part in layers.by_output(change, base.shape[0], base, adapter).items():
+        matrix = replace(part, array=part.array.reshape((part.shape[0], prod(part.shape[1:]))))
+        parts[role] = replace(part, array=of_matrix.apply(matrix, sizes).array.reshape(part.shape))
+    return replace(change, parts=parts)
+
+
+def _cut(change: Change, tensors: list[Tensor], adapter: Adapter) -> list[Change]:
+    """Cut a change to a fused layer into one for the rows of each tensor."""
+    edges = list(accumulate((prod(each.shape[:1]) for each in tensors), initial=0))
+    parts = layers.by_output(change, edges[-1], tensors[0], adapter)
+    cuts = ({role: each[a:b] for role, each in parts.items()} for a, b in pairwise(edges))
+    return [replace(change, parts={**change.parts, **cut}) for cut in cuts]

@@ -1,0 +1,140 @@
+"""Decide whether a model's head is tied to its embedding, once and for every target.
+
+A config's word is not enough: a trainer or an adapter may part the two tables and leave the config
+as it was. transformers then loads both, so they are tied only if every value agrees.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from streamvit.checkpoint import Checkpoint
+from streamvit.dialects.configs import Config, model_types, registry
+from streamvit.dialects.configs.tied import TIED, stating
+from streamvit.dialects.fit import Fit
+from streamvit.dialects.names import Names
+from streamvit.dialects.table import Table
+from streamvit.errors import Error
+from streamvit.ledger import Ledger
+from streamvit.models import patterns
+from streamvit.models.model import within
+from streamvit.options import Options
+from streamvit.steps.hints import tables_for
+from streamvit.targets.registry import target_of
+from streamvit.tensor import Tensor
+from streamvit.tensor.equality import are_equal
+
+USUAL_HEAD = "lm_head.weight"
+
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight")
+_WITH_HEAD = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)|LMHead")
+# In other classes the tie also changes the arithmetic, or joins more than two tensors.
+_WITH_PLAIN_HEAD = re.compile(r"ForCausalLM|GPT2LMHead")
+
+
+def tie(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
+    """Settle the tie for a target or an adapter. With no target, a stored head stays as it is."""
+    if not (checkpoint.target or options.lora):
+        return checkpoint
+    drop = bool(checkpoint.target or ledger.made)
+    return settle(checkpoint, tables_for(checkpoint, options), ledger, drop=drop)
+
+
+def settle(
+    source: Checkpoint, tables: Sequence[Table], ledger: Ledger, *, drop: bool
+) -> Checkpoint:
+    """Compare the two tables of a source that holds both, and whose config ties them.
+
+    If they differ, the config comes to say so. If not, `drop` leaves the head out.
+    """
+    config = source.side_files.config
+    if not any(_statements(config)):
+        return source
+    names = Names.of(source.tensors, tables, config)
+    pair = tied_pair(config, names) or ()
+    held = {tensor.name: tensor for tensor in source.tensors if tensor.name in pair}
+    if len(held) < 2 or not can_untie(config, names):
+        return source
+    embedding, head = (held[name] for name in pair)
+    if not are_equal(embedding.array, head.array):
+        ledger.note(f"The head is not tied to the embedding, since {head.name!r} differs from it.")
+        return untied(source)
+    if drop:
+        ledger.drop(head, "it equals the embedding, to which it is tied")
+        return replace(source, tensors=[each for each in source.tensors if each is not head])
+    # With one array for both, a later call need not read them again.
+    twin = replace(head, array=embedding.array) if head.dtype is embedding.dtype else head
+    return replace(source, tensors=[twin if each is head else each for each in source.tensors])
+
+
+def untied(source: Checkpoint) -> Checkpoint:
+    """The source with a config which says that its head is not tied."""
+    side = source.side_files.edited(lambda config: stating(config, is_tied=False))
+    return replace(source, side_files=side)
+
+
+def tied_pair(config: Config, names: Names) -> tuple[str, str] | None:
+    """The names of an embedding and a head that may be tied, of which the source may lack one."""
+    pair = _pair_of_family(names.table, names) if names.table else _likely_pair(config, names)
+    if pair is None:
+        return None
+    stated, held = _statements(config), [name in names.own.values() for name in pair]
+    return pair if any(held) and (any(stated) or not (all(held) or False in stated)) else None
+
+
+def can_untie(config: Config, names: Names) -> bool:
+    """Does the model compute the same with a copy of the embedding for its head?"""
+    return bool(names.table or _WITH_PLAIN_HEAD.search(str(config.get("architectures"))))
+
+
+def _statements(given: Config) -> list[object]:
+    """What the config and its language model's say of the tie, or else their defaults."""
+    config = model_types.resolved(registry.in_transformers_form(given))
+    nodes = model_types.language_nodes(config).values()
+    return [node.get(TIED, model_types.defaults_of(node).get(TIED)) for node in nodes if node]
+
+
+def _pair_of_family(table: Table, names: Names) -> tuple[str, str] | None:
+    spelled = {rule.slots[0].name: patterns.spell(rule.pattern, {}) for rule in table.rules}
+    for slot in table.family.slots.values():
+        if slot.shares and slot.name in spelled:
+            embedding, head = (
+                names.by_canonical.get((each,), spelled[each]) for each in (slot.shares, slot.name)
+            )
+            return embedding, head
+    return None
+
+
+def _likely_pair(config: Config, names: Names) -> tuple[str, str] | None:
+    embedding = next(filter(_EMBEDDING.fullmatch, names.own.values()), None)
+    has_head = _WITH_HEAD.search(str(config.get("architectures")))
+    return (embedding, names.find(USUAL_HEAD) or USUAL_HEAD) if embedding and has_head else None
+
+
+def omits_head(checkpoint: Checkpoint, fit: Fit, options: Options) -> bool:
+    """Will the output's loader tie the head itself? Refuse one of its own where it always does."""
+    scope = fit.model.family.stack
+    facts = {*fit.table.facts, *within(scope, fit.table.facts)}
+    if "needs_tie" in facts and not fit.is_tied:
+        head = fit.model.headers[f"{scope}head"]
+        raise Error(
+            f"{fit.table.dialect} takes this model's embedding for its head, and "
+            f"{head.origin!r} is not tied to it. Choose another target."
+        )
+    # transformers ties by the config. Each stage of a pipeline loads its own shard, without that.
+    is_whole = bool(fit.source.documents.config) and not fit.model.absent
+    by_config = (
+        fit.table.dialect == "hf" and is_whole and options.to_folder and not options.pipeline
+    )
+    is_able = target_of(checkpoint.target).ties_heads or by_config
+    return fit.is_tied and is_able and "needs_head" not in facts
+
+
+def for_target(tensors: Iterable[Tensor], fit: Fit) -> Iterator[Tensor]:
+    """Leave a tied head out of the canonical tensors, if the output's loader ties it."""
+    head, embedding = (fit.model.family.stack + name for name in ("head", "embedding"))
+    for tensor in tensors:
+        if fit.omits_head and tensor.name == embedding:
+            yield replace(tensor, generated="")  # The source may have had only the head.
+        elif not (fit.omits_head and tensor.name == head):
+            yield tensor

@@ -1,0 +1,37 @@
+"""Find the target of a dialect, or the one that an output's format implies."""
+
+from streamvit.dialects.catalogue import Dialect, built_in
+from streamvit.errors import UsageError, choose
+from streamvit.formats import Format
+from streamvit.options import Options
+from streamvit.targets import Target, gguf, mlx, plain
+
+TARGETS = {each.runtime.lower(): each for each in (gguf.TARGET, mlx.TARGET)}
+
+
+def target_of(dialect: Dialect | None) -> Target:
+    """Choose by the dialect's `runtime`, which a recipe inherits from the one that it extends."""
+    if not (dialect and dialect.runtime):
+        return plain.TARGET
+    return TARGETS[choose("runtime", dialect.runtime, TARGETS)]
+
+
+def target_in(format: Format | None) -> Target | None:
+    """Find the target whose own format this is."""
+    return next((each for each in TARGETS.values() if format and each.format is format), None)
+
+
+def dialect_of(target: Target) -> str:
+    """Name the built-in dialect that is for this target."""
+    return next(name for name, each in built_in().items() if each.runtime == target.runtime)
+
+
+def check_quantize(options: Options) -> None:
+    """Refuse a scheme that the target does not have."""
+    if options.quantize and options.quantize not in target_of(options.target).schemes:
+        owner = next(each for each in TARGETS.values() if options.quantize in each.schemes)
+        offers = (f"{each.runtime} has {', '.join(each.schemes)}" for each in TARGETS.values())
+        raise UsageError(
+            f"--quantize {options.quantize} is for --target {dialect_of(owner)}. "
+            f"{', and '.join(offers)}."
+        )
