@@ -1,9 +1,9 @@
-"""The public functions. Their keywords are the options that `jobs/options.py` declares."""
+"""The public functions. Their keywords are the options that `options/` declares."""
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from inspect import Parameter, signature
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 from streamvit.checkpoint.source import check_values, open_source
 from streamvit.errors import UsageError
@@ -13,6 +13,7 @@ from streamvit.jobs.load import LoadReport, load
 from streamvit.jobs.report import Report
 from streamvit.ledger import Ledger
 from streamvit.options import Options, TensorOptions, names_of, parse_options
+from streamvit.options.keywords import ConvertKeywords, LoadKeywords, StreamKeywords
 from streamvit.options.values import Given, parse_source
 from streamvit.tensor import Tensor
 
@@ -57,7 +58,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Files are open only during a read, so there is nothing to release."""
+        """Release nothing, since files are open only during a read."""
 
 
 def open(source: Given, *, key: str | None = None) -> Checkpoint:
@@ -69,7 +70,7 @@ def open(source: Given, *, key: str | None = None) -> Checkpoint:
 
 
 @_taking(TensorOptions)
-def stream(source: Given, **keywords: Any) -> Generator[Tensor, None, None]:
+def stream(source: Given, **keywords: Unpack[StreamKeywords]) -> Generator[Tensor, None, None]:
     """Generate the converted tensors, lazy and one at a time, with no file between.
 
     The keywords are those options of `streamvit run` that say which tensors come out.
@@ -85,7 +86,7 @@ def load_into(
     *,
     strict: bool = True,
     device: Any = None,
-    **keywords: Any,
+    **keywords: Unpack[LoadKeywords],
 ) -> LoadReport:
     """Stream a checkpoint into a torch module, whose names are those of `target`.
 
@@ -96,7 +97,9 @@ def load_into(
 
 
 @_taking(Options)
-def convert(source: Given, output: str | os.PathLike[str], **keywords: Any) -> Report:
+def convert(
+    source: Given, output: str | os.PathLike[str], **keywords: Unpack[ConvertKeywords]
+) -> Report:
     """Convert a checkpoint, or what `open` and `stream` give, or a mapping of tensors and arrays.
 
     The keywords are the options of `streamvit run`.

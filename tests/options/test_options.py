@@ -3,6 +3,7 @@
 import re
 from inspect import signature
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 from typer.testing import CliRunner
@@ -11,6 +12,7 @@ import streamvit
 from bench.samples import Stack, write_llama_and_adapter
 from streamvit.cli.commands import app
 from streamvit.options import OPTIONS, TensorOptions, names_of
+from streamvit.options.keywords import ConvertKeywords, StreamKeywords
 from tests.support.batches import batch, write_jobs
 from tests.support.checkpoints import clip, refusal, save
 
@@ -47,6 +49,28 @@ def test_a_keyword_that_a_function_does_not_take_is_a_type_error():
 def test_help_shows_the_keywords():
     assert list(signature(streamvit.convert).parameters) == ["source", "output", *OPTIONS]
     assert signature(streamvit.load_into).parameters["strict"].default is True
+
+
+def test_type_checkers_know_every_option():
+    assert [*get_type_hints(ConvertKeywords)] == [*OPTIONS]
+    assert [*get_type_hints(StreamKeywords)] == names_of(TensorOptions)
+
+
+@pytest.mark.slow
+def test_mypy_finds_a_wrong_keyword_in_a_program(monkeypatch):
+    from mypy import api
+
+    Path("program.py").write_text(
+        "import streamvit\n"
+        "streamvit.convert('in', 'out', lora=['a'], heads={'text': 8}, image_size=(8, 16)).files\n"
+        "streamvit.convert('in', 'out', dtyp='fp16')\n"
+        "streamvit.stream('in', overwrite=True)\n"
+        "streamvit.load_into(None, 'in', dequantize='yes')\n"
+    )
+    monkeypatch.setenv("MYPYPATH", str(DOCS.parent))
+    own = ["--config-file", str(DOCS.parent / "pyproject.toml"), "--follow-imports", "silent"]
+    printed, *_ = api.run([*own, "--cache-dir", str(DOCS.parent / ".mypy_cache"), "program.py"])
+    assert re.findall(r"program.py:(\d): error", printed) == ["3", "4", "5"]
 
 
 def test_the_manual_has_every_option():
