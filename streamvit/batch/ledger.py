@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from streamvit import __version__
-from streamvit.engine.plan import DIGEST_VERSION
 from streamvit.errors import Error, explaining
 from streamvit.io.system import sync_file, try_lock
+
+_VERSION = 2  # Lines of version 1 have the same form.
 
 FileStamps = Mapping[str, str]  # Each file's size and time of modification.
 
@@ -23,7 +24,6 @@ class Record:
     plan: str = ""  # Its digest.
     files: FileStamps = field(default_factory=dict)
     is_started: bool = False  # Once more since, so it may have been published unrecorded.
-    version: int = DIGEST_VERSION  # Of the digest. The ledger's versions differ in nothing else.
     release: str = __version__  # That wrote it, or found it right. The first did not say.
 
 
@@ -40,11 +40,10 @@ def read_records(path: Path) -> dict[str, Record]:
     with explaining(f"read {path}"), suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             match _parsed(line):
-                case {"version": int(version)} if version > DIGEST_VERSION:
+                case {"version": int(version)} if version > _VERSION:
                     raise Error(f"{path} is from a later streamvit. Upgrade, or delete that file.")
                 case {"output": str(output), "plan": str(plan), "files": dict(files)} as entry:
-                    version, release = entry.get("version", 1), str(entry.get("release", ""))
-                    records[output] = Record(plan, files, version=version, release=release)
+                    records[output] = Record(plan, files, release=str(entry.get("release", "")))
                 case {"output": str(output), "started": bool(started)}:
                     records[output] = replace(records.get(output, Record()), is_started=started)
     return records
@@ -71,9 +70,7 @@ class Recorder:
         self._append([{"output": key_of(output), **made}])
 
     def _append(self, entries: Sequence[Mapping[str, Any]]) -> None:
-        lines = "".join(
-            json.dumps({"version": DIGEST_VERSION, **entry}) + "\n" for entry in entries
-        )
+        lines = "".join(json.dumps({"version": _VERSION, **entry}) + "\n" for entry in entries)
         with explaining(f"write {self.path}"):
             end = self.file.seek(0, os.SEEK_END)
             is_torn = end > 0 and os.pread(self.file.fileno(), 1, end - 1) != b"\n"

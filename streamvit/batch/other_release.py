@@ -1,22 +1,21 @@
-"""Judge an output that an earlier release finished, and that this one would write otherwise.
+"""Verify an output that another release finished, since only that one could check its digest.
 
-It is kept only if it holds the very same model. It may repeat a tied head, and have its tensors in
-another order. Any other difference is a fault that has been mended since, or a job that changed.
+It is right if it holds the very same model. Its files may differ from those that this release
+writes: in the order of their tensors, by a repeated tied head, or by saying less.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from streamvit.checkpoint import Checkpoint, folders, side_files
 from streamvit.dialects.catalogue import tables_of
 from streamvit.dialects.configs.behaviour import are_alike
-from streamvit.dialects.configs.tied import stating
 from streamvit.engine.loop import OnProgress
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import Error, ExternalError
-from streamvit.jobs import verify
+from streamvit.jobs import second_opinion, verify
 from streamvit.jobs.diff import Side, compare_sides
-from streamvit.jobs.second_opinion import as_a_source
 from streamvit.ledger import Ledger
 from streamvit.output.conversion import Conversion
 from streamvit.steps import ties
@@ -28,14 +27,17 @@ def is_still_right(
     """Does the output, whose files were recorded under these names, hold what the job gives?"""
     try:
         written = verify.open_output(conversion)
-        source = as_a_source(conversion, written)
-        extra = len(written.tensors) - len(conversion.ledger.written)
+        repeats_head = len(written.tensors) > len(conversion.ledger.written)
+        if repeats_head:
+            tables = tables_of(conversion.options.catalogue, written.tensors)
+            written = ties.settle(written, tables, Ledger(), drop=True)
         return (
             written.format == conversion.output.format.name
-            and (not extra or _repeated_heads(conversion, source) == extra)
-            and _has_the_same_files(conversion, recorded, may_differ_in_shards=bool(extra))
-            and _has_the_same_keys(conversion, source)
+            and (repeats_head or _shards(recorded) == _shards(conversion.files.weights))
+            and _has_right_side_files(conversion, recorded)
+            and _has_the_same_keys(conversion, written)
             and _has_the_planned_tensors(conversion, written, on_progress)
+            and not second_opinion.faults_of(conversion, written, on_progress)
         )
     except ExternalError:
         raise
@@ -43,31 +45,42 @@ def is_still_right(
         return False
 
 
-def _repeated_heads(conversion: Conversion, output: Checkpoint) -> int:
-    tables = tables_of(conversion.options.catalogue, output.tensors)
-    return len(output.tensors) - len(ties.settle(output, tables, Ledger(), drop=True).tensors)
+def _shards(names: Collection[str]) -> int:
+    return max(sum(bool(folders.NUMBERED.fullmatch(Path(name).name)) for name in names), 1)
 
 
-def _has_the_same_files(
-    conversion: Conversion, recorded: Collection[str], *, may_differ_in_shards: bool
-) -> bool:
-    names = {Path(each).name for each in recorded}
-    odd = names ^ {Path(file.name).name for file in conversion.plan}
-    if odd and not (may_differ_in_shards and all(map(folders.NUMBERED.fullmatch, odd))):
+def _has_right_side_files(conversion: Conversion, recorded: Collection[str]) -> bool:
+    """Is each as planned? It may lack one that a loader knows by name, but none that is named."""
+    known = {Path(file.name).name for file in conversion.plan}
+    others = {Path(name).name for name in recorded} - known
+    if not all(folders.NUMBERED.fullmatch(name) or folders.is_index(name) for name in others):
         return False
-    for file in conversion.plan:
+    for file in (each for each in conversion.plan if each.name in conversion.files.beside):
         path = conversion.output.path_of(file.name)
-        if file.name == "config.json":
-            old = side_files.read(path)  # Beside both tables, it may be silent on their tie.
-            if conversion.files.as_loaded.config not in (old, stating(old, is_tied=True)):
-                return False
-        elif file.name in conversion.files.beside and not verify.holds(path, file, is_beside=True):
+        if not path.is_file():
+            is_right = side_files.role_of(file.name) is not None
+        elif file.name == "config.json" and not _has_runtime(conversion):
+            is_right = _is_within(side_files.read(path), conversion.files.as_loaded.config)
+        else:
+            is_right = verify.holds(path, file, is_beside=True)
+        if not is_right:
             return False
     return True
 
 
-def _has_the_same_keys(conversion: Conversion, output: Checkpoint) -> bool:
-    planned, found = conversion.files.as_loaded.metadata, output.side_files.metadata
+def _has_runtime(conversion: Conversion) -> bool:
+    """Is it for a loader with defaults of its own, so that a silent config may mislead it?"""
+    return bool(conversion.source.target and conversion.source.target.runtime)
+
+
+def _is_within(older: Any, newer: Any) -> bool:
+    if isinstance(older, Mapping) and isinstance(newer, Mapping):
+        return all(key in newer and _is_within(each, newer[key]) for key, each in older.items())
+    return bool(older == newer)
+
+
+def _has_the_same_keys(conversion: Conversion, written: Checkpoint) -> bool:
+    planned, found = conversion.files.as_loaded.metadata, written.side_files.metadata
     keys = (key for key in {*planned, *found} if not key.startswith("split."))
     return all(are_alike(planned.get(key), found.get(key)) for key in keys)
 
@@ -77,6 +90,4 @@ def _has_the_planned_tensors(
 ) -> bool:
     sides = Side("", conversion.ledger.written), Side("", written.tensors)
     found = compare_sides(*sides, Tolerance(), conversion.options, conversion.earlier, on_progress)
-    return not (
-        found.only_in_first or found.shapes or found.dtypes or found.differences or found.faults
-    )
+    return found.same and not found.dtypes

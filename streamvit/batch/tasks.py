@@ -8,17 +8,10 @@ from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from streamvit import __version__
-from streamvit.batch import version_1
-from streamvit.batch.earlier_release import is_still_right
 from streamvit.batch.ledger import FileStamps, Record
+from streamvit.batch.other_release import is_still_right
 from streamvit.engine.loop import OnProgress, Progress
-from streamvit.engine.plan import (
-    DIGEST_VERSION,
-    Plan,
-    digest_of,
-    stamp_sources,
-    tensors_of,
-)
+from streamvit.engine.plan import Plan, digest_of, stamp_sources, tensors_of
 from streamvit.errors import DamagedError, ExistsError, Kind, explaining, kind_of, message_of
 from streamvit.io import system
 from streamvit.io.files import File
@@ -90,7 +83,7 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     size = sum(tensor.nbytes for tensor in tensors_of(conversion.plan))
     stamps, record, is_dry = _stamps(conversion), task.record, conversion.options.dry_run
     is_untouched = not is_dry and record.files and record.files.items() <= stamps.items()
-    if is_untouched and _is_made_from(conversion, record):
+    if is_untouched and _digest(conversion.plan) == record.plan:
         return Planned(size, _reads(conversion), is_finished=True)
     is_of_another_release = is_untouched and record.release != __version__
     if is_of_another_release and is_still_right(conversion, record.files, on_progress):
@@ -151,15 +144,8 @@ def _name_of(path: Location) -> str:
     return str(path.resolve() if isinstance(path, Path) else path)
 
 
-def _digest(files: Plan, version: int = DIGEST_VERSION) -> str:
-    return digest_of(files, stamp_sources(files), version)
-
-
-def _is_made_from(conversion: Conversion, record: Record) -> bool:
-    if _digest(conversion.plan, record.version) == record.plan:
-        return True
-    older = version_1.plan_of(conversion, record.files) if record.version == 1 else None
-    return older is not None and _digest(older, 1) == record.plan
+def _digest(files: Plan) -> str:
+    return digest_of(files, stamp_sources(files))
 
 
 def _stamps(conversion: Conversion) -> FileStamps:

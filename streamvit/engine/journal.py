@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from streamvit.engine.budget import Budget
-from streamvit.engine.plan import DIGEST_VERSION, Plan, storages_of
+from streamvit.engine.plan import Plan, storages_of
 from streamvit.io.files import Checksum, checksums_of
 from streamvit.io.workspace import Buffer
+
+VERSION = 2  # Of the lines' form, which the first one states.
 
 
 @dataclass(frozen=True)
@@ -97,14 +99,12 @@ def _line(text: bytes) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def marks_in(lines: Iterable[bytes], heading: Callable[[int], object]) -> list[Mark]:
-    """None, unless the first line is the `heading` of its version."""
+def marks_in(lines: Iterable[bytes], heading: Callable[[], object]) -> list[Mark]:
+    """Read a journal's marks. It has none for this plan unless its first line is the `heading`."""
     whole = takewhile(lambda line: line == _line(line[9:-1]), lines)
     entries = (json.loads(line[9:]) for line in whole)
-    first: Any = next(entries, {})
-    version = first.get("version")
-    is_ours = version in range(1, DIGEST_VERSION + 1) and first == heading(version)
-    return [Mark(**entry) for entry in entries] if is_ours else []
+    first = next(entries, None)  # With no journal, the digest is not needed yet.
+    return [Mark(**entry) for entry in entries] if first and first == heading() else []
 
 
 def vouched_for(marks: Sequence[Mark], plan: Plan) -> Sequence[Mark]:

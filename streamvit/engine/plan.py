@@ -1,6 +1,6 @@
 """The plan: the offset of every byte of the output, known before the first is written."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache, lru_cache
 from hashlib import blake2b
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from streamvit import __version__
 from streamvit.errors import changed_error
 from streamvit.formats import Late, Segment, size_of
 from streamvit.io.extents import Extents
@@ -19,17 +20,8 @@ from streamvit.io.workspace import Storage
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, boxes
 
-# A journal counts units, so to change these is to change its format.
-UNIT = 128 * MIB
+UNIT = 128 * MIB  # What a journal counts in.
 _UNIT_THICKNESS = 2048  # Keeps the reads of a transposed source a few pages long.
-
-# Journals and batch ledgers hold digests, so a change to one needs a new version, beside the older.
-DIGEST_VERSION = 2
-# Version 1 named no operation. These are all that it knew, so any other must keep its name.
-_UNNAMED_IN_VERSION_1 = {
-    *("stride", "join", "cast", "flatten", "adjust", "resample", "constant"),
-    *("file", "header", "decode"),
-}
 
 Stamps = Mapping[File, str]
 
@@ -71,11 +63,13 @@ class PlannedFile:
         for placement in self.placements:
             tensor = placement.tensor
             array, box = tensor.array, boxes.whole(tensor.shape)
-            parts: Iterable[boxes.Box] = [box]
+            pieces: Iterable[boxes.Box] = [box]
             if not 0 < tensor.nbytes <= UNIT:
-                parts = boxes.cover(box, UNIT // array.dtype.size, array.fast_axis, _UNIT_THICKNESS)
-            for part in parts:
-                yield Unit((tensor,), part, next(numbers), placement)
+                pieces = boxes.cover(
+                    box, UNIT // array.dtype.size, array.fast_axis, _UNIT_THICKNESS
+                )
+            for piece in pieces:
+                yield Unit((tensor,), piece, next(numbers), placement)
 
 
 Plan = Sequence[PlannedFile]
@@ -124,16 +118,16 @@ def check_unchanged(stamps: Stamps) -> None:
             raise changed_error(file)
 
 
-def digest_of(
-    plan: Plan, stamps: Stamps, version: int = DIGEST_VERSION, *, with_tools: bool = False
-) -> str:
-    """Of all that decides the output's bytes: the layout, each tensor's making, the sources.
+def digest_of(plan: Plan, stamps: Stamps, *, with_tools: bool = False) -> str:
+    """Hash all that decides the output's bytes: the layout, each tensor's making, the sources.
+
+    The release is among those, so no digest needs to mean the same in the next one.
 
     A journal's is `with_tools`, such as ggml's library, since a file must be made by one alone.
     A file that is finished stays good when those are upgraded.
     """
-    digest = blake2b(digest_size=32)
-    spell = _speller(stamps, _UNNAMED_IN_VERSION_1 if version == 1 else set(), with_tools)
+    digest = blake2b(__version__.encode(), digest_size=32)
+    spell = _speller(stamps, with_tools)
     for file in plan:
         # As `spell` would have a tuple of these four, but in pieces.
         digest.update(b"".join(map(spell, (4, file.name, file.size, len(file.literals)))))
@@ -146,8 +140,8 @@ def digest_of(
     return digest.hexdigest()
 
 
-def _speller(stamps: Stamps, unnamed: Set[str], with_tools: bool) -> Callable[[Any], bytes]:
-    """No name of a class or a field is in its spelling, so that a digest outlives a renaming."""
+def _speller(stamps: Stamps, with_tools: bool) -> Callable[[Any], bytes]:
+    """Make a function that spells arrays and their arguments as bytes, without ambiguity."""
 
     def spell(node: Any) -> bytes:
         return speller_of(node.__class__)(node)
@@ -175,21 +169,14 @@ def _speller(stamps: Stamps, unnamed: Set[str], with_tools: bool) -> Callable[[A
             return lambda node: plain(stamps.get(node))
         if issubclass(kind, np.ndarray):
             return lambda node: spell((node.shape, node.tobytes()))
+        name = plain(f"{kind.__module__}.{kind.__qualname__}")
         if hasattr(kind, "digested"):
-            return lambda node: name_of(node) + spell(node.digested())
-        names = [each.name for each in fields(kind) if each.metadata.get("digested", True)]
-        tools = [each.name for each in fields(kind) if with_tools and each.metadata.get("tool")]
-        size = plain(len(fields(kind)))
-
-        def spell_fields(node: Any) -> bytes:
-            used = names + [name for name in tools if getattr(node, name)] if tools else names
-            return name_of(node) + size + b"".join(map(spell, map(getattr, repeat(node), used)))
-
-        return spell_fields
-
-    def name_of(node: Any) -> bytes:
-        """Arrays and storages are what has `storages`. The rest are their plain arguments."""
-        is_named = hasattr(node, "storages") and node.operation not in unnamed
-        return plain(node.operation) if is_named else b""
+            return lambda node: name + spell(node.digested())
+        names = [
+            each.name
+            for each in fields(kind)
+            if each.metadata.get("digested", True) or (with_tools and each.metadata.get("tool"))
+        ]
+        return lambda node: name + b"".join(map(spell, map(getattr, repeat(node), names)))
 
     return spell

@@ -32,6 +32,7 @@ def as_an_earlier_release():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ledger, "account", entering)
         patch.setattr("streamvit.targets.traits.account", lambda *_: None)
+        patch.setattr("streamvit.engine.plan.__version__", "0.1.0")
         yield patch
         assert not batch()["failed"]
     lines = map(json.loads, LEDGER.read_text().splitlines())

@@ -1,7 +1,7 @@
-"""What users have stored with version 0.1.0 still opens.
+"""What users have stored with a release still opens.
 
-That version read or wrote every file in `0.1.0/`, so never edit one: migrate it. It ran with a
-source's stamp cut down to its name, as here, since the real one differs on every disk.
+The folders hold what the releases with the ledger's versions 1 and 2 read or wrote, so never edit a
+file there: migrate it. The weights among them are made of whole numbers, by `sources.py`.
 """
 
 import filecmp
@@ -16,25 +16,32 @@ import pytest
 
 import streamvit
 from bench import samples
-from streamvit.io.files import File
-from tests.released.sources import write_model_folder, write_sources
+from tests.released.sources import (
+    write_experts,
+    write_language_model,
+    write_model_folder,
+    write_sources,
+)
 from tests.support.batches import batch, files_in, statuses
 from tests.support.checkpoints import filled, interrupt, save
 
-STORED = Path(__file__).with_name("0.1.0")
-
-
-@pytest.fixture(autouse=True)
-def _stamps_are_names(monkeypatch):
-    monkeypatch.setattr(File, "stamp", lambda file: file.path.name)
+FIRST, SECOND = (Path(__file__).with_name(f"version-{number}") for number in (1, 2))
 
 
 @pytest.fixture
 def outputs():
     write_sources()
-    for path in STORED.glob("*.toml"):
+    for path in FIRST.glob("*.toml"):
         shutil.copy(path, ".")
     return list(statuses(batch()))
+
+
+def restore(ledger):
+    """Copy a ledger here, and give the files in out/ the times that it has for them."""
+    shutil.copy(ledger, ".")
+    for line in ledger.read_text().splitlines():
+        for name, stamp in json.loads(line).get("files", {}).items():
+            os.utime(Path("out", name), ns=(0, int(stamp.split()[1])))
 
 
 def test_a_batch_file_and_its_recipes_give_the_same_bytes(outputs):
@@ -42,14 +49,11 @@ def test_a_batch_file_and_its_recipes_give_the_same_bytes(outputs):
         f"{hashlib.sha256(content).hexdigest()}  out/{name}\n"
         for name, content in sorted(files_in("out").items())
     )
-    assert "".join(sums) == (STORED / "outputs.sha256").read_text()
+    assert "".join(sums) == (FIRST / "outputs.sha256").read_text()
 
 
 def test_the_finished_jobs_of_a_ledger_are_not_redone(outputs):
-    shutil.copy(STORED / "jobs.toml.ledger", ".")
-    for line in Path("jobs.toml.ledger").read_text().splitlines():
-        for name, stamp in json.loads(line).get("files", {}).items():
-            os.utime(Path("out", name), ns=(0, int(stamp.split()[1])))
+    restore(FIRST / "jobs.toml.ledger")
     assert statuses(batch()) == dict.fromkeys(outputs, "skipped")
 
     # A job that has changed is redone, and the ledger then has lines of both versions.
@@ -58,30 +62,101 @@ def test_the_finished_jobs_of_a_ledger_are_not_redone(outputs):
     assert batch()["skipped"] == 6
 
 
-def test_finished_folders_are_not_redone_though_they_would_have_other_files_today():
+@pytest.fixture
+def first_folders():
+    """The first release wrote shards where one file is written today, and fewer side files."""
     write_model_folder()
-    shutil.copy(STORED / "folders.toml", ".")
-    shutil.copy(STORED / "folders.toml.ledger", ".")
-    # Only the sizes and times of the weights are looked at, and the configs themselves.
-    for line in Path("folders.toml.ledger").read_text().splitlines():
+    shutil.copy(FIRST / "folders.toml", ".")
+    assert not batch("folders.toml")["failed"]
+    Path("out").rename("today")
+    for line in (FIRST / "folders.toml.ledger").read_text().splitlines():
         for name, stamp in json.loads(line).get("files", {}).items():
-            (size, time), path = map(int, stamp.split()), Path("out", name)
+            path = Path("out", name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            is_config = path.name == "config.json"
-            path.write_bytes((STORED / "config.json").read_bytes() if is_config else bytes(size))
-            os.utime(path, ns=(0, time))
+            [weights] = Path("today", name).parent.glob("*.safetensors")
+            shards = dict.fromkeys(streamvit.open(weights), "model-00001-of-00001.safetensors")
+            index = json.dumps({"weight_map": shards}).ljust(int(stamp.split()[0]))
+            if name.endswith("index.json"):
+                path.write_text(index)
+            else:
+                others = {
+                    "config.json": FIRST / path.name,
+                    "tokenizer.json": "model/tokenizer.json",
+                }
+                shutil.copy(others.get(path.name, weights), path)
+    restore(FIRST / "folders.toml.ledger")
+
+
+@pytest.mark.usefixtures("first_folders")
+def test_finished_folders_are_not_redone_though_they_would_have_other_files_today():
     assert list(statuses(batch("folders.toml")).values()) == ["skipped"] * 3
+    assert batch("folders.toml")["skipped"] == 3
+
+
+@pytest.mark.usefixtures("first_folders")
+def test_a_finished_folder_is_redone_if_its_tokenizer_has_changed_since():
     Path("model/tokenizer.json").write_text("{ }")
     assert list(statuses(batch("folders.toml")).values()) == ["converted", "skipped", "skipped"]
 
 
+@pytest.fixture
+def second_release():
+    write_language_model()
+    write_experts()
+    shutil.copytree(SECOND, ".", dirs_exist_ok=True)
+    restore(SECOND / "jobs.toml.ledger")
+
+
+@pytest.mark.usefixtures("second_release")
+def test_of_a_finished_batch_only_the_wrong_output_is_redone():
+    found, stored = statuses(batch()), files_in(SECOND / "out")
+    assert found.pop("out/lost-head.gguf") == "converted"
+    assert set(found.values()) == {"skipped"}
+    changed = [name for name, content in files_in("out").items() if stored[name] != content]
+    assert changed == ["lost-head.gguf"]
+    assert "output.weight" in streamvit.open("out/lost-head.gguf")
+
+
+@pytest.mark.usefixtures("second_release")
+def test_an_output_with_one_other_value_is_redone():
+    content = bytearray(Path("out/f16.gguf").read_bytes())
+    content[-100] ^= 1
+    Path("out/f16.gguf").write_bytes(content)
+    restore(SECOND / "jobs.toml.ledger")
+    assert statuses(batch())["out/f16.gguf"] == "converted"
+
+
+@pytest.mark.usefixtures("second_release")
+def test_recipes_of_each_kind_give_the_same_bytes():
+    shutil.rmtree("out")
+    assert not batch()["failed"]
+    for name in ("rewritten.pth", "moe.ckpt", "ours.npz"):
+        assert filecmp.cmp(Path("out", name), SECOND / "out" / name, shallow=False)
+
+
+@pytest.mark.usefixtures("second_release")
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("f16.gguf", 0), ("hf", 0), ("split-00001-of-00003.gguf", 8), ("mlx", 4)],
+)
+def test_an_output_is_a_source_with_the_same_model(name, error):
+    streamvit.convert(Path("out", name), "back/", target="hf", dequantize=bool(error))
+    found, expected = streamvit.open("back"), streamvit.open("llama")
+    assert found.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert np.abs(found[key].numpy() - tensor.numpy()).max() <= error
+    assert json.loads(Path("back/config.json").read_text())["rope_theta"] == 50
+    assert "messages[0].content" in "".join(map(Path.read_text, Path("back").glob("*.j*")))
+
+
 @pytest.mark.usefixtures("small_units")
-def test_a_half_written_output_is_finished():
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=["first", "second"])
+def test_a_half_written_output_is_begun_again(release):
     shapes = samples.jax_vit_shapes(samples.Stack(1, 64, 512, 2), image=8, patch=4, classes=5)
     np.savez("in.npz", **{name: np.full(shape, 0.5, "f4") for name, shape in shapes.items()})
     options = {"target": "timm", "dtype": "float16", "image_size": 16}
-    shutil.copy(STORED / "journal", interrupt("in.npz", after=150_000, threads=1, **options))
-    streamvit.convert("in.npz", "out.pth", **options)
+    shutil.copy(release / "journal", interrupt("in.npz", after=150_000, threads=1, **options))
+    assert streamvit.convert("in.npz", "out.pth", **options).bytes_resumed == 0
     streamvit.convert("in.npz", "unbroken.pth", **options)
     assert filecmp.cmp("out.pth", "unbroken.pth", shallow=False)
 

@@ -15,6 +15,7 @@ import numpy as np
 from streamvit.engine.bucket.parts import PartWriter, parts_of
 from streamvit.engine.budget import Budget
 from streamvit.engine.journal import (
+    VERSION,
     Journal,
     Mark,
     Share,
@@ -24,12 +25,12 @@ from streamvit.engine.journal import (
     marks_in,
     vouched_for,
 )
-from streamvit.engine.plan import DIGEST_VERSION, Plan, PlannedFile
+from streamvit.engine.plan import Plan, PlannedFile
 from streamvit.io.remote import uploads
 from streamvit.io.remote.paths import RemotePath
 from streamvit.io.remote.uploads import Upload
 
-_HEADING = {"version": DIGEST_VERSION}  # Its path names the uploads, and so the plan.
+_HEADING = {"version": VERSION}  # Its path names the uploads, and so the plan.
 
 
 @dataclass
@@ -46,7 +47,7 @@ class BucketJournal(Journal):
 
     def begin(self) -> Mark:
         lines = (uploads.get(self._last) or uploads.get(self.path)).splitlines(keepends=True)
-        marks = list(vouched_for(marks_in(lines, lambda version: _HEADING), self.plan))
+        marks = list(vouched_for(marks_in(lines, lambda: _HEADING), self.plan))
         last = last_of(marks)
         if last.units:
             # The part that the mark lies in was never sent, so all that reaches it is made again.

@@ -13,15 +13,17 @@ from typing import Any
 from streamvit.engine.budget import Budget
 from streamvit.engine.disk import work_folder
 from streamvit.engine.disk.work_folder import WorkFolder, remove_tree
-from streamvit.engine.journal import Journal, Mark, Share, last_of, line_of, marks_in, vouched_for
-from streamvit.engine.plan import (
-    DIGEST_VERSION,
-    Plan,
-    PlannedFile,
-    Stamps,
-    digest_of,
-    stamp_sources,
+from streamvit.engine.journal import (
+    VERSION,
+    Journal,
+    Mark,
+    Share,
+    last_of,
+    line_of,
+    marks_in,
+    vouched_for,
 )
+from streamvit.engine.plan import Plan, PlannedFile, Stamps, digest_of, stamp_sources
 from streamvit.errors import UsageError, explaining
 from streamvit.io import system
 from streamvit.io.workspace import Buffer
@@ -44,15 +46,8 @@ class DiskJournal(Journal):
     def _digest(self) -> str:
         return digest_of(self.plan, self.stamps, with_tools=True)
 
-    def _heading(self, version: int = DIGEST_VERSION) -> dict[str, Any]:
-        """The versions differ only in their digests."""
-        is_current = version == DIGEST_VERSION
-        digest = (
-            self._digest
-            if is_current
-            else digest_of(self.plan, self.stamps, version, with_tools=True)
-        )
-        return {"version": version, "plan": digest}
+    def _heading(self) -> dict[str, Any]:
+        return {"version": VERSION, "plan": self._digest}
 
     def begin(self) -> Mark:
         for path in self.work.shares.glob("*"):
