@@ -84,7 +84,7 @@ class ExistsError(Error):
         self.path = path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a plain `Error`, since unpickling would take the message for a path."""
+        """Pickle it as a plain `Error`, since unpickling would take the message for a path."""
         return Error, self.args, {"kind": self.kind}
 
 
@@ -152,7 +152,7 @@ def message_of(error: BaseException) -> str:
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
-    """The first few names, quoted. `names` may be endless."""
+    """Quote the first few names for a message. `names` may be endless."""
     shown = [repr(name) for name in islice(names, most + 1)]
     return ", ".join(shown[:most]) + (" and more" if len(shown) > most else "")
 
@@ -162,7 +162,7 @@ def nearest(text: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def choose(option: str, given: str, choices: Collection[str]) -> str:
-    """The choice that `given` spells in any letter case."""
+    """Return the choice that `given` spells in any letter case, or refuse it."""
     spelled = str(given).strip().lower()
     if spelled in choices:
         return spelled

@@ -14,7 +14,7 @@ from streamvit.tensor import Tensor
 TraitKind = Literal["setting", "stop token", "chat template", "key"]
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Trait:
     """A piece of the model that is no tensor, such as the stop token 2 or a GGUF's key."""
 
@@ -65,13 +65,11 @@ class Ledger:
         self.warn(*sentences)
         self.doubts.update(dict.fromkeys(sentences, name))
 
-    def take_remarks(self, other: "Ledger", prefix: str = "") -> None:
-        """Enter another ledger's notes, warnings and doubts, each after the prefix."""
-        for sentence in other.notes:
-            if sentence in other.doubts:
-                self.doubt(other.doubts[sentence], prefix + sentence)
-            else:
-                (self.warn if sentence in other.warnings else self.note)(prefix + sentence)
+    def take_remarks(self, other: "Ledger") -> None:
+        """Enter another ledger's notes, warnings and doubts."""
+        self.note(*other.notes)
+        self.warn(*other.warnings)
+        self.doubts.update(other.doubts)
 
     @contextmanager
     def citing_doubts(self) -> Iterator[None]:
@@ -107,11 +105,11 @@ class Ledger:
         """Enter a trait that the output lacks, or has with another value."""
         self.omitted[Trait(kind, str(name))] = reason
 
-    def merge(self, parts: Iterable[Tensor], into: Tensor) -> None:
-        self.merged.update({origin: into.origin for part in parts for origin in part.origins})
+    def merge(self, tensors: Iterable[Tensor], into: Tensor) -> None:
+        self.merged.update({origin: into.origin for tensor in tensors for origin in tensor.origins})
 
     def account(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-        """The last stage. It enters each tensor, and in the end makes sure that none is lost."""
+        """Enter each tensor as the last stage, and in the end make sure that none is lost."""
         met: set[str] = set()
         for tensor in tensors:
             if self.made and any(map(self.made.get, tensor.origins)):
@@ -143,7 +141,7 @@ class Ledger:
         return {tensor.name: tensor.changed for tensor in self.written if tensor.changed}
 
     def counts(self) -> Counter[str]:
-        """The written tensors by their fate, and under "cast" those whose dtype has changed."""
+        """Count the written tensors by their fate, and under "cast" those with another dtype."""
         counts = Counter(map(partial(_fate, shared=self._shared()), self._carried()))
         # With 100,000 tensors, a table of them all would set the run's peak.
         usual = self.read[0].dtype if self.read else None
@@ -181,7 +179,7 @@ class Ledger:
         return (origin for tensor in self._carried() for origin in tensor.origins)
 
     def _shared(self) -> set[str]:
-        """The tensors of the source that several outputs come from."""
+        """Name the tensors of the source that several outputs come from."""
         return {name for name, following in pairwise(sorted(self._uses())) if name == following}
 
 

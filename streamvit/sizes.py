@@ -13,7 +13,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(ib|i|b)?|b)?", re.AS
 
 
 def parse_size(option: str, given: int | str) -> int:
-    """`2GB` is decimal, as on the Hugging Face Hub; `2GiB` and `2G` are binary, as in Docker."""
+    """Parse a size. `2GB` is decimal, as on the Hub; `2GiB` and `2G` are binary, as in Docker."""
     if match := _SIZE.fullmatch(str(given).strip().lower()):
         number, prefix, ending = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0

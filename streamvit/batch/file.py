@@ -44,7 +44,7 @@ _WILDCARD = re.compile(r"[*?[]")
 def read_tasks(
     path: Path, written: Iterable[str], *, max_memory: int | None, dry_run: bool
 ) -> list[Task]:
-    """A mistake in one job is that job's. One in the rest of the file is refused.
+    """Read a batch file. A mistake in one job fails that job, and any other refuses the file.
 
     Globs pass over the outputs that earlier runs have `written`.
     """
@@ -88,7 +88,7 @@ def _sections(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[dict[st
 
 
 def _options(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Under their keywords in Python."""
+    """Check a table's options, and return them under their keywords in Python."""
     options = {}
     for key, value in table.items():
         spelled = key.removeprefix("--").replace("_", "-")
@@ -137,7 +137,7 @@ def _absolute(text: str, folder: Path) -> str:
 
 
 def _matches(pattern: str, folder: Path, own: Set[Path]) -> list[str] | None:
-    """None where it is no glob. A name that exists is none, whatever it holds."""
+    """List what a glob matches. None if it is no glob, as a name that exists never is."""
     wildcard = _WILDCARD.search(pattern)
     if not wildcard or pattern.lstrip().lower().startswith(("http://", "https://")):
         return None
@@ -159,7 +159,7 @@ def _matches(pattern: str, folder: Path, own: Set[Path]) -> list[str] | None:
 
 
 def _stem(source: str, folder: Path) -> str:
-    """A folder keeps its whole name, in which a dot starts no suffix: llava-1.5."""
+    """Return a source's name without its suffix. A folder, such as llava-1.5, has none."""
     path = Path(without_secrets(source))
     if is_address(source):
         return path.stem if path.suffix.lower() in SUFFIXES else path.name
@@ -167,7 +167,7 @@ def _stem(source: str, folder: Path) -> str:
 
 
 def _apart(tasks: Sequence[Task]) -> Iterator[Task]:
-    """Each output has one writer, and no job reads one."""
+    """Fail the jobs that have the same output, and those that read another's."""
     sound = {place: task for place, task in enumerate(tasks) if not task.mistake}
     sources, outputs = (
         {place: _real(task.keywords[key]) for place, task in sound.items()}

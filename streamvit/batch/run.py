@@ -43,7 +43,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class BatchReport:
-    """`--json` prints these fields, and docs/batch.md explains them."""
+    """The result of `batch`. `--json` prints these fields, and docs/batch.md explains them."""
 
     jobs: Sequence[Outcome]
     converted: int
@@ -55,14 +55,14 @@ class BatchReport:
 
 class Watcher(Protocol):
     def begin(self, phase: str, sizes: Mapping[int, int]) -> None:
-        """`sizes` are the bytes of the tasks of this phase, by their numbers."""
+        """Start a phase. `sizes` are the bytes of its tasks, by their numbers."""
 
     def warn(self, task: Task, warnings: Sequence[str]) -> None: ...
 
     def advance(self, task: Task, progress: Progress) -> None: ...
 
     def end(self, task: Task, outcome: Outcome | None) -> None:
-        """Without an outcome, the task goes on to the next phase."""
+        """End a task's phase. Without an outcome, it goes on to the next."""
 
 
 def run_batch(
@@ -142,7 +142,7 @@ def _plan(
 
 
 def _verdict(task: Task, result: Planned | Failure) -> Outcome | None:
-    """None for a task that is to run."""
+    """Return the outcome that planning has settled, or None for a task that is to run."""
     if isinstance(result, Failure):
         return _failed(task, result)
     if result.is_finished:
@@ -175,7 +175,7 @@ def _perform(
 def _run_here(
     step: Step[Result], tasks: Sequence[Task], on_progress: OnTaskProgress
 ) -> Iterator[tuple[Task, Result | Failure]]:
-    """One after another, each on several threads."""
+    """Run the tasks in this process, one after another and each on several threads."""
     for task in tasks:
         try:
             result: Result | Failure = step(task, partial(on_progress, task))

@@ -74,11 +74,11 @@ class Runner(Protocol):
     def __call__(
         self, step: Step[Result], tasks: Sequence[Task], on_progress: OnTaskProgress
     ) -> Iterator[tuple[Task, Result | Failure]]:
-        """Each task as it ends."""
+        """Run a step of every task, and yield each with its result as it ends."""
 
 
 def plan(task: Task, on_progress: OnProgress) -> Planned:
-    """Refuses all that headers can reveal."""
+    """Find whether a job is finished, and refuse all that its headers can reveal."""
     conversion = _prepare(task)
     size = sum(tensor.nbytes for tensor in tensors_of(conversion.plan))
     stamps, record, is_dry = _stamps(conversion), task.record, conversion.options.dry_run
@@ -100,7 +100,7 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
 
 
 def perform(task: Task, on_progress: OnProgress) -> Performed:
-    """It may run twice, if it was killed between publishing and being recorded."""
+    """Carry out a job. It may run twice, if it was killed between publishing and being recorded."""
     conversion = _prepare(task)
     if _reads(conversion) != task.reads:
         raise DamagedError(

@@ -69,7 +69,7 @@ _OTHERS = {
 
 
 def format_of(file: File) -> FileFormat:
-    """By its content. A file in none of them is refused, with what it is instead."""
+    """Tell a file's format by its content, or refuse the file with what it is instead."""
     check_downloaded(file, head := head_of(file))
     for format in FILE_FORMATS:
         # Text with blank lines at its top starts as a MindSpore file does.
@@ -79,7 +79,7 @@ def format_of(file: File) -> FileFormat:
 
 
 def check_present(path: Location) -> None:
-    """A model's name on the Hub looks like a relative path."""
+    """Refuse a missing path that looks like a model's name on the Hub."""
     is_like_a_name = isinstance(path, Path) and _HUB_NAME.fullmatch(str(path))
     if is_like_a_name and not os.path.lexists(str(path)) and not format_by_suffix(path):
         raise NotFoundError(
@@ -109,7 +109,7 @@ def check_downloaded(file: File, head: bytes) -> None:
 
 
 def check_cloned(folder: Location) -> None:
-    """A clone that fetched no large files has pointers for them all, so a sample shows it."""
+    """Refuse a clone that fetched no large files. All are pointers then, so a sample shows it."""
     if not isinstance(folder, Path):
         return
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in sorted(names))
@@ -120,7 +120,7 @@ def check_cloned(folder: Location) -> None:
 
 
 def broken_link(path: Location) -> str | None:
-    """The cause and the remedy, if this is a link to nothing."""
+    """Give the cause and the remedy, if this is a link to nothing."""
     if not isinstance(path, Path) or os.path.exists(path) or not os.path.islink(path):
         return None
     target = os.readlink(path)

@@ -57,8 +57,9 @@ def _candidates(folder: Location) -> list[str]:
 
 
 def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
-    """The file that transformers loads. Failing that, an index wins over bare files, and an
-    earlier format over a later one.
+    """Choose the files of a folder's checkpoint: those that transformers loads.
+
+    Failing that, an index wins over bare files, and an earlier format over a later one.
     """
     names = _without_copies(_candidates(folder))
     if loaded := _as_transformers(folder, names, ledger):
@@ -80,7 +81,7 @@ def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
 
 
 def _as_transformers(folder: Location, names: list[str], ledger: Ledger) -> str | None:
-    """The name of the file or index that it loads. A folder that was saved to twice has several."""
+    """Name the file or index that transformers loads, of which a folder may have several."""
     held = [name for name in names if _format_of(name) and not NUMBERED.fullmatch(name)]
     found = [name for name in _LOADED if name in held and not _was_passed_over(name, names)]
     if len(held) != 1 and (named := _named_by_config(folder)):
@@ -98,7 +99,7 @@ def _as_transformers(folder: Location, names: list[str], ledger: Ledger) -> str 
 
 
 def _preferred(folder: Location, names: list[str], ledger: Ledger) -> list[str]:
-    """Of several checkpoints in one format, the one with a model's usual name."""
+    """Choose, of several checkpoints in one format, the one with a model's usual name."""
     usual = [name for name in names if re.fullmatch(r"(pytorch_)?model\.\w+(\.index\.json)?", name)]
     if len(names) == 1 or len(usual) != 1:
         return names
@@ -112,7 +113,7 @@ def is_index(name: str) -> bool:
 
 
 def _format_of(name: str) -> FileFormat | None:
-    """That of a file, or of the shards that an index lists."""
+    """Tell by its name the format of a file, or of the shards that an index lists."""
     return format_by_suffix(Path(name.lower().removesuffix(INDEX_ENDING)))
 
 
@@ -142,7 +143,7 @@ def _without_copies(names: list[str]) -> list[str]:
 
 
 def _was_passed_over(index: str, names: list[str]) -> bool:
-    """A download of one format's weights and every JSON file brings the others' indexes too."""
+    """Is it the index of a format that was not downloaded, and came with the JSON files?"""
     if not is_index(index):
         return False
     held = [(name, each) for name in names if (each := format_by_suffix(Path(name)))]
@@ -151,7 +152,7 @@ def _was_passed_over(index: str, names: list[str]) -> bool:
 
 
 def _unfinished(names: Iterable[str]) -> str:
-    """A sentence on the downloads among these names that have not finished, if there are any."""
+    """Say which downloads among these names have not finished, if there are any."""
     found = listing(name for name in names if name.lower().endswith(diagnosis.UNFINISHED))
     return found and f"A download has not finished: {found}. "
 
@@ -177,7 +178,7 @@ def _nothing_error(folder: Location, names: list[str]) -> Error:
 
 
 def _one_checkpoint(folder: Location, names: list[str]) -> list[Location]:
-    """A single file, or a whole numbered series such as model-00001-of-00003.safetensors."""
+    """List one file, or a whole numbered series such as model-00001-of-00003.safetensors."""
     if numbered := NUMBERED.fullmatch(names[0]):
         stem, number, total, suffix = numbered.groups()
         first = min(int(number), 1)  # Some writers count from zero.
@@ -219,7 +220,7 @@ def present(folder: Location, names: Iterable[str], whose: str) -> list[Location
 
 
 def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
-    """The shards, and the one that should hold each tensor."""
+    """Read an index: its shards, and the one that should hold each tensor."""
     placed = _placed(index)
     return present(index.parent, sorted(set(placed.values())), f"that {index} names"), placed
 
@@ -245,7 +246,7 @@ def _placed(index: Location) -> Mapping[str, str]:
 
 
 def other_weights(folder: Location, known: Collection[str]) -> list[str]:
-    """The files of a folder, beyond those known, that a loader could take for its checkpoint."""
+    """List a folder's files, beyond those known, that a loader could take for its weights."""
     formats = {name: format_by_suffix(Path(name)) for name in _candidates(folder)}
     return [
         name for name in formats if formats[name] not in (None, gguf.FORMAT) and name not in known

@@ -37,7 +37,7 @@ def only_and_drop(
 
 
 def rename(tensors: Iterable[Tensor], renamings: Sequence[tuple[str, str]]) -> Iterator[Tensor]:
-    """Each renaming sees the names that those before it gave."""
+    """Apply --rename. Each renaming sees the names that those before it gave."""
     for old, new in renamings:
         tensors = _rename(tensors, old, new)
     yield from stages.distinct(tensors)

@@ -69,7 +69,7 @@ def open_source(
         if not (whole or key == "."):
             stubs.refuse(path, found.entries, tensors)
         side = SideFiles(found.model_folder, name, config).edited(_without_its_file)
-        local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
+        local = [each for each in (*files, side.config_path) if isinstance(each, Path)]
     files = [*files, _distributed_weights(path)]
     return Checkpoint(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)
 
@@ -94,7 +94,7 @@ def _distributed_weights(path: Location) -> Location:
 def _in_place_of(
     saved: Whole, path: Location, config: Location | None, ledger: Ledger
 ) -> Whole | None:
-    """The joined ranks, if what was read turns out to be one rank's piece or a stub."""
+    """Join the ranks, if what was read turns out to be one rank's piece or a stub."""
     if path.is_dir() and (step := stubs.ranks_behind(path, saved.files[0], saved.entries, ledger)):
         return _of_ranks_or_folder(step, config, ledger)
     return ranks.join_by_content(saved.files[-1], saved.entries, ledger)
@@ -110,18 +110,18 @@ def _remark_on_a_shard(path: Location, config: Location | None, ledger: Ledger) 
 
 
 def _without_its_file(config: Config) -> Config:
-    """An output's files have the usual names, whatever the source's had."""
+    """Take the name of the weights' file out of a config: an output has the usual names."""
     return {key: value for key, value in config.items() if key != folders.WEIGHTS_FIELD}
 
 
 def _open_gguf(
     path: Location, key: str | None, config: Location | None, ledger: Ledger
 ) -> Checkpoint:
-    """It says all itself, so a config.json beside it is not read."""
+    """Open a GGUF with its splits. It says all itself, so a config.json beside it is not read."""
     entries, files, metadata = gguf.read_splits(path, alone=key == ".")
     tensors, wrapper = choose_weights(str(path), entries, key, False, ledger)
     side = SideFiles(supplied=config, metadata=metadata, embedded=gguf.settings(metadata, tensors))
-    local = [part for part in (*files, side.config_path) if isinstance(part, Path)]
+    local = [each for each in (*files, side.config_path) if isinstance(each, Path)]
     return Checkpoint(str(path), GGUF.name, False, tensors, wrapper, local, files, side)
 
 
@@ -154,7 +154,7 @@ def _as_indexed(
     format: Format,
     ledger: Ledger,
 ) -> list[Entry]:
-    """`shards` names each entry's. Of two copies, the index settles which counts."""
+    """Hold the entries, whose `shards` are given, against the index. It settles two copies."""
     names = [("/" if format.is_tree else ".").join(entry.keys) for entry in found]
     counts = Counter(names)
     if absent := [name for name in placed if name not in counts]:

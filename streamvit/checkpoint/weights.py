@@ -49,7 +49,7 @@ _VALUE_HEAD = re.compile(r"(.*\.)?v_head\.summary\.(weight|bias)")  # TRL's.
 def choose_weights(
     source: str, entries: Sequence[Entry], key: str | None, is_tree: bool, ledger: Ledger
 ) -> tuple[list[Tensor], str]:
-    """The weights, and the prefix that their names have lost.
+    """Pick the weights among the entries, and return them with the prefix that they lose.
 
     `key` is that prefix, or "." to take all. Without one, a wrapper is sought.
     """
@@ -102,7 +102,7 @@ def choose_weights(
 
 
 def without_training_state(tensors: Iterable[Tensor], ledger: Ledger) -> Iterator[Tensor]:
-    """The stage that drops what only the training needs, where no nesting sets that apart."""
+    """Drop what only the training needs, where no nesting sets that apart."""
     for tensor in tensors:
         if _is_training_state(tensor):
             ledger.drop(tensor, "training state")
@@ -132,7 +132,7 @@ def _array(entry: Entry) -> Array | None:
 
 
 def _without_prefix(name: str, prefix: str) -> str | None:
-    """Either separator will do in a prefix."""
+    """Take a prefix off a name, with either separator. None if the name lacks it."""
     if not prefix:
         return name
     fits = name.replace("/", ".").startswith(prefix.replace("/", ".") + ".")
@@ -140,7 +140,7 @@ def _without_prefix(name: str, prefix: str) -> str | None:
 
 
 def _branch(keys: Keys, wrapper: Keys, separator: str) -> str:
-    """The keys as far as the one at which they leave the wrapper."""
+    """Join the keys as far as the one at which they leave the wrapper."""
     depth = next((n for n in range(len(wrapper)) if keys[: n + 1] != wrapper[: n + 1]), len(keys))
     return separator.join(keys[: depth + 1])
 
@@ -157,7 +157,7 @@ def _nothing_error(source: str, entries: Sequence[Entry], taken: str) -> Error:
 
 
 def _training_state(entries: Sequence[Entry]) -> set[Keys]:
-    """The keys of the entries that belong to an optimizer, a scheduler or a generator."""
+    """Find the keys of the entries of an optimizer, a scheduler or a generator."""
     if all(len(entry.keys) <= 1 for entry in entries):
         return set()
     torch_optimizers = {
@@ -184,7 +184,7 @@ def _training_state(entries: Sequence[Entry]) -> set[Keys]:
 
 
 def _find_wrapper(tensors: Sequence[Entry], is_tree: bool, depth: int = 0) -> Keys:
-    """The keys to go down, from `depth` on, to reach the weights."""
+    """Find the keys to go down, from `depth` on, to reach the weights."""
     if all(len(tensor.keys) <= depth + 1 for tensor in tensors):
         return ()
     branches: dict[str, list[Entry]] = {}
@@ -209,11 +209,11 @@ def _find_wrapper(tensors: Sequence[Entry], is_tree: bool, depth: int = 0) -> Ke
     for neighbour, inside in branches.items():
         if key == "params" and neighbour in _BESIDE_PARAMS:
             return ()
-        # In a tree, "model" beside "lm_head" is a part of the model. Beside a clear wrapper of
+        # In a tree, "model" beside "lm_head" is a module of the model. Beside a clear wrapper of
         # torch's there may be anything, but a dotted name shows that this is the state dict.
-        may_be_a_part = is_tree or key in _VAGUE or "." in neighbour
+        may_be_a_module = is_tree or key in _VAGUE or "." in neighbour
         if (
-            may_be_a_part
+            may_be_a_module
             and neighbour not in (*_WRAPPERS, "key")
             and not all(map(_is_scalar, inside))
         ):

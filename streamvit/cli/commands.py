@@ -62,7 +62,7 @@ def _top(
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """typer refuses an unknown option before it has seen them all."""
+        """Note --json first, since typer refuses an unknown option before it has seen them all."""
         as_json = "--json" in args
         try:
             return super().parse_args(ctx, args)
@@ -73,7 +73,7 @@ class _Command(TyperCommand):
 
 
 def _command(name: str, *options: str, example: str) -> Callable[[Body], Body]:
-    """typer reads a function's signature, so these options take the place of its `**given`."""
+    """Register a command. typer reads its signature, so these options replace its `**given`."""
 
     def register(body: Body) -> Body:
         own = [
@@ -218,7 +218,7 @@ def targets_command(*, as_json: _Json = False, **given: Any) -> None:
 
 
 def _prepare(source: str, output: str, options: Options) -> Conversion:
-    """The warnings come at once, while a long job can still be stopped."""
+    """Plan a conversion, and print its warnings while a long job can still be stopped."""
     conversion = convert.prepare(source, output, options)
     for warning in conversion.ledger.warnings:
         log(f"warning: {warning}")
@@ -241,5 +241,5 @@ def _show(
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    """`asdict` would copy the whole result, and `vars` fails on a class with slots."""
+    """Return a dataclass's fields. `asdict` would copy them, and `vars` fails on slots."""
     return {each.name: getattr(record, each.name) for each in fields(record)}

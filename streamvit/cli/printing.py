@@ -59,7 +59,7 @@ def flushing(stream: TextIO) -> Iterator[None]:
 
 @contextmanager
 def exit_statuses(as_json: bool = False) -> Iterator[None]:
-    """Even a bug is 2, since 1 means that a check has found a difference."""
+    """Print any failure, and exit with 2. Even a bug does, since 1 means a difference."""
     try:
         yield
     except Exception as error:
@@ -78,7 +78,7 @@ def print_error(kind: Kind, message: str) -> None:
 
 
 def print_table(rows: Iterable[Row], heading: Row = ()) -> None:
-    """Wrapped to fit a terminal, and elsewhere in whole, searchable lines.
+    """Print a table, wrapped to fit a terminal, and elsewhere in whole, searchable lines.
 
     Without a heading, the first cell of each row is its label.
     """
@@ -142,7 +142,7 @@ def _folded(pattern: tuple[str, ...], members: Mapping[int, Sequence[str]]) -> t
 
 
 def _blank(cell: str, number: str) -> str:
-    """The first number of each name in the cell, if it is the block's."""
+    """Blank out the first number of each name in the cell, if it is the block's."""
     if cell.endswith("]"):  # A shape.
         return cell
     return ", ".join(

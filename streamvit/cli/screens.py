@@ -42,7 +42,7 @@ class Screen:
         pass
 
     def log(self, line: str) -> None:
-        """What a log needs, and bars make plain."""
+        """Print a line that a log needs, and that bars would make plain."""
 
     def announce(self, line: str) -> None:
         log(line)

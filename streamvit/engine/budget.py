@@ -29,7 +29,7 @@ _CONNECTIONS = 16 * MIB  # The buffers of their sockets, and of TLS.
 
 @dataclass(frozen=True)
 class Budget:
-    """Each thread has one slab, as much again for scratch, and a mapped window of half that."""
+    """The threads and the slab size. A thread also has a slab of scratch, and half one mapped."""
 
     threads: int
     slab: int
@@ -60,7 +60,9 @@ def choose_budget(
     uploads: bool = False,
     is_admitted: bool = False,
 ) -> Budget:
-    """`earlier` is from before the source was opened. This run does not answer for that peak.
+    """Choose the threads and the slab size that fit under the ceiling.
+
+    `earlier` is from before the source was opened. This run does not answer for that peak.
 
     Each of the `sides` is read through a decoder of its own. A job that `is_admitted` has passed
     this ceiling before, and its reserve is partly spent, so it is not refused.

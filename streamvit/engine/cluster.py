@@ -46,7 +46,7 @@ class Run(Protocol):
     def __call__(
         self, works: Mapping[int, Work[Result]], on_progress: Callable[[int, Progress], None]
     ) -> Iterator[tuple[int, Result | Error]]:
-        """Each by its number, as it ends. Those with lower numbers start first."""
+        """Run the works, lower numbers first, and yield each result by its number as it ends."""
 
 
 @contextmanager
@@ -177,7 +177,7 @@ class _Attempt:
     topic: str
 
     def __call__(self) -> Any:
-        """On a worker. It raises only what Dask should try again."""
+        """Do the work on a worker, and raise only what Dask should try again."""
         try:
             return self._once_unlocked()
         except TransientError as error:

@@ -33,11 +33,11 @@ class Destination(ABC):
 
     @abstractmethod
     def publishing(self, plan: Plan) -> AbstractContextManager[Journal]:
-        """A journal in which to make the plan's files. They are published if all ends well."""
+        """Open a journal to make the plan's files in, and publish them if all ends well."""
 
     @abstractmethod
     def present_files(self) -> Sequence[Location]:
-        """Those that publishing would replace."""
+        """List the files that publishing would replace."""
 
     @abstractmethod
     def clear_work(self) -> None:
@@ -45,12 +45,12 @@ class Destination(ABC):
 
 
 def work_name(output: str = "") -> str:
-    """Of the hidden folder beside the output of this name, or else inside an output folder."""
+    """Name the hidden folder that lies beside this output, or else inside an output folder."""
     return f".streamvit-{zlib.crc32(os.fsencode(output)):08x}"
 
 
 def spoils_work(error: BaseException) -> bool:
-    """A fault of the input would only come again. After any other, the next run goes on."""
+    """Is it a fault of the input, which would only come again? Otherwise a run can go on."""
     if not isinstance(error, Error) or isinstance(error, ExternalError):
         return False
     return error.kind in ("damaged", "unsupported")

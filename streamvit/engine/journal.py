@@ -39,10 +39,10 @@ class Writer(Protocol):
     def write_rows(self, offsets: range, rows: Buffer) -> None: ...
 
     def complete_to(self, offset: int) -> None:
-        """A hint that the work has come so far."""
+        """Take the hint that the work has come as far as this offset."""
 
     def sync(self) -> None:
-        """What is written must now outlast the run, since a mark will say so."""
+        """Make what is written outlast the run, since a mark will say so."""
 
 
 # It opens the journal of one file on another machine, so it is plain data.
@@ -56,26 +56,26 @@ class Journal(ABC):
 
     @property
     def folder(self) -> Path | None:
-        """The one that the files lie in, if they are on a disk."""
+        """The folder that the files lie in, if they are on a disk."""
         return None
 
     @abstractmethod
     def begin(self) -> Mark:
-        """Where to start. The work of another plan, or of another source, is thrown away."""
+        """Return where to start, and throw away the work of another plan or source."""
 
     @abstractmethod
     def record(self, mark: Mark) -> None:
-        """`mark.crcs` need hold only those that have changed since the last mark."""
+        """Add a mark. Its `crcs` need hold only those that have changed since the last."""
 
     @abstractmethod
     def writer(
         self, start: Mark, budget: Budget, stopping: threading.Event
     ) -> AbstractContextManager[Writer]:
-        """For the file of this mark, which is whole once the block ends well."""
+        """Open the file of this mark, which is whole once the block ends well."""
 
     @abstractmethod
     def share(self, number: int) -> Share:
-        """For a worker of a cluster, who makes that file alone."""
+        """Set one file aside for a worker of a cluster, who makes it alone."""
 
     @abstractmethod
     def gather(self, number: int, mark: Mark) -> None:
@@ -83,7 +83,7 @@ class Journal(ABC):
 
 
 def marks_between(plan: Plan) -> list[Mark]:
-    """Before each file and after the last, where all so far is whole and has been verified."""
+    """List a mark before each file and after the last, where all so far has been verified."""
     marks, passed = [Mark()], set[Checksum]()
     for number, file in enumerate(plan, start=1):
         passed.update(checksums_of(storages_of([file])))
@@ -108,7 +108,7 @@ def marks_in(lines: Iterable[bytes], heading: Callable[[], object]) -> list[Mark
 
 
 def vouched_for(marks: Sequence[Mark], plan: Plan) -> Sequence[Mark]:
-    """Those before the first byte from a server whose checksum had not passed.
+    """Keep the marks before the first byte from a server whose checksum had not passed.
 
     A later run would check what it fetches then, and not what this one wrote. To write those bytes
     again costs little, since the checksum needs them fetched again in any case.
@@ -128,7 +128,7 @@ def vouched_for(marks: Sequence[Mark], plan: Plan) -> Sequence[Mark]:
 
 
 def last_of(marks: Sequence[Mark]) -> Mark:
-    """With all the CRCs of its file."""
+    """Return the last mark, with all the CRCs of its file."""
     last = marks[-1] if marks else Mark()
     own = (mark.crcs for mark in marks if mark.file == last.file)
     return replace(last, crcs={name: crc for each in own for name, crc in each.items()})

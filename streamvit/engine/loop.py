@@ -42,7 +42,7 @@ def ignore(progress: Progress) -> None:
 
 
 class _SlabOverflowError(Exception):
-    """Its message needs a pass over the whole tensor, once the threads have stopped."""
+    """A cast overflowed. The message needs a pass over the tensor, once all threads stop."""
 
     def __init__(self, slab: Slab) -> None:
         self.slab = slab
@@ -108,7 +108,7 @@ def _slabs(
 
 
 def _in_runs(slabs: Iterable[Slab], sink: Sink[Any]) -> Iterator[list[Slab]]:
-    """To hand a thread its work costs more than a small tensor does, so those go in company."""
+    """Group small slabs, since to hand one to a thread costs more than its work does."""
     longest = min(len(sink.sides[0]) // _FEWEST_RUNS, _LONGEST_RUN)
     run, size = list[Slab](), 0
     for slab in slabs:
@@ -125,7 +125,7 @@ def _in_runs(slabs: Iterable[Slab], sink: Sink[Any]) -> Iterator[list[Slab]]:
 
 
 class _Checksums:
-    """Each is verified when the loop has come far enough.
+    """The source's checksums, each of which is verified when the loop has come far enough.
 
     A worker reads a local file a second time, from the first tensor that the checksum covers. A
     remote one must not be, so there it waits for the last, and is put together from what was
@@ -152,7 +152,7 @@ class _Checksums:
             self._advance(0, wait=True)
 
     def reach(self, name: str) -> None:
-        """All tensors before this one have been taken."""
+        """Go on verifying, now that all tensors before this one have been taken."""
         if self._waiting or self._running:
             self._advance(self._places[name], wait=False)
 

@@ -13,7 +13,7 @@ Make = Callable[[Journal, OnProgress], int]
 
 
 def make_on_cluster(address: str, journal: Journal, make: Make, on_progress: OnProgress) -> int:
-    """As `make` does, which must be plain data."""
+    """Have each file made by a worker, and return the bytes resumed. `make` is pickled."""
     plan, start = journal.plan, journal.begin()
     marks = marks_between(plan)
     # A worker verifies only its own file's sources, so one whose checksums are due is made again.

@@ -62,7 +62,7 @@ class Workers:
         self._pool.shutdown(cancel_futures=True)
 
     def next_turn(self) -> Turn:
-        """For the next job to be submitted."""
+        """Make the turn of the next job to be submitted."""
         earlier_ended, self._last_turn_ended = self._last_turn_ended, threading.Event()
         return Turn(earlier_ended, self._last_turn_ended, self.stopping)
 
@@ -77,7 +77,7 @@ class Workers:
     def in_order(
         self, work: Callable[[Job, Buffer], Result], jobs: Iterable[Job]
     ) -> Iterator[tuple[Job, Future[Result]]]:
-        """Each job with its future, while the threads work a few jobs ahead."""
+        """Yield each job with its future, while the threads work a few jobs ahead."""
 
         def with_buffer(job: Job) -> Result:
             buffer = self._buffers.get()

@@ -44,7 +44,7 @@ class Difference:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """`--json` prints these fields, and docs/checking.md explains them."""
+    """The result of `diff` and `verify`. docs/checking.md explains the fields."""
 
     first: str
     second: str
@@ -75,7 +75,7 @@ def compare_sides(
     earlier: MemoryUse,
     on_progress: OnProgress,
 ) -> Comparison:
-    """Tensors are paired by name. Two dtypes are no difference where the values agree."""
+    """Compare the tensors of one name. Two dtypes are no difference where the values agree."""
     shapes = ShapeCheck.of(first.tensors, second.tensors)
     unpaired = {*shapes.extra, *shapes.misshapen}
     ours = [tensor for tensor in first.tensors if tensor.name not in unpaired]
@@ -145,7 +145,7 @@ def diff(
 
 
 def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> list[Checkpoint]:
-    """Two that hold the same things are compared whole, moving average and optimizer included."""
+    """Open both checkpoints: whole, with any optimizer, if they hold the same things."""
     if len(keys) > len(paths):
         raise UsageError("Give --key once for both checkpoints, or twice: first A's, and then B's.")
 
@@ -178,7 +178,7 @@ def _names(source: Checkpoint) -> set[str]:
 def _as_models(
     first: Checkpoint, second: Checkpoint, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
-    """Both in canonical form. None where their own names serve better."""
+    """Put both in canonical form. None where their own names serve better."""
     try:
         ours, theirs = _detect(first, catalogue), _detect(second, catalogue)
     except Error as error:
@@ -217,7 +217,7 @@ def _are_spelled_differently(first: Model, second: Model) -> bool:
 
 
 def _canonical(source: Checkpoint, found: Detected, other: Model, ledger: Ledger) -> list[Tensor]:
-    """Under the names of the larger model, where one is a part of the other."""
+    """List the canonical tensors, named as the other model's if this is a part of it."""
     aside: list[Tensor] = []
     model, tensors = found.model, list(read(source.tensors, found, aside, ledger))
     # Some dialects add a prefix token's position embedding to the token itself.

@@ -33,7 +33,7 @@ class Listed:
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """`--json` prints these fields, and docs/checking.md explains them."""
+    """The result of `inspect`. docs/checking.md explains the fields."""
 
     source: str
     format: str
@@ -87,7 +87,7 @@ def inspect(path: str, options: Options) -> Inspection:
 def _identify(
     source: Checkpoint, documents: Documents, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Table | None, Model | None]:
-    """What would stop a conversion is only a note here."""
+    """Find the table and the model. What would stop a conversion is only a note here."""
     tables = tables_of(catalogue, source.tensors)
     try:
         found = detect_model(source.tensors, tables, Hints(documents, keep_padding=True))
@@ -106,7 +106,7 @@ def _identify(
 
 
 def _architecture(model: Model) -> dict[str, dict[str, Any]]:
-    """Each part that has blocks."""
+    """Give the sizes of each part that has blocks."""
     parts = {}
     for scope in model.family.scopes:
         facts = within(scope, model.facts)

@@ -39,7 +39,7 @@ class LoadReport:
 def load(
     model: Any, source: Location | Mapping[str, Any], options: Options, strict: bool, device: Any
 ) -> LoadReport:
-    """Every check comes before the first copy."""
+    """Fill a torch module from a source. Every check comes before the first copy."""
     parameters, ledger = _parameters_of(model), Ledger()
     if options.target:
         options = replace(options, target=_in_the_models_spelling(options.target, parameters))
@@ -78,7 +78,7 @@ def load(
 
 
 def _parameters_of(model: Any) -> dict[str, Any]:
-    """The module's own tensors, under the names that it saves them by."""
+    """Return the module's own tensors, under the names that it saves them by."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         raise UsageError(f"load_into takes a torch module, not a {type(model).__name__}.")
@@ -115,7 +115,7 @@ def _in_the_models_spelling(dialect: Dialect, names: Collection[str]) -> Dialect
 def _match_names(
     parameters: Mapping[str, Any], names: Sequence[str], strict: bool
 ) -> tuple[list[str], list[str]]:
-    """The missing and the unexpected ones."""
+    """List the missing names and the unexpected ones, and if `strict` refuse any."""
     loaded = {id(parameters[name]) for name in names if name in parameters}
     # A tied parameter has several names, and one of them is enough.
     missing = [name for name, parameter in parameters.items() if id(parameter) not in loaded]
@@ -143,7 +143,7 @@ def _check_ties(parameters: Mapping[str, Any], tensors: Sequence[Tensor]) -> Non
 
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
-    """The part of the tensor that this process holds, in the parameter's dtype."""
+    """Cut out what this process holds of the tensor, in the parameter's dtype."""
     box, local = shards.local_box(tensor.name, parameter), shards.local_part(parameter)
     steps = zip(local.shape, local.stride(), strict=True)
     if any(size > 1 and not stride for size, stride in steps):

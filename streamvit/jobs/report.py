@@ -156,7 +156,10 @@ def _trace(conversion: Conversion) -> Trace:
 
 
 def hold_against(conversion: Conversion, path: Location) -> ShapeCheck:
-    """In a tree, the wrapper is a part of each name. Loaders of torch files often take any."""
+    """Compare the output's names and shapes with those of --like.
+
+    In a tree, the wrapper belongs to each name. Loaders of torch files often take any.
+    """
     pattern, ours = open_source(path, None, Ledger()), conversion.files.wrapper
     expected, theirs = pattern.tensors, pattern.wrapper
     if pattern.is_tree and theirs:

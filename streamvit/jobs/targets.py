@@ -10,7 +10,7 @@ Targets = dict[str, list[dict[str, Any]]]
 
 
 def list_targets(catalogue: Catalogue) -> Targets:
-    """docs/commands.md explains the fields."""
+    """List the dialects and the formats. docs/commands.md explains the fields."""
     formats: list[Format] = [*FILE_FORMATS, *FOLDER_FORMATS]
     return {
         "dialects": [

@@ -74,7 +74,7 @@ def open_output(conversion: Conversion) -> Checkpoint:
 
 
 def _file_faults(conversion: Conversion, written: Checkpoint, tensors_agree: bool) -> Iterator[str]:
-    """What the tensors cannot show: the format, its framing, and the files beside."""
+    """Name the faults that no tensor shows: in the format, its framing and the files beside."""
     output = conversion.output
     if written.format != output.format.name:
         yield (
@@ -118,10 +118,12 @@ def _pieces(
     for placement in file.placements if is_beside or file.late else ():
         tensor = placement.tensor
         for start in range(0, tensor.nbytes, _STEP):
-            for offset, part in placement.extents.locate(start, min(_STEP, tensor.nbytes - start)):
+            for offset, stretch in placement.extents.locate(
+                start, min(_STEP, tensor.nbytes - start)
+            ):
                 if is_beside:  # A copy of one of the source's files.
                     yield offset, tensor[start : start + _STEP].numpy().tobytes()
                 else:
-                    found = read(offset, part.stop - part.start)
+                    found = read(offset, stretch.stop - stretch.start)
                     crcs[tensor.name] = zlib_ng.crc32(found, crcs[tensor.name])
     yield from ((offset, late.render(crcs)) for offset, late in file.late)

@@ -94,7 +94,7 @@ def parse_count(option: str, given: object, most: int) -> int:
 
 
 def parse_device(option: str, given: str) -> str | None:
-    """None for the CPU, where NumPy does the work."""
+    """Parse a device's name. The CPU is None, since NumPy does the work there."""
     spelled = str(given).strip().lower()
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", spelled):
         raise UsageError(f"{option} takes cpu, cuda or cuda:N, not {given!r}.")
@@ -146,7 +146,7 @@ def parse_renamings(option: str, given: Pairs) -> list[tuple[str, str]]:
 
 
 def parse_heads(option: str, given: int | str | Mapping[str, int]) -> dict[str, int]:
-    """From 12, or vision=16,text=12, or 12,decoder=16. A bare number is the main part's."""
+    """Parse 12, vision=16,text=12 or 12,decoder=16. A bare number is the main part's."""
     if isinstance(given, Mapping):
         terms = [f"{part}={count}" for part, count in given.items()]
     else:
@@ -158,7 +158,7 @@ def parse_heads(option: str, given: int | str | Mapping[str, int]) -> dict[str, 
 
 
 def parse_sides(option: str, given: int | str | Iterable[int]) -> tuple[int, int]:
-    """From 224, or from a height and a width as 224x320."""
+    """Parse 224, or a height and a width as 224x320."""
     sides = _items(given, "[xX\N{MULTIPLICATION SIGN}]")
     if len(sides) not in (1, 2) or not all(str(side).strip().isdecimal() for side in sides):
         raise UsageError(
@@ -169,7 +169,7 @@ def parse_sides(option: str, given: int | str | Iterable[int]) -> tuple[int, int
 
 
 def parse_division(option: str, given: int | str | Iterable[int]) -> Division:
-    """The blocks of each stage, or from "auto:4" the number of stages."""
+    """Parse the blocks of each stage, or from "auto:4" the number of stages."""
     if stages := re.fullmatch(r"\s*auto:(.*)", str(given), re.IGNORECASE):
         return parse_count(f"{option} auto:", stages[1], _MOST_STAGES)
     counts = _items(given, ",")
@@ -188,7 +188,7 @@ def _items(given: object, separator: str) -> list[object]:
 
 
 def parse_settings(dialect: Dialect, given: Mapping[str, str]) -> dict[str, Any]:
-    """The values of --set, checked against those that the target's file declares."""
+    """Parse the values of --set, which the target's table must declare."""
     declared = dialect.settings
     if given and not declared:
         raise UsageError(f"The {dialect.name} dialect has no settings. Leave --set out.")

@@ -37,7 +37,7 @@ class Change:
     """All that an adapter has for one parameter."""
 
     name: str  # As the model has it in memory.
-    parts: Mapping[Role, Tensor]
+    by_role: Mapping[Role, Tensor]
     scale: float = 1.0
     tokens: Sequence[int] = ()  # The rows that "tokens" replaces.
     is_saved_module: bool = False
@@ -46,15 +46,15 @@ class Change:
 
     @property
     def origin(self) -> str:
-        return next(iter(self.parts.values())).name
+        return next(iter(self.by_role.values())).name
 
     @property
     def whole(self) -> Tensor | None:
-        return next((self.parts[role] for role in WHOLE if role in self.parts), None)
+        return next((self.by_role[role] for role in WHOLE if role in self.by_role), None)
 
     @property
     def has_factors(self) -> bool:
-        return not self.parts.keys().isdisjoint(FIRST_FACTORS)
+        return not self.by_role.keys().isdisjoint(FIRST_FACTORS)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ class Training:
     is_transposed: bool = False  # Its layers are [in, out].
     # A stack's "stack A" is for each expert's input, unless the model keeps them as [in, out].
     has_stacks_upright: bool = False
-    head_shares_all: bool = False  # A tied head sees every change to the embedding.
+    keeps_experts_upright: bool = False  # Its library has them as [out, in] in every model.
+    ties_every_change: bool = False  # A tied head sees every change to the embedding.
+    # What merges whole layers of a model without a table, if the library alters them as it loads.
+    merger_of_whole_layers: str = ""
 
 
 @dataclass(frozen=True)
@@ -100,21 +103,21 @@ def setting_error(key: str, value: object, path: Location) -> Error:
     return ConfigError(f"The {key} in the {CONFIG} of {path} cannot be {value!r:.60}. Correct it.")
 
 
-def check_parts(parts: Mapping[Role, Tensor], is_dora: bool, path: Location) -> None:
+def check_roles(by_role: Mapping[Role, Tensor], is_dora: bool, path: Location) -> None:
     """Refuse a layer that lacks one of its factors, or has more than its method saves."""
-    roles = parts.keys() - {*WHOLE, "tokens", "bias"}
+    roles = by_role.keys() - {*WHOLE, "tokens", "bias"}
     if roles and roles not in [{*pair, *["lengths"] * is_dora} for pair in _PAIRS]:
-        names = listing(each.name for each in parts.values())
+        names = listing(each.name for each in by_role.values())
         raise DamagedError(
             f"For one layer, {path} has {names}, which is not what {'DoRA' if is_dora else 'LoRA'} "
             f"saves. Check that the adapter is complete, and has its own {CONFIG}."
         )
 
 
-def check_rank(parts: Mapping[Role, Tensor], rank: float, path: Location) -> None:
+def check_rank(by_role: Mapping[Role, Tensor], rank: float, path: Location) -> None:
     """Refuse factors of another rank than the config's, which their scale may depend on."""
-    for role in parts.keys() & FIRST_FACTORS:
-        first = parts[role]
+    for role in by_role.keys() & FIRST_FACTORS:
+        first = by_role[role]
         if len(first.shape) < 2 or first.shape[role == "stack A"] != rank:
             raise DamagedError(
                 f"{first.name!r} in {path} has the shape {list(first.shape)}, and {CONFIG} gives "

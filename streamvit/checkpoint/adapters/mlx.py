@@ -8,8 +8,8 @@ from streamvit.checkpoint.adapters.changes import (
     Change,
     Role,
     Training,
-    check_parts,
     check_rank,
+    check_roles,
     number,
     setting,
     setting_error,
@@ -37,14 +37,16 @@ def recognise(config: Config) -> bool:
 def read(
     tensors: Sequence[Tensor], config: Config, path: Location, ledger: Ledger
 ) -> tuple[Training, Iterator[Change]]:
-    """Its config has all the trainer's options, of which mlx-lm's loader reads only these."""
+    """Read an adapter of mlx-lm's, by the settings that its tuner/utils.py follows in loading."""
     number("num_layers", config.get("num_layers"), path, least=-1e9)
     training = Training(
         "mlx",
         base=config.get("model"),
         blocks="the last blocks",
         has_stacks_upright=True,
-        head_shares_all=True,
+        keeps_experts_upright=True,
+        ties_every_change=True,
+        merger_of_whole_layers="mlx_lm.fuse",
     )
     match config.get(_KIND, "lora"):
         case "full":
@@ -74,7 +76,7 @@ def _changes(
         if roles is _OF_LAYERS and len(tensor.shape) == 2:
             tensor = replace(tensor, array=tensor.array.permute((1, 0)))
         found.setdefault(module, {})[roles[ending]] = tensor
-    for module, parts in found.items():
-        check_parts(parts, is_dora, path)
-        check_rank(parts, rank, path)
-        yield Change(f"{module}.weight", parts, scale)
+    for module, by_role in found.items():
+        check_roles(by_role, is_dora, path)
+        check_rank(by_role, rank, path)
+        yield Change(f"{module}.weight", by_role, scale)

@@ -11,8 +11,8 @@ from streamvit.checkpoint.adapters.changes import (
     Change,
     Role,
     Training,
-    check_parts,
     check_rank,
+    check_roles,
     setting,
 )
 from streamvit.checkpoint.side_files import Config
@@ -24,7 +24,7 @@ from streamvit.tensor.wrappers import WRAPPERS
 
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-Parts = dict[Role, Tensor]
+ByRole = dict[Role, Tensor]
 
 # How a name ends. A raw state dict also has the adapter's own name in it.
 _ENDINGS: Mapping[Role, str] = {
@@ -57,9 +57,9 @@ def read(
 
 def _by_parameter(
     tensors: Sequence[Tensor], path: Location, ledger: Ledger
-) -> Iterator[tuple[str, Parts]]:
+) -> Iterator[tuple[str, ByRole]]:
     """Group the tensors. A module with several adapted parameters has a nested layer for each."""
-    found: dict[tuple[str, str], Parts] = {}
+    found: dict[tuple[str, str], ByRole] = {}
     wrappers: dict[str, None] = {}
     for tensor in sorted(tensors, key=lambda each: "modules_to_save" in each.name):
         if _FOR_TRAINING.search(tensor.name):
@@ -68,8 +68,8 @@ def _by_parameter(
         plain, taken = _unwrapped(tensor.name)
         wrappers |= dict.fromkeys(taken)
         (name, role), nesting = _parameter_of(plain), _NESTING.search(plain)
-        parts = found.setdefault((name, nesting[1] if nesting else ""), {})
-        first = parts.setdefault(role, tensor)
+        by_role = found.setdefault((name, nesting[1] if nesting else ""), {})
+        first = by_role.setdefault(role, tensor)
         if first is not tensor and "modules_to_save" in tensor.name:
             ledger.drop(tensor, "peft saves it twice")
         elif first is not tensor:
@@ -79,7 +79,7 @@ def _by_parameter(
             )
     if wrappers:
         ledger.note(f"Took {listing(wrappers)} off the names in {path}.")
-    return ((name, parts) for (name, _), parts in found.items())
+    return ((name, by_role) for (name, _), by_role in found.items())
 
 
 def _unwrapped(name: str) -> tuple[str, list[str]]:
@@ -99,35 +99,35 @@ def _parameter_of(name: str) -> tuple[str, Role]:
 
 
 def _changes(
-    grouped: Iterator[tuple[str, Parts]], config: Config, path: Location
+    grouped: Iterator[tuple[str, ByRole]], config: Config, path: Location
 ) -> Iterator[Change]:
     rank_of = peft_settings.by_layer(config, "r", "rank_pattern", path)
     alpha_of = peft_settings.by_layer(config, "lora_alpha", "alpha_pattern", path)
     saved = setting(config, "modules_to_save", list, path) or []
     targets = [*map(str, setting(config, "target_parameters", list, path) or [])]
 
-    def reading(name: str, parts: Parts, layer: str) -> Change:
+    def reading(name: str, by_role: ByRole, layer: str) -> Change:
         rank = rank_of(layer)
-        check_rank(parts, rank, path)
+        check_rank(by_role, rank, path)
         return Change(
             name,
-            parts,
+            by_role,
             scale=alpha_of(layer) / (rank**0.5 if config.get("use_rslora") else rank),
-            tokens=_tokens(layer, parts["tokens"], config, path) if "tokens" in parts else (),
+            tokens=_tokens(layer, by_role["tokens"], config, path) if "tokens" in by_role else (),
             is_saved_module=any(f"{each}." in name for each in saved),
         )
 
-    for name, parts in grouped:
-        check_parts(parts, bool(config.get("use_dora")), path)
+    for name, by_role in grouped:
+        check_roles(by_role, bool(config.get("use_dora")), path)
         module = name.rpartition(".")[0]
         # peft's patterns match a targeted parameter by its own path, and any other by its module's.
         readings = {
             parameter: reading(parameter, factors, parameter)
-            for parameter in (_targeted(module, targets) if "A" in parts else ())
-            if (factors := _of_parameter(parts, rank_of(parameter), is_weight=parameter == name))
+            for parameter in (_targeted(module, targets) if "A" in by_role else ())
+            if (factors := _of_parameter(by_role, rank_of(parameter), is_weight=parameter == name))
         }
-        if not readings or parts["A"].shape[0] == rank_of(module):
-            readings.setdefault(name, reading(name, parts, module))
+        if not readings or by_role["A"].shape[0] == rank_of(module):
+            readings.setdefault(name, reading(name, by_role, module))
         first = readings.pop(name if name in readings else next(iter(readings)))
         yield replace(first, rivals=[*readings.values()]) if readings else first
 
@@ -138,12 +138,12 @@ def _targeted(module: str, targets: Sequence[str]) -> list[str]:
     return sorted({path for path, target in paths if f".{path}".endswith(f".{target}")})
 
 
-def _of_parameter(parts: Parts, rank: float, *, is_weight: bool) -> Parts | None:
+def _of_parameter(by_role: ByRole, rank: float, *, is_weight: bool) -> ByRole | None:
     """Read the factors as a parameter's own, which may be a stack. None if the rank forbids it."""
-    a, b = parts["A"], parts["B"]
+    a, b = by_role["A"], by_role["B"]
     if len(a.shape) != 2 or b.shape[1:] != a.shape[:1] or 0 in a.shape or a.shape[0] % rank:
         return None
-    factors: Parts = {"A": a, "B": b}
+    factors: ByRole = {"A": a, "B": b}
     if (experts := int(a.shape[0] // rank)) > 1:
         # A has the experts one after another, and B has them interleaved.
         each = a.shape[0] // experts
@@ -152,7 +152,7 @@ def _of_parameter(parts: Parts, rank: float, *, is_weight: bool) -> Parts | None
             "stack A": replace(a, array=a.array.reshape((experts, each, a.shape[1]))),
             "stack B": replace(b, array=stacked),
         }
-    rest = {role: part for role, part in parts.items() if role not in ("A", "B")}
+    rest = {role: member for role, member in by_role.items() if role not in ("A", "B")}
     return rest | factors if is_weight or not rest else None
 
 

@@ -16,7 +16,7 @@ from streamvit.ledger import Ledger
 
 
 def join(path: Location, ledger: Ledger, config: Location | None) -> Whole | None:
-    """For a trainer's folder, or a file that is named as a rank's. None for any other source."""
+    """Join the ranks of a trainer's folder, or of a file named as a rank's. None for any other."""
     if not path.is_dir():
         folder, names = path.parent, [path.name]
     elif folders.has_model(path):
@@ -34,7 +34,7 @@ def join(path: Location, ledger: Ledger, config: Location | None) -> Whole | Non
 
 
 def join_by_content(path: Location, entries: Sequence[Entry], ledger: Ledger) -> Whole | None:
-    """For a file whose name did not show that it is one rank's."""
+    """Join the ranks of a file whose content, and not its name, shows that it is one's."""
     for share in (entry.share() for entry in entries if entry.share):
         if share.shape is not None:
             return fsdp.join_series(path, ledger)

@@ -1,6 +1,6 @@
-"""DeepSpeed's ZeRO. The float32 weights lie end to end in vectors, of which each rank has a part.
+"""DeepSpeed's ZeRO. The float32 weights lie end to end in vectors, of which each rank has a piece.
 
-Those parts are in the optimizer's files. The model's file has the names and the shapes, and in
+Those pieces are in the optimizer's files. The model's file has the names and the shapes, and in
 stages 1 and 2 also a rounded copy of every weight.
 """
 
@@ -49,7 +49,7 @@ Shapes = Mapping[str, Shape]
 
 @dataclass(frozen=True)
 class _Partition:
-    """One rank's part of the float32 weights."""
+    """One rank's piece of the float32 weights."""
 
     vectors: Sequence[Array]
     ranks: int
@@ -64,7 +64,7 @@ def steps_in(folder: Location) -> list[Location]:
 
 
 def latest_step(folder: Location) -> Location | None:
-    """The step that the file `latest` names, or without that file the only one."""
+    """Find the step that the file `latest` names, or without that file the only one."""
     if not (folder / _LATEST).is_file():
         steps = steps_in(folder)
         if len(steps) > 1:
@@ -153,7 +153,7 @@ def _parallel_error(folder: Location, sign: str) -> Error:
 
 
 def _model_folder(step: Location) -> Location:
-    """transformers' Trainer saves the config beside the step's folder."""
+    """Find the folder with the config, which transformers' Trainer saves beside the step's."""
     step = step.absolute()
     is_step = step.name.startswith("global_step") or (step.parent / _LATEST).is_file()
     return step.parent if is_step and not side_files.config_in(step, "model") else step
@@ -201,7 +201,7 @@ def _partition(path: Location, is_stage_3: bool) -> _Partition:
 
 
 def _step(contents: torch.Contents, optimizer: Mapping[Any, Any]) -> int | None:
-    """torch's optimizers count for each weight, and apex's for each group."""
+    """Read the step. torch's optimizers count it for each weight, and apex's for each group."""
     states, groups = items_of(optimizer.get("state")) or {}, optimizer.get("param_groups")
     for holder in [*states.values(), *(groups if isinstance(groups, list) else ())]:
         match (items_of(holder) or {}).get("step"):
@@ -216,7 +216,7 @@ def _step(contents: torch.Contents, optimizer: Mapping[Any, Any]) -> int | None:
 def _of_stages_1_and_2(
     groups: Sequence[Shapes], partitions: Mapping[Location, _Partition]
 ) -> Iterator[tuple[str, Array]]:
-    """A group's vector is cut among the ranks wherever the cuts may fall."""
+    """Yield the weights of each group, whose vector is cut wherever the cuts may fall."""
     path, first = next(iter(partitions.items()))
     if len(first.vectors) != len(groups):
         raise _misfit_error(path)
@@ -233,7 +233,7 @@ def _of_stages_1_and_2(
 
 
 def _paddings(path: Location, partition: _Partition, group: int, count: int) -> list[int]:
-    """What follows each weight, with the option `parameter_alignment`."""
+    """List the padding that follows each weight, with the option `parameter_alignment`."""
     if partition.paddings is None:
         return [0] * count
     match partition.paddings[group:] if isinstance(partition.paddings, list) else None:
@@ -245,24 +245,24 @@ def _paddings(path: Location, partition: _Partition, group: int, count: int) -> 
 def _of_stage_3(
     groups: Sequence[Shapes], partitions: Mapping[Location, _Partition]
 ) -> Iterator[tuple[str, Array]]:
-    """Each weight is cut evenly among the ranks. A rank's vectors need not match the groups."""
+    """Yield the weights, each cut evenly among ranks whose vectors need not match the groups."""
     vectors = {path: _joined(each.vectors) for path, each in partitions.items()}
     listed = [item for shapes in groups for item in shapes.items()]
     count = len(listed) * len(vectors)
     limits.check_limit(next(iter(vectors)).parent, "chunks", count, limits.MOST_CHUNKS_IN_ALL)
-    needed = sum(_per_part(prod(shape), len(vectors)) for _, shape in listed)
+    needed = sum(_per_rank(prod(shape), len(vectors)) for _, shape in listed)
     for path, vector in vectors.items():
         if vector.shape != (needed,):
             raise _misfit_error(path)
     start = 0
     for name, shape in listed:
-        own = range(start, start + _per_part(prod(shape), len(vectors)))
+        own = range(start, start + _per_rank(prod(shape), len(vectors)))
         yield name, _shaped(_joined([each.crop((own,)) for each in vectors.values()]), shape)
         start = own.stop
 
 
 def _frozen(paths: Sequence[Location]) -> dict[str, Array]:
-    """In stage 3, each rank's model file has its piece of the weights that were not trained."""
+    """Join the untrained weights of stage 3, of which each rank's model file has a piece."""
     steps, layouts, pieces = {}, {}, {}
     for path in paths:
         contents = open_torch(path)
@@ -272,7 +272,7 @@ def _frozen(paths: Sequence[Location]) -> dict[str, Array]:
         fragments = items_of(state.get("frozen_param_fragments")) or {}
         pieces[path] = {name: _flat(contents.tensor(fragments.get(name), name)) for name in frozen}
         if any(
-            pieces[path][name].shape != (_per_part(prod(shape), len(paths)),)
+            pieces[path][name].shape != (_per_rank(prod(shape), len(paths)),)
             for name, shape in frozen.items()
         ):
             raise _misfit_error(path)
@@ -288,7 +288,7 @@ def _frozen(paths: Sequence[Location]) -> dict[str, Array]:
 
 
 def _entries(model: torch.Contents, joined: dict[str, Array], is_stage_3: bool) -> Iterator[Entry]:
-    """The model's file, with the joined weights in the place of its own."""
+    """Yield the entries of the model's file, with the joined weights in the place of its own."""
     state = items_of(model.root) or {}
     weights = {unwrapped(name): array for name, array in joined.items()}
     named, frozen = items_of(state.get("module")) or {}, set()
@@ -357,9 +357,9 @@ def _shapes(contents: torch.Contents, node: Any) -> Shapes:
     return shapes
 
 
-def _per_part(count: int, parts: int) -> int:
-    """The last is padded to the size of the others."""
-    return -(-count // parts)
+def _per_rank(count: int, ranks: int) -> int:
+    """Count the values in each rank's piece. The last is padded to the size of the others."""
+    return -(-count // ranks)
 
 
 def _flat(array: Array) -> Array:
@@ -371,8 +371,10 @@ def _joined(vectors: Sequence[Array]) -> Array:
 
 
 def _shaped(vector: Array, shape: Shape) -> Array:
-    """Less its padding. Parts of whole rows stay apart, which keeps a transpose of them quick."""
+    """Shape a vector, less its padding. Pieces of whole rows stay apart, for a quick transpose."""
     vector, row = vector.crop((range(prod(shape)),)), prod(shape[1:])
-    if isinstance(vector, Joined) and not any(part.shape[0] % row for part in vector.parts):
-        return _joined([part.reshape((part.shape[0] // row, *shape[1:])) for part in vector.parts])
+    if isinstance(vector, Joined) and not any(piece.shape[0] % row for piece in vector.parts):
+        return _joined(
+            [piece.reshape((piece.shape[0] // row, *shape[1:])) for piece in vector.parts]
+        )
     return vector.reshape(shape)

@@ -24,7 +24,7 @@ _REMEDY = "Save it again without that option, or convert the whole model that th
 def doubt_if_left_out(
     folder: Location, state: Mapping[Any, Any], is_stage_3: bool, ledger: Ledger
 ) -> None:
-    """`state` is what the model's file holds. An adapter is whole without its frozen base."""
+    """Doubt a model's file that lacks its frozen weights. An adapter is whole without them."""
     names = [unwrapped(name) for name in items_of(state.get("module")) or () if type(name) is str]
     if state.get("frozen_param_shapes", ()) is not None or has_adapter(names):
         return
@@ -45,7 +45,7 @@ def doubt_if_left_out(
 
 
 def _bare_modules(state_dict: Any, names: list[str]) -> Iterator[str]:
-    """The modules that should have weights and have none. A state dict's metadata lists all."""
+    """Name the modules that should have weights and have none, by the state dict's metadata."""
     match state_dict:
         case Instance(state={"_metadata": metadata}):
             modules = [each for each in items_of(metadata) or () if type(each) is str]

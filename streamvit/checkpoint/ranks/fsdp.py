@@ -29,12 +29,12 @@ _STEPS = ("step", "global_step", "global_steps", "iteration", "epoch")
 
 
 def distributed_in(folder: Location) -> Location | None:
-    """transformers' Trainer keeps the weights in a folder of their own, beside the config."""
+    """Find the folder of weights that transformers' Trainer keeps beside the config."""
     return folder / WEIGHTS if (folder / WEIGHTS).is_dir() else None
 
 
 def actor_in(folder: Location, ledger: Ledger) -> Location | None:
-    """A step of verl's keeps the model that it trains in a folder of its own."""
+    """Find the folder in which a step of verl's keeps the model that it trains."""
     actor = folder / "actor"
     if not (actor.is_dir() and any(_VERL.fullmatch(path.name) for path in actor.iterdir())):
         return None
@@ -62,7 +62,7 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
 
 
 def join_series(path: Location, ledger: Ledger) -> Whole:
-    """From one file that is known to hold divided tensors."""
+    """Join the ranks of one file that is known to hold divided tensors."""
     found = re.fullmatch(RANK_IN_NAME, path.name) or re.fullmatch(_LAST_NUMBER, path.name)
     shares = [entry.share() for entry in open_torch(path).entries() if entry.share]
     ranks = max((share.ranks for share in shares), default=1)
@@ -112,7 +112,7 @@ def _join(series: Series, paths: Sequence[Location], ledger: Ledger) -> Whole:
 
 
 def _check_ranks(gathered: Gathered, paths: Sequence[Location]) -> None:
-    """Each file says which rank wrote it, and among how many."""
+    """Refuse a file that another rank wrote, or a job with another number of ranks."""
     numbers = {path: rank for rank, path in enumerate(paths)}
     for path, share in chain.from_iterable(each.items() for each in gathered.held.values()):
         if not isinstance(share, Share):

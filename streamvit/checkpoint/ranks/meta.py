@@ -48,14 +48,14 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
     check_alike("their tensors' names", listed)
     ledger.note(f"Joined the pieces of {ranks} ranks.")
     entries = [
-        Entry(entry.keys, entry.describe and partial(_describe, gathered, sizes, entry.keys))
+        Entry(entry.keys, entry.describe and partial(_joined, gathered, sizes, entry.keys))
         for entry in gathered.entries()
     ]
     return Whole(torch.FORMAT, entries, paths, folder)
 
 
 def _count_ranks(path: Location, sizes: dict[str, int]) -> int | None:
-    """No file says, but each has its share of the heads."""
+    """Count the ranks from one's share of the heads, since no file states their number."""
     for entry in open_torch(path).entries():
         if entry.keys == _QUERY and entry.describe and len(shape := entry.describe().shape) == 2:
             rows, width = shape
@@ -64,12 +64,12 @@ def _count_ranks(path: Location, sizes: dict[str, int]) -> int | None:
     return None
 
 
-def _describe(gathered: Gathered, sizes: dict[str, int], keys: Keys) -> Array:
+def _joined(gathered: Gathered, sizes: dict[str, int], keys: Keys) -> Array:
     name = ".".join(keys)
     if _COPIED.fullmatch(name):
         return gathered.join(keys)
-    parts = [piece.array for share in gathered.shares(keys).values() for piece in share.pieces]
-    axis = _axis(gathered, name, parts[0]) if parts and len(parts[0].shape) == 2 else None
+    pieces = [piece.array for share in gathered.shares(keys).values() for piece in share.pieces]
+    axis = _axis(gathered, name, pieces[0]) if pieces and len(pieces[0].shape) == 2 else None
     if axis is None:
         raise Error(
             f"{gathered.folder} holds a model that is divided among several ranks, and streamvit "
@@ -79,14 +79,14 @@ def _describe(gathered: Gathered, sizes: dict[str, int], keys: Keys) -> Array:
     if name.endswith(("wk.weight", "wv.weight")):
         # With more ranks than heads of keys and values, neighbours have copies of one head.
         head = sizes.get("head_dim") or sizes.get("dim", 0) // sizes.get("n_heads", 1)
-        copies, rest = divmod(len(parts), sizes.get("n_kv_heads", len(parts)))
-        if copies > 1 and not rest and parts[0].shape[0] == head:
-            parts = parts[::copies]
-    return Joined(tuple(parts), axis)
+        copies, rest = divmod(len(pieces), sizes.get("n_kv_heads", len(pieces)))
+        if copies > 1 and not rest and pieces[0].shape[0] == head:
+            pieces = pieces[::copies]
+    return Joined(tuple(pieces), axis)
 
 
-def _axis(gathered: Gathered, name: str, part: Array) -> int | None:
+def _axis(gathered: Gathered, name: str, piece: Array) -> int | None:
     if name == "tok_embeddings.weight" and ("norm.weight",) in gathered.held:
         # Llama 1 and 2 cut it by columns, and Llama 3 by rows.
-        return 0 if part.shape[1:] == gathered.join(("norm.weight",)).shape else 1
+        return 0 if piece.shape[1:] == gathered.join(("norm.weight",)).shape else 1
     return 0 if _BY_ROWS.fullmatch(name) else 1 if _BY_COLUMNS.fullmatch(name) else None

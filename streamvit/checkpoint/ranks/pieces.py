@@ -107,7 +107,7 @@ def _held(entry: Entry) -> Held:
 
 
 def _crc(array: Array) -> int | None:
-    """Of its values, where the archive's directory tells that."""
+    """Return the CRC-32 of an array's values, where the archive's directory tells it."""
     match array:
         case Strided(FileBytes(checksum=checksum), dtype, shape) if checksum:
             is_all = array.is_contiguous and checksum.size == prod(shape) * dtype.size
@@ -116,7 +116,7 @@ def _crc(array: Array) -> int | None:
 
 
 def _boxes(pieces: Sequence[Piece]) -> list[Box] | None:
-    """None if they disagree on the axes. An empty piece has an empty box."""
+    """List each piece's box, which may be empty. None if the pieces disagree on the axes."""
     filled = [piece for piece in pieces if 0 not in piece.array.shape]
     forms = {(len(each.array.shape), len(each.corner), len(each.order)) for each in filled}
     if len(forms) > 1 or any(sorted(form[1:]) != [0, form[0]] for form in forms):
@@ -133,7 +133,7 @@ def _boxes(pieces: Sequence[Piece]) -> list[Box] | None:
 
 
 def _starts(pieces: Sequence[Piece], axis: int) -> Mapping[Shape, int]:
-    """Along an axis, each piece starts where the one before it ends."""
+    """Find where each piece starts along an axis, which is where the one before it ends."""
     sizes = dict(sorted((piece.order[axis], piece.array.shape[axis]) for piece in pieces))
     return dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
 

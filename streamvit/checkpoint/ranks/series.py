@@ -49,7 +49,7 @@ class Series:
         return sorted(int(each[1]) for each in found if self.path(int(each[1])).name == each[0])
 
     def paths(self, count: int) -> list[Location]:
-        """Those of exactly so many ranks."""
+        """List the files of exactly so many ranks, and refuse any that is missing or extra."""
         present = set(self.present())
         check_none_missing(self.folder, range(count), present, lambda rank: self.path(rank).name)
         if extra := listing(self.path(rank).name for rank in sorted(present) if rank >= count):
@@ -72,7 +72,7 @@ def check_none_missing(
 
 
 def check_alike(what: str, values: Mapping[Location, Hashable]) -> None:
-    """The ranks that differ from the most are named. None stands for a value that is not known."""
+    """Refuse the ranks whose value differs from most. None stands for one that is not known."""
     counts = Counter(value for value in values.values() if value is not None)
     if len(counts) > 1:
         [(usual, _)] = counts.most_common(1)
@@ -87,7 +87,7 @@ def check_alike(what: str, values: Mapping[Location, Hashable]) -> None:
 
 
 def unwrapped(name: str) -> str:
-    """The name as a state dict has it. Other lists keep the level of torch's checkpoint_wrapper."""
+    """Take the level of torch's checkpoint_wrapper out of a name, as a state dict does."""
     return name.replace("_checkpoint_wrapped_module.", "")
 
 

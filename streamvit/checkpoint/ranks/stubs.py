@@ -20,7 +20,7 @@ from streamvit.tensor.boxes import Shape
 def ranks_behind(
     folder: Location, saved: Location, entries: Sequence[Entry], ledger: Ledger
 ) -> Location | None:
-    """The folder of the ranks' files, if the model that is saved beside them is a stub."""
+    """Find the folder of the ranks' files, if the model that is saved beside them is a stub."""
     ranks = fsdp.distributed_in(folder)
     if not (ranks or deepspeed.has_steps(folder)):
         return None
@@ -58,5 +58,5 @@ def _is_empty_entry(entry: Entry) -> bool:
 
 
 def _is_empty(name: str, shape: Shape) -> bool:
-    """A whole model may have an empty buffer, or a layer that is pruned to no rows."""
+    """Is it a stub's weight? A whole model may have an empty buffer, or a layer of no rows."""
     return shape == (0,) and name.endswith("weight")

@@ -17,7 +17,7 @@ _OWN_NAME = re.compile(
 
 
 def is_in(whole: Whole) -> bool:
-    """Its config is no proof: a trainer may leave that beside a model that is merged."""
+    """Do the ranks hold an adapter? Its config is no proof: it may lie beside a merged model."""
     folder = whole.model_folder
     if not (folder and is_listed(folder / "adapter_config.json")):
         return False

@@ -90,11 +90,11 @@ class BucketJournal(Journal):
         return nullcontext(self)
 
     def gather(self, number: int, mark: Mark) -> None:
-        """Its parts are in the one upload that the file has."""
+        """Do nothing, since a worker's parts are in the one upload that the file has."""
 
 
 def _spans_of(file: PlannedFile) -> list[range]:
-    """Each unit's bytes lie within its span, and the spans start in rising order."""
+    """List the stretch of the file that each unit's bytes lie within. Their starts rise."""
     spans = []
     for unit in file.units():
         assert unit.placement

@@ -43,12 +43,12 @@ class _Filling:
 
 
 class PartWriter:
-    """The thread that fills a part also sends it, so the others can get only a few parts ahead."""
+    """Writes a file as parts. The thread that fills one sends it, so few are ever in memory."""
 
     def __init__(
         self, file: PlannedFile, upload: Upload, kept: int, stopping: threading.Event
     ) -> None:
-        """The first parts are `kept` from an earlier run, and their bytes are passed over."""
+        """Start a file whose first parts are `kept` from an earlier run, and so passed over."""
         self._file, self._upload, self._stopping = file, upload, stopping
         self._parts = parts_of(file)
         self._unsent = set(range(kept, len(self._parts)))
@@ -73,7 +73,7 @@ class PartWriter:
         self._send_literals(offset)
 
     def sync(self) -> None:
-        """Each part is safe once it is sent. The journal knows that the last may be missing."""
+        """Do nothing: a part is safe once it is sent, and the journal knows of the last."""
 
     def finish(self) -> None:
         self._send_literals(self._file.size)
@@ -84,7 +84,7 @@ class PartWriter:
             each.scratch.close()
 
     def _send_literals(self, offset: int) -> None:
-        """The parts before this offset that no tensor reaches into, such as a vocabulary's."""
+        """Send the parts before this offset that no tensor reaches into, as a vocabulary's."""
         with self._lock:
             idle = [n for n in self._unsent if n not in self._filling]
         for number in sorted(n for n in idle if self._parts[n].stop <= offset):
@@ -114,7 +114,7 @@ class PartWriter:
         return filling
 
     def _literals_in(self, number: int) -> dict[int, memoryview]:
-        """By their offsets in the part."""
+        """Return the literal bytes of a part, by their offsets in it."""
         part, literals = self._parts[number], self._file.literals
         first, last = (
             bisect_right(literals, at, key=lambda it: it[0]) for at in (part.start, part.stop)

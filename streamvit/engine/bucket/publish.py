@@ -71,7 +71,7 @@ class BucketDestination(Destination):
         self._replaced(plan, self._resumable(plan, self._record(plan, stamp_sources(plan))))
 
     def clear_work(self) -> None:
-        """`publishing` knows its own objects, so nothing is in its way."""
+        """Do nothing, since `publishing` knows its own objects."""
 
     @contextmanager
     def publishing(self, plan: Plan) -> Iterator[Journal]:
@@ -105,7 +105,7 @@ class BucketDestination(Destination):
         return self._work / f"{digest_of(plan, stamps, with_tools=True)}.json"
 
     def _resumable(self, plan: Plan, record: RemotePath) -> _Attempt | None:
-        """A bucket's rules may abort old uploads."""
+        """Find an earlier attempt whose uploads still stand. A bucket may abort old ones."""
         attempt = _read(record)
         if not attempt or [*attempt.ids] != [file.name for file in plan]:
             return None
@@ -138,7 +138,7 @@ class BucketDestination(Destination):
         return attempt
 
     def _clear_others(self, own: RemotePath | None) -> None:
-        """Whatever earlier runs have left open would be paid for, and never used."""
+        """Abort what earlier runs have left open, which would be paid for and never used."""
         for path in self._work.iterdir():
             if own is None or path.name != own.name:
                 if path.suffix == ".json" and (stale := _read(path)):
@@ -159,7 +159,7 @@ class BucketDestination(Destination):
             uploads.delete(path)
 
     def _replaced(self, plan: Plan, attempt: _Attempt | None) -> Sequence[RemotePath]:
-        """What publishing would replace, if it may. An attempt's own objects stay."""
+        """List what publishing would replace, or refuse it. An attempt's own objects stay."""
         for file in plan:
             check_fits(file)
         home = afresh(self.home)
@@ -202,7 +202,7 @@ def _write(record: RemotePath, attempt: _Attempt) -> None:
 
 
 def _read(record: RemotePath) -> _Attempt | None:
-    """None also for one that we cannot have written, whose names might lead out of the output."""
+    """Read an attempt's record. None if it is not ours, whose names might lead anywhere."""
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         attempt = _Attempt(**json.loads(uploads.get(record)))
         paths = [PurePosixPath(name) for name in attempt.ids]
@@ -214,7 +214,7 @@ def _read(record: RemotePath) -> _Attempt | None:
 
 
 def _tags_of(file: PlannedFile, upload: Upload, attempt: _Attempt) -> list[str]:
-    """Those of its parts, which must all be there. It has none once it is an object."""
+    """List the tags of an upload's parts, which must all be there until it is an object."""
     found, parts = upload.parts(), parts_of(file)
     if not found and uploads.maker_of(upload.path) == attempt.maker:
         return []

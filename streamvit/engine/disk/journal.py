@@ -115,7 +115,7 @@ class DiskJournal(Journal):
         return path
 
     def _share_of(self, number: int) -> Path:
-        """Under the plan's digest, so that a worker of an older run can spoil nothing."""
+        """Name a worker's folder. It is under the digest, where an older run spoils nothing."""
         return self.work.shares.absolute() / self._digest / str(number)
 
     def share(self, number: int) -> Share:
@@ -143,10 +143,10 @@ def _opened(path: Path, file: PlannedFile) -> Iterator[Journal]:
 
 
 class _DiskWriter:
-    """The file is sent to disk as it grows."""
+    """Writes a file, and sends it to disk as it grows."""
 
     def __init__(self, descriptor: int, unwritten: int) -> None:
-        """About `unwritten` bytes may wait for the disk."""
+        """Start a file of which about `unwritten` bytes may wait for the disk."""
         self._descriptor = descriptor
         self._step = max(unwritten // _STEPS_AHEAD // _PAGE, 1) * _PAGE
         self._sent = self._settled = 0
@@ -158,7 +158,7 @@ class _DiskWriter:
         system.write_rows(self._descriptor, offsets, rows)
 
     def complete_to(self, offset: int) -> None:
-        """This waits while the disk is far behind."""
+        """Send the file to disk up to this offset, and wait while the disk is far behind."""
         offset -= offset % self._step
         if offset > self._sent:
             system.start_write_back(self._descriptor, self._sent, offset)

@@ -40,7 +40,7 @@ class DiskDestination(Destination):
 
     @property
     def beside(self) -> Path:
-        """Where the work folder of one file, or of a new folder, lies."""
+        """The work folder of one file or of a new folder, which lies beside it."""
         return self.path.parent / work_name(self.path.name)
 
     def work_path(self) -> Path:
@@ -94,7 +94,7 @@ class DiskDestination(Destination):
                     stale.give_up()
 
     def older_entries(self) -> list[Path]:
-        """Without a way to list an older checkpoint, that is whatever has the output's name."""
+        """List an older checkpoint's files, or else whatever has the output's name."""
         if self.older is None:
             return [self.path] if os.path.lexists(self.path) else []
         return [self.home / each.name for each in self.older(self.home)]
@@ -140,7 +140,7 @@ def _entries(plan: Plan) -> list[str]:
 
 
 def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
-    """What publishing would replace, if it may."""
+    """List what publishing would replace, or refuse it."""
     output, older = destination.path, destination.older
     if not os.path.lexists(destination.home):
         return []

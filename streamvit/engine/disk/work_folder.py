@@ -44,11 +44,11 @@ class WorkFolder:
 
     @property
     def shares(self) -> Path:
-        """Those of a cluster's workers, each a work folder of its own."""
+        """The folder of a cluster's workers, in which each has a work folder of its own."""
         return self.path / "shares"
 
     def is_held(self) -> bool:
-        """Someone may have deleted it, and another run made it anew."""
+        """Is it still ours? Someone may have deleted it, and another run made it anew."""
         return (self.path / self.holder).is_file()
 
     def check_held(self) -> None:
@@ -63,13 +63,13 @@ class WorkFolder:
         return has_own or any(self.shares.glob("*/*/journal"))
 
     def give_up(self) -> None:
-        """`tidy` will then keep nothing."""
+        """Remove the journals, so that `tidy` keeps nothing."""
         if self.is_held():
             self.journal.unlink(missing_ok=True)
             remove_tree(self.shares)
 
     def take_over(self, other: "WorkFolder") -> None:
-        """Its work, if this has none and they lie on one disk. The journal comes last."""
+        """Move another folder's work here if this has none and they share a disk, journal last."""
         if other.holds_work() and not self.holds_work():
             for path in (other.new, other.shares, other.journal):
                 with suppress(OSError):
@@ -92,7 +92,7 @@ class WorkFolder:
                 remove_tree(path)
 
     def swap(self, leaving: Sequence[str], arriving: Sequence[str]) -> None:
-        """The entry that lists the others must be the first to leave and the last to arrive."""
+        """Exchange the entries. The one that lists the others must leave first and arrive last."""
         home, current, coming = self.path.parent, self.path / "current", self.path / "next"
         current.mkdir()
         (current / _OLDER).touch()
@@ -144,7 +144,7 @@ class WorkFolder:
         return path.is_symlink() and path.readlink() == Path(self.path.name, "current", path.name)
 
     def _settle_version_1(self) -> None:
-        """Version 0.1 had links for `current` and `next`, or else a record of its renames."""
+        """Settle a swap of the first release's, which left links or a list of renames."""
         home, record = self.path.parent, self.path / "swap.json"
         if record.exists():
             leaving, arriving = json.loads(record.read_text())
@@ -162,14 +162,14 @@ class WorkFolder:
 
 
 def _move(origin: Path, destination: Path) -> None:
-    """If one of our links is in the way, the two trade places, so that neither name is missing."""
+    """Rename an entry. It trades places with a link of ours, so that neither name is ever missing."""
     if not (os.path.lexists(destination) and system.exchange(origin, destination)):
         destination.unlink(missing_ok=True)
         origin.rename(destination)
 
 
 def remove_tree(path: Path) -> None:
-    """An older output may have had folders that are read-only."""
+    """Remove a folder, even one that is read-only, as an older output's may be."""
     for folder, _, _ in () if path.is_symlink() else os.walk(path):
         with suppress(OSError):
             os.chmod(folder, stat.S_IRWXU)

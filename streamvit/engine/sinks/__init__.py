@@ -39,7 +39,7 @@ class Slab:
         return self.size == self.unit.tensors[0].nbytes
 
     def read(self, memory: Buffer, device: Device | None = None) -> list[Buffer]:
-        """The bits of the box in each tensor. It ends its turn, so the rest is done in parallel."""
+        """Read the box from each tensor, and end its turn so that the rest is done in parallel."""
         found = []
         for tensor, reader in zip(self.unit.tensors, self.readers, strict=True):
             array, workspace = tensor.array.crop(self.box), reader.workspace(tensor.name, memory)
@@ -67,27 +67,27 @@ class Sink(ABC, Generic[Result]):
 
     @cached_property
     def stopping(self) -> threading.Event:
-        """Set once the loop is ending, for all that waits."""
+        """An event that is set once the loop is ending, for all that waits."""
         return threading.Event()
 
     @abstractmethod
     def sections(self) -> Generator[Iterable[Unit], None, None]:
-        """The work, such as a file at a time. Each is finished before the next is asked for."""
+        """Yield the work, such as a file at a time. Each is finished before the next is asked."""
 
     @abstractmethod
     def take(self, slab: Slab, memory: Buffer) -> Result:
         """Put the slab where it goes. Several threads do so at once, each with its own memory."""
 
     def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> Sequence[Result] | None:
-        """Many small ones, if it has a quicker way for them than one by one."""
+        """Take many small slabs at once. None if the sink has no quicker way than one by one."""
         return None
 
     def record(self, slab: Slab, result: Result) -> None:
-        """On the caller's thread and in order, once this slab and all before it are taken."""
+        """Note a slab's result, on the caller's thread, once it and all before it are taken."""
 
     def allocate(self, size: int) -> Buffer:
         return allocate(size)
 
     def on_damage(self, error: DamagedError) -> None:
-        """One of the source's checksums does not match."""
+        """React to a checksum of the source that does not match."""
         raise error

@@ -32,7 +32,7 @@ class Tolerance:
 
 @dataclass(frozen=True, slots=True)
 class Deviation:
-    """The errors are over the places where both sides are finite. A pair has a count for each."""
+    """How far two tensors are apart. The errors are over the places where both are finite."""
 
     differing: int = 0
     absolute: float = 0
@@ -58,7 +58,7 @@ _NONE = Deviation()
 
 
 class ComparisonSink(Sink[Deviation]):
-    """The two sides pair up, and each pair has one name and shape. Damage is a finding here."""
+    """Compares two sides that pair up by name and shape. Damage is a finding here."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class ComparisonSink(Sink[Deviation]):
         return measure(left, first, right, second, self._tolerance)
 
     def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> list[Deviation] | None:
-        """It only shows that all are equal. Anything else is then looked for one by one."""
+        """Show that all these pairs are equal. None has them looked at one by one."""
         dtype, *others = {tensor.dtype for slab in slabs for tensor in slab.unit.tensors}
         sides = zip(*(slab.unit.tensors for slab in slabs), strict=True)
         with suppress(DamagedError):
@@ -138,7 +138,7 @@ class RoundingSink(ComparisonSink):
 def measure(
     first: Buffer, first_dtype: DType, second: Buffer, second_dtype: DType, tolerance: Tolerance
 ) -> Deviation:
-    """Both are flat and contiguous, and of their dtype's carrier."""
+    """Compare two buffers, which are flat and contiguous, and of their dtype's carrier."""
     total = _NONE
     is_alike = first_dtype is second_dtype
     for start in range(0, len(first), _SKIMMED):

@@ -25,7 +25,7 @@ _SMALLEST_ANNOUNCED = 256 * KIB
 
 
 class FileSink(Sink[int]):
-    """A slab's result is its share of its tensor's CRC-32, which is the XOR of all the shares."""
+    """Writes the planned files. A tensor's CRC-32 is the XOR of its slabs' results."""
 
     def __init__(self, journal: Journal, budget: Budget, device: Device | None) -> None:
         self._journal = journal
@@ -104,7 +104,7 @@ class FileSink(Sink[int]):
             self._unannounced = 0
 
     def _write_windows(self, slab: Slab) -> bool:
-        """Bytes that pass unchanged go straight from the mapped source. False if these cannot."""
+        """Write unchanged bytes straight from the mapped source. False if that cannot be done."""
         if slab.size < _SMALLEST_WINDOW:
             return False
         starts, width = next(_byte_runs(slab))
@@ -113,10 +113,10 @@ class FileSink(Sink[int]):
             return False
         position, step = starts[0], self._budget.window
         for file, span in stretches:
-            for part in (span[start : start + step] for start in range(0, len(span), step)):
-                if not self._write_window(slab, position, file.window(part)):
+            for stretch in (span[start : start + step] for start in range(0, len(span), step)):
+                if not self._write_window(slab, position, file.window(stretch)):
                     return False
-                position += len(part)
+                position += len(stretch)
         return True
 
     def _write_window(self, slab: Slab, start: int, window: memoryview | None) -> bool:
@@ -149,9 +149,9 @@ class FileSink(Sink[int]):
         return share
 
     def _write_run(self, slab: Slab, start: int, data: memoryview) -> None:
-        """`start` counts the tensor's bytes, which a format may have cut into several pieces."""
-        for offset, part in _extents_of(slab).locate(start, len(data)):
-            self._writer.write(offset, data[part])
+        """Write at `start` of the tensor's bytes, which a format may have cut into pieces."""
+        for offset, stretch in _extents_of(slab).locate(start, len(data)):
+            self._writer.write(offset, data[stretch])
 
 
 def _extents_of(slab: Slab) -> Extents:
@@ -160,7 +160,7 @@ def _extents_of(slab: Slab) -> Extents:
 
 
 def _byte_runs(slab: Slab) -> Iterator[tuple[range, int]]:
-    """Where it lies in its tensor's bytes: series of evenly spaced starts, and their length."""
+    """Yield where a slab lies in its tensor's bytes: evenly spaced starts, and their length."""
     size = slab.tensor.dtype.size
     for starts, length in boxes.runs(slab.tensor.shape, slab.box):
         yield range(starts.start * size, starts.stop * size, starts.step * size), length * size

@@ -16,7 +16,7 @@ BUDGET = Budget(threads=1, slab=4 * MIB, peak=0, unwritten=0)
 
 
 class ModuleSink(Sink[None]):
-    """`places` are the torch tensors to fill, by name. They have the tensors' shapes and dtypes."""
+    """Fills the torch tensors of `places`, which have the tensors' names, shapes and dtypes."""
 
     # A slab goes straight to its place, and the device cuts it into pieces that overlap in time.
     slab_size = 128 * MIB
@@ -32,7 +32,7 @@ class ModuleSink(Sink[None]):
         self._devices = {name: Device(name) for name in {each.device for each in places.values()}}
 
     def allocate(self, size: int) -> Buffer:
-        """Pinned, if any of it goes to a GPU."""
+        """Allocate a buffer, which is pinned if any of it goes to a GPU."""
         gpu = next((each for each in self._devices.values() if each.is_cuda), None)
         return gpu.allocate(size) if gpu else allocate(size)
 

@@ -82,7 +82,7 @@ def _folders(adapters: Sequence[Location]) -> Iterator[Location]:
 
 
 def _with_the_rest_of(adapter: Location, source: Checkpoint, ledger: Ledger) -> Checkpoint:
-    """With what was trained besides the adapter in this folder."""
+    """Lay over the source what was trained besides the adapter in this folder."""
     trained, config = adapter / _BESIDE_ADAPTER, adapter / "config.json"
     if trained.is_file():
         return _overlaid(source, _open_trained(trained, ledger), ledger)
@@ -107,7 +107,7 @@ def _open_trained(path: Location, ledger: Ledger) -> Checkpoint:
 
 
 def _overlaid(base: Checkpoint, trained: Checkpoint, ledger: Ledger) -> Checkpoint:
-    """The trained tensors and their config take the place of the base's."""
+    """Put the trained tensors and their config in the place of the base's."""
     config = trained.files[0].parent / "config.json"
     side = replace(base.side_files, taken={**base.side_files.taken, "config.json": config})
     if not (config.is_file() and llava_original.recognise(side.config)):

@@ -29,7 +29,7 @@ def tower_error(source: Checkpoint, options: Options) -> UsageError:
 def base_error(
     piece: Checkpoint, flag: str, base: Checkpoint | None, options: Options
 ) -> UsageError:
-    """`piece` was named first, and belongs after `flag`. `base` was given with --add."""
+    """Refuse a `piece` that was named first and belongs after `flag`. --add gave the `base`."""
     # An adapter has a config of its own too.
     path = piece.side_files.entries.get("config.json")
     config = side_files.read(path) if path else {}
@@ -44,7 +44,7 @@ def base_error(
 
 
 def _named(config: Config, key: str, placeholder: str) -> tuple[str, str]:
-    """Where the config says that a part is, for a command, and a sentence that quotes it."""
+    """Return where the config says that a part is, for a command, and a sentence that quotes it."""
     name = scrubbed(get(config, key, str) or "")
     place = f"hf://{name}" if _ON_THE_HUB.fullmatch(name) else placeholder
     return place, name and f" The config names {name!r:.200}."

@@ -19,7 +19,7 @@ _MULTIPLE = 64  # As in the conversions that transformers publishes.
 
 
 def add_image_token(source: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
-    """Where that cannot be done, the source stays as it is, and the hf dialect warns of it."""
+    """Give a LLaVA of its authors the token <image>. If that fails, the hf dialect doubts it."""
     side, is_whole = source.side_files, not (options.part or options.only or options.drop)
     is_llava = any(each.name.startswith("model.mm_projector.") for each in source.tensors)
     if not (is_llava and is_whole and options.is_for("hf")):
@@ -54,7 +54,7 @@ def add_image_token(source: Checkpoint, options: Options, ledger: Ledger) -> Che
 
 
 def _grown(table: Tensor, size: int) -> Tensor:
-    """A new token's logit is the mean of the others, so it is never the likeliest."""
+    """Add rows that are the mean of the others, so that a new token is never the likeliest."""
     rows, width = table.shape
     if size == rows:
         return table

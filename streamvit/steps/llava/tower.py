@@ -64,7 +64,7 @@ def add(source: Checkpoint, added: Checkpoint, options: Options, ledger: Ledger)
 def _as_clip_tower(
     added: Checkpoint, is_openai: bool, options: Options, ledger: Ledger
 ) -> tuple[list[Tensor], Configs]:
-    """A conversion of its own, to transformers' CLIPVisionModel, with the files describing it."""
+    """Convert a source to transformers' CLIPVisionModel, with the files that describe it."""
     own = Ledger([replace(each, name=each.origin) for each in added.tensors])
     heads = options.heads.get("vision") or options.heads.get("")
     wanted = parse_options({"target": "hf", "part": "vision", "heads": heads})

@@ -71,7 +71,7 @@ def _with_adapter(
     def entered(change: Change, hosts: Sequence[Tensor], *, is_resized: bool = False) -> Change:
         if any(host.dtype not in CASTABLE for host in hosts):
             places.check_not_quantized(adapter, before)
-        ledger.merge(change.parts.values(), hosts[0])
+        ledger.merge(change.by_role.values(), hosts[0])
         with_factors.extend(host.name for host in hosts if change.has_factors)
         if earlier := next((adapted[each.name] for each in hosts if each.name in adapted), None):
             return _on_top_of(earlier, change, is_resized, adapter, ledger)
@@ -89,10 +89,10 @@ def _with_adapter(
         changed[name] = layers.changed(host, own, adapter, are_transposed, dtype)
     adapted |= dict.fromkeys(changed, adapter)
     doubts.check_depth(adapter, with_factors, before, source.side_files.config, ledger)
-    return _described(source, before, before | changed, adapter, ledger)
+    return _with_config(source, before, before | changed, adapter, ledger)
 
 
-def _described(
+def _with_config(
     source: Checkpoint,
     before: Mapping[str, Tensor],
     after: Mapping[str, Tensor],
@@ -117,13 +117,15 @@ def _described(
 
 
 def _check_names_are_enough(adapter: Adapter, base: Base, config: Config) -> None:
-    """Refuse whole tensors of an unknown model from mlx-lm, which may alter them as it loads."""
-    is_whole = adapter.training.dialect == "mlx" and not adapter.changes[0].has_factors
+    """Refuse whole tensors of an unknown model, if their library may alter them as it loads."""
+    training = adapter.training
+    is_whole = training.merger_of_whole_layers and not adapter.changes[0].has_factors
     is_foreign = any(map(model_types.is_foreign, model_types.nodes_of(config).values()))
-    if is_whole and (is_foreign or not (base.spelling and base.spelling.dialect == "mlx")):
+    is_known = not is_foreign and base.spelling and base.spelling.dialect == training.dialect
+    if is_whole and not is_known:
         raise Error(
-            f"In {adapter}, whole layers were trained, and streamvit does not know how mlx-lm "
-            "stores those of this model. Merge this one with mlx_lm.fuse."
+            f"In {adapter}, whole layers were trained, and streamvit does not know how its library "
+            f"stores those of this model. Merge this one with {training.merger_of_whole_layers}."
         )
 
 
@@ -131,19 +133,19 @@ def _on_top_of(
     earlier: Adapter, change: Change, is_resized: bool, adapter: Adapter, ledger: Ledger
 ) -> Change:
     """Fit a change to an earlier one, which the table that peft saves with it would undo."""
-    parts = dict(change.parts)
+    by_role = dict(change.by_role)
     if change.has_factors and not is_resized:
-        parts.pop("base", None)
-    if not parts.keys().isdisjoint(WHOLE):
+        by_role.pop("base", None)
+    if not by_role.keys().isdisjoint(WHOLE):
         ledger.doubt(
             "lost-change",
             f"What {earlier} did to some layers is lost, since {adapter} has whole copies of them. "
             "To add the one to those copies, name it after the other.",
         )
-    return replace(change, parts=parts)
+    return replace(change, by_role=by_role)
 
 
 def _new(name: str, change: Change, source: Checkpoint, ledger: Ledger) -> Tensor:
     """Make a module that the base lacks, such as a classifier, in the dtype of the rest."""
     usual = commonest_float(tensor.dtype for tensor in source.tensors)
-    return ledger.make(layers.in_dtype(replace(change.parts["saved"], name=name), usual))
+    return ledger.make(layers.in_dtype(replace(change.by_role["saved"], name=name), usual))

@@ -55,7 +55,7 @@ def _has_task(name: str, adapter: Adapter) -> bool:
 
 
 def _trained(own: str, config: Config, adapter: Adapter) -> str:
-    """The class that was trained. peft notes either its task or, without one, its name."""
+    """Name the class that was trained. peft notes either its task or, without one, its name."""
     if not adapter.training.task:
         return adapter.training.model_class
     stem = _ENDING.sub("", own)

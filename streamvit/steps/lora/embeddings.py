@@ -52,26 +52,28 @@ def untie(
 
     if not ties.tied_pair(source.side_files.config, names):
         # The tables differ, and peft still gives trained tokens to a head that is said to be tied.
-        if rows := first.parts.get("tokens"):
-            parts: dict[Role, Tensor] = {"tokens": rows, **second.parts}
-            changes[head] = replace(second, parts=parts, tokens=second.tokens or first.tokens)
+        if rows := first.by_role.get("tokens"):
+            by_role: dict[Role, Tensor] = {"tokens": rows, **second.by_role}
+            changes[head] = replace(second, by_role=by_role, tokens=second.tokens or first.tokens)
         return source, changes
-    if adapter.training.head_shares_all and not second.parts:
-        return source, changes | ({head: first} if first.parts and head in tensors else {})
+    if adapter.training.ties_every_change and not second.by_role:
+        return source, changes | ({head: first} if first.by_role and head in tensors else {})
 
-    shared = {role: first.parts[role] for role in _SHARED if role in first.parts}
-    must_part = bool(second.parts) or first.parts.keys() != shared.keys()
-    if "base" in second.parts:
-        changes[embedding] = replace(first, parts={"base": second.parts["base"], **first.parts})
-    if shared and (must_part or head in tensors):
+    shared = {role: first.by_role[role] for role in _SHARED if role in first.by_role}
+    must_untie = bool(second.by_role) or first.by_role.keys() != shared.keys()
+    if "base" in second.by_role:
+        changes[embedding] = replace(
+            first, by_role={"base": second.by_role["base"], **first.by_role}
+        )
+    if shared and (must_untie or head in tensors):
         tokens = second.tokens or first.tokens
-        changes[head] = replace(second, parts={**shared, **second.parts}, tokens=tokens)
-    if not must_part:
+        changes[head] = replace(second, by_role={**shared, **second.by_role}, tokens=tokens)
+    if not must_untie:
         return source, changes
 
     config = source.side_files.config
     _check_can_untie(config, names, adapter)
-    if not (names.table or head in tensors or second.parts or _has_usual_head(embedding, config)):
+    if not (names.table or head in tensors or second.by_role or _has_usual_head(embedding, config)):
         ledger.doubt(
             "head-name",
             f"The head is no longer tied, and streamvit does not know its name in this model, so "
@@ -106,7 +108,7 @@ def new_sizes(
     adapter: Adapter,
     ledger: Ledger,
 ) -> dict[Field, Any]:
-    """The config's fields for another number of tokens or of classes."""
+    """Return the config's fields for another number of tokens or of classes."""
     fields: dict[Field, Any] = {}
     for name, tensor in after.items():
         old = before[name].shape if name in before else None
@@ -140,7 +142,7 @@ def _check_vocabulary(
     config: Config,
     adapter: Adapter,
 ) -> None:
-    """Only the tables may change their size, and then all of them."""
+    """Refuse a change of size, unless it is to the embedding and the head alike."""
     old, new = before[name].shape[0], after[name].shape[0]
     translated = registry.in_transformers_form(config)
     nodes = model_types.nodes_of(model_types.resolved(translated)).values()

@@ -20,16 +20,16 @@ def changed(
 ) -> Tensor:
     if experts.is_stacked(change):
         return _stack_changed(base, change, adapter, dtype)
-    parts, result = change.parts, base
+    by_role, result = change.by_role, base
     final = dtype if dtype and base.dtype in CASTABLE else base.dtype
     if whole := change.whole:
         # Only the number of tokens or of classes may differ.
         _check(whole, (*whole.shape[:1], *base.shape[1:])[: len(base.shape)], base, adapter)
         result = base.altered(whole.array, f"replaced by {adapter}")
-    if parts.keys() <= {"saved", "base"}:
+    if by_role.keys() <= {"saved", "base"}:
         return in_dtype(result, final)
 
-    for tensor in (result, *parts.values()):
+    for tensor in (result, *by_role.values()):
         if tensor.dtype not in CASTABLE or 0 in tensor.shape:
             raise Error(
                 f"{tensor.origin!r} is {tensor.dtype} {list(tensor.shape)}, and {adapter} can be "
@@ -37,14 +37,14 @@ def changed(
             )
     array = widened(result.array)
     # The trained rows come first, since a tied head's product is added to those too.
-    if rows := parts.get("tokens"):
+    if rows := by_role.get("tokens"):
         _check(rows, (len(change.tokens), *result.shape[1:]), base, adapter)
         if len(result.shape) != 2 or max(change.tokens) >= result.shape[0]:
             raise misfit_error(f"the token {max(change.tokens)}", base, adapter)
         array = _with_rows(array, widened(rows.array), change.tokens)
     if change.has_factors:
         array = _with_factors(replace(result, array=array), change, adapter, are_transposed)
-    if bias := parts.get("bias"):
+    if bias := by_role.get("bias"):
         _check(bias, result.shape, base, adapter)
         one, row = in_memory.filled(1, DType.FLOAT32, (1, 1)), (1, prod(bias.shape))
         added = widened(bias.array).reshape(row)
@@ -66,13 +66,13 @@ def _merged(base: Tensor, array: Array, adapter: Adapter) -> Tensor:
 
 
 def by_output(change: Change, outputs: int, base: Tensor, adapter: Adapter) -> dict[Role, Tensor]:
-    """Get the parts of a change that have a row for each of the layer's outputs."""
-    parts = dict(change.parts)
-    parts.pop("A", None)
-    for role, part in parts.items():
-        if role not in ("B", "lengths", "bias", "saved", "base") or part.shape[:1] != (outputs,):
-            raise misfit_error(f"{part.name!r} of the shape {list(part.shape)}", base, adapter)
-    return parts
+    """Get the tensors of a change that have a row for each of the layer's outputs."""
+    by_role = dict(change.by_role)
+    by_role.pop("A", None)
+    for role, member in by_role.items():
+        if role not in ("B", "lengths", "bias", "saved", "base") or member.shape[:1] != (outputs,):
+            raise misfit_error(f"{member.name!r} of the shape {list(member.shape)}", base, adapter)
+    return by_role
 
 
 def in_dtype(tensor: Tensor, dtype: DType) -> Tensor:
@@ -88,9 +88,9 @@ def stores_transposed(
     The config has one flag for all layers, so those whose shapes tell are believed first.
     """
     seen = {
-        base[name].shape[0] != change.parts["B"].shape[0]
+        base[name].shape[0] != change.by_role["B"].shape[0]
         for name, change in changes.items()
-        if "B" in change.parts
+        if "B" in change.by_role
         and name in base
         and _is_in_a_block(name)
         and _is_oblong(base[name].shape)
@@ -111,8 +111,8 @@ def _is_oblong(shape: Shape) -> bool:
 def _with_factors(
     base: Tensor, change: Change, adapter: Adapter, are_transposed: bool | None
 ) -> Array:
-    parts, shape, is_table = change.parts, base.shape, "table A" in change.parts
-    a, b = (parts["table A"], parts["table B"]) if is_table else (parts["A"], parts["B"])
+    by_role, shape, is_table = change.by_role, base.shape, "table A" in change.by_role
+    a, b = (by_role["table A"], by_role["table B"]) if is_table else (by_role["A"], by_role["B"])
     rank, outputs = a.shape[0], b.shape[0] if b.shape else 0
     if len(shape) < 2:
         raise misfit_error(repr(a.name), base, adapter)
@@ -137,7 +137,7 @@ def _with_factors(
         left, right = right.permute((1, 0)), left.permute((1, 0))
     matrix = widened(base.array).reshape((shape[0], prod(shape[1:])))
     matrix = with_product(matrix, left, right, change.scale)
-    if lengths := parts.get("lengths"):
+    if lengths := by_role.get("lengths"):
         if prod(lengths.shape) != outputs:
             raise misfit_error(repr(lengths.name), base, adapter)
         vector = widened(lengths.array).reshape((outputs,))
@@ -146,18 +146,18 @@ def _with_factors(
 
 
 def _with_rows(table: Array, rows: Array, indices: Sequence[int]) -> Array:
-    """Of a row that is named twice, the last counts."""
-    columns, parts, done = range(table.shape[1]), [], 0
+    """Put trained rows into a table. Of a row that is named twice, the last counts."""
+    columns, pieces, done = range(table.shape[1]), [], 0
     for index, place in sorted({index: place for place, index in enumerate(indices)}.items()):
-        parts += [table.crop((range(done, index), columns))] if done < index else []
-        parts.append(rows.crop((range(place, place + 1), columns)))
+        pieces += [table.crop((range(done, index), columns))] if done < index else []
+        pieces.append(rows.crop((range(place, place + 1), columns)))
         done = index + 1
-    return Joined((*parts, table.crop((range(done, table.shape[0]), columns))), axis=0)
+    return Joined((*pieces, table.crop((range(done, table.shape[0]), columns))), axis=0)
 
 
-def _check(part: Tensor, expected: Shape, base: Tensor, adapter: Adapter) -> None:
-    if part.shape != expected:
-        raise misfit_error(f"{part.name!r} of the shape {list(part.shape)}", base, adapter)
+def _check(member: Tensor, expected: Shape, base: Tensor, adapter: Adapter) -> None:
+    if member.shape != expected:
+        raise misfit_error(f"{member.name!r} of the shape {list(member.shape)}", base, adapter)
 
 
 def misfit_error(what: str, base: Tensor, adapter: Adapter) -> Error:

@@ -23,7 +23,7 @@ class Pieces:
 
     def __init__(self, tensors: Mapping[str, Tensor], base: Base, dtype: DType | None) -> None:
         self._tensors, self._base, self._dtype = tensors, base, dtype
-        self._apart: dict[str, list[list[Tensor]]] = {}  # By layer, and then by part.
+        self._apart: dict[str, list[list[Tensor]]] = {}  # By layer, and then by slot.
         self._changed: dict[str, Tensor] = {}  # Of one that is apart, the last changed piece.
 
     def shape_of(self, place: Place) -> Shape:
@@ -91,13 +91,13 @@ class Pieces:
             self._changed[piece.host] = layers.in_dtype(tensor, dtype)
 
     def _taken_apart(self, host: Tensor, rule: Rule) -> Iterator[list[Tensor]]:
-        """All pieces are float32, so that they can be joined again and rounded once."""
+        """Yield each layer's pieces in float32, so that they can be joined and rounded once."""
         rule = _without_row_order(rule)
         facts = self._base.facts() if rule.layout or rule.is_unequal else {}
         for layer in stages.unstack(host) if rule.stack else [host]:
             yield [
-                replace(part, array=widened(part.array)) if part.dtype in CASTABLE else part
-                for part in to_canonical(layer, rule, {}, facts, keep_padding=True)
+                replace(each, array=widened(each.array)) if each.dtype in CASTABLE else each
+                for each in to_canonical(layer, rule, {}, facts, keep_padding=True)
             ]
 
     def _together(self, name: str) -> Tensor:
@@ -106,8 +106,8 @@ class Pieces:
         # A constant is taken off again later, and rounding must not come before that.
         dtype = host.dtype if rule.addend else self._dtype or host.dtype
         layout, joined = _without_row_order(rule).layout, []
-        for parts in self._apart.pop(name):
-            layer = stages.join(name, parts if rule.addend else [*stages.cast(parts, dtype)])
+        for pieces in self._apart.pop(name):
+            layer = stages.join(name, pieces if rule.addend else [*stages.cast(pieces, dtype)])
             layer = layout.apply(layer, self._sizes(rule)) if layout else layer
             joined.append(layers.in_dtype(stages.add(layer, rule.addend), dtype))
         whole = stages.stack(name, joined) if rule.stack else joined[0]
@@ -123,7 +123,7 @@ def _is_as_it_is(rule: Rule) -> bool:
 
 
 def _reorders_rows(rule: Rule) -> bool:
-    """Such a rule is applied to the adapter's rows, which is far less work than to the base's."""
+    """Does the rule only reorder rows? Those of an adapter are far less work than a base's."""
     layout = rule.layout if len(rule.slots) == 1 else None
     return bool(layout and layout.keeps_shape and layout.before[1:] == layout.after[1:])
 
@@ -136,16 +136,18 @@ def _with_rows_reordered(
     change: Change, base: Tensor, layout: Layout, sizes: Mapping[str, int], adapter: Adapter
 ) -> Change:
     of_matrix = Layout((layout.before[0], ("rest",)), (layout.after[0], ("rest",)))
-    parts = dict(change.parts)
-    for role, part in layers.by_output(change, base.shape[0], base, adapter).items():
-        matrix = replace(part, array=part.array.reshape((part.shape[0], prod(part.shape[1:]))))
-        parts[role] = replace(part, array=of_matrix.apply(matrix, sizes).array.reshape(part.shape))
-    return replace(change, parts=parts)
+    by_role = dict(change.by_role)
+    for role, each in layers.by_output(change, base.shape[0], base, adapter).items():
+        matrix = replace(each, array=each.array.reshape((each.shape[0], prod(each.shape[1:]))))
+        by_role[role] = replace(
+            each, array=of_matrix.apply(matrix, sizes).array.reshape(each.shape)
+        )
+    return replace(change, by_role=by_role)
 
 
 def _cut(change: Change, tensors: list[Tensor], adapter: Adapter) -> list[Change]:
     """Cut a change to a fused layer into one for the rows of each tensor."""
     edges = list(accumulate((prod(each.shape[:1]) for each in tensors), initial=0))
-    parts = layers.by_output(change, edges[-1], tensors[0], adapter)
-    cuts = ({role: each[a:b] for role, each in parts.items()} for a, b in pairwise(edges))
-    return [replace(change, parts={**change.parts, **cut}) for cut in cuts]
+    by_role = layers.by_output(change, edges[-1], tensors[0], adapter)
+    cuts = ({role: each[a:b] for role, each in by_role.items()} for a, b in pairwise(edges))
+    return [replace(change, by_role={**change.by_role, **cut}) for cut in cuts]

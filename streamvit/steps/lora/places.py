@@ -15,7 +15,7 @@ from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import CASTABLE
 
-_MOST_PARTS = 8
+_MOST_PREFIXES = 8
 
 Shift = Callable[[str], str]
 
@@ -75,20 +75,20 @@ def _fits(change: Change, shape: Shape) -> bool:
 
 
 def _together(earlier: Change | None, change: Change, name: str, adapter: Adapter) -> Change:
-    """A raw state dict has a targeted parameter under another name than its factors."""
+    """Join a parameter and its factors, which a raw state dict has under different names."""
     if earlier is None:
         return change
     factors, whole = (earlier, change) if earlier.has_factors else (change, earlier)
-    if whole.parts.keys() != {"base"} or "base" in factors.parts:
+    if whole.by_role.keys() != {"base"} or "base" in factors.by_role:
         raise Error(
             f"In {adapter}, both {earlier.origin!r} and {change.origin!r} are for {name!r}. Check "
             "that it was trained on this base."
         )
-    return replace(factors, parts={**factors.parts, **whole.parts})
+    return replace(factors, by_role={**factors.by_role, **whole.by_role})
 
 
 def _shift(adapter: Adapter, base: Base) -> Shift:
-    """A whole model has a part under a prefix, such as "transformer." or "text_model."."""
+    """Find the prefix, such as "text_model.", that only one side has in its names."""
     wanted = [[each.name for each in (change, *change.rivals)] for change in adapter.changes]
 
     def found(shift: Shift) -> int:
@@ -111,11 +111,11 @@ def _shift(adapter: Adapter, base: Base) -> Shift:
 
 def _prefixes(names: Iterable[str]) -> list[str]:
     counts = Counter(name.partition(".")[0] + "." for name in names)
-    return [prefix for prefix, _ in counts.most_common(_MOST_PARTS)]
+    return [prefix for prefix, _ in counts.most_common(_MOST_PREFIXES)]
 
 
 def _part_of(adapter: Adapter, prefixes: list[str]) -> str:
-    """Two towers have the same names inside. peft notes the class, such as CLIPTextModel."""
+    """Choose between towers with the same names by the class that peft notes, as CLIPTextModel."""
     trained = adapter.training.model_class.lower()
     named = [each for each in prefixes if each.partition("_")[0] in trained]
     if len(named or prefixes) > 1:
@@ -133,7 +133,7 @@ def check_fit(
     homeless = [
         change
         for name, change in changes.items()
-        if name not in tensors and not (change.is_saved_module and "saved" in change.parts)
+        if name not in tensors and not (change.is_saved_module and "saved" in change.by_role)
     ]
     if homeless or any(tensors[name].dtype not in CASTABLE for name in changes.keys() & tensors):
         check_not_quantized(adapter, tensors)
