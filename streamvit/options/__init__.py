@@ -34,8 +34,7 @@ from streamvit.options.values import (
     parse_sides,
     parse_texts,
 )
-from streamvit.quantization.ggml.mixes import MIXES
-from streamvit.quantization.mlx import TYPES as MLX_TYPES
+from streamvit.quantization.registry import WRITTEN, choose_written
 from streamvit.sizes import parse_size
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.resampling import LONGEST_AXIS, METHODS
@@ -50,7 +49,6 @@ _DTYPES = {
 }
 _INFLATIONS = {name: name for name in frames.INFLATIONS} | {"interp": "nearest"}  # TimeSformer's.
 _MOST_THREADS = 256
-_OTHER_GGUF_TYPES = re.compile(r"q2_k(_s)?|q3_k(_[sml])?|q[45]_1|iq[1-4]_(x*s|m|nl)|tq[12]_0")
 
 
 @dataclass(frozen=True)
@@ -90,12 +88,7 @@ def _parse_quantize(flag: str, given: str) -> str:
     spelled = str(given).strip().lower()
     if dtype := (_DTYPES | {"f16": DType.FLOAT16, "f32": DType.FLOAT32}).get(spelled):
         raise UsageError(f"{given!r} needs no quantizing. Give --dtype {dtype} in place of {flag}.")
-    if spelled not in MIXES and _OTHER_GGUF_TYPES.fullmatch(spelled):
-        raise UsageError(
-            f"streamvit does not write {spelled}. Leave {flag} out, and give that GGUF to "
-            f"llama-quantize with the type {spelled.upper()}. Or choose among {', '.join(MIXES)}."
-        )
-    return choose(flag, given, [*MIXES, *MLX_TYPES])
+    return choose_written(flag, given)
 
 
 _TEXT = Value(lambda flag, given: given)
@@ -125,7 +118,7 @@ def _option(value: Value, metavar: str, help: str, default: Any = None, **detail
 
 @dataclass(frozen=True)
 class TensorOptions:
-    """Which tensors come out. `stream` and `load_into` take just these."""
+    """The options that decide which tensors come out. `stream` and `load_into` take just these."""
 
     target: Dialect | None = _option(
         replace(_TEXT, choices=lambda: targets(built_in())),
@@ -160,7 +153,7 @@ class TensorOptions:
     )
     dequantize: bool = _option(_SWITCH, "", "Turn quantized weights into floats.", default=False)
     quantize: str | None = _option(
-        replace(_word(*MIXES, *MLX_TYPES), parse=_parse_quantize),
+        Value(_parse_quantize, choices=WRITTEN.keys),
         "TYPE",
         "For GGUF, q8_0, q4_k_m and their kin. For MLX, q4 or q8.",
     )
@@ -242,7 +235,7 @@ class TensorOptions:
         return replace(self, target=dialect, set=dialect.default_settings)
 
     def dtype_for(self, target: Dialect | None) -> DType | None:
-        """The dtype that floats are cast to, if there is one."""
+        """Return the dtype that floats are cast to, if there is one."""
         return self.dtype or (target.dtype if target else None)
 
     @property
@@ -252,7 +245,7 @@ class TensorOptions:
 
 @dataclass(frozen=True)
 class OutputOptions(TensorOptions):
-    """All that decides the output's bytes."""
+    """All the options that decide the output's bytes."""
 
     format: Format | None = _option(
         _one_of(WRITABLE), "NAME", "The format to write, whatever the suffix."
@@ -269,7 +262,7 @@ class OutputOptions(TensorOptions):
 
 @dataclass(frozen=True)
 class Options(OutputOptions):
-    """With those that say how the work is done. These never change the output."""
+    """All options, with those that say how the work is done and never change the output."""
 
     device: str | None = _option(
         Value(parse_device, choices=lambda: ("cpu", "cuda")),
@@ -305,7 +298,7 @@ def names_of(group: type[TensorOptions]) -> list[str]:
 
 
 def parse_options(keywords: Mapping[str, Any], group: type[TensorOptions] = Options) -> Options:
-    """None stands for an option that is left out. Only those of `group` may be given."""
+    """Check and parse the options of `group`. None stands for one that is left out."""
     if unknown := keywords.keys() - names_of(group):
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     values = {}

@@ -1,13 +1,14 @@
 """The targets: what a runtime needs beyond the names and layouts of its dialect's table."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from streamvit.checkpoint import Checkpoint
 from streamvit.formats import FileFormat
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.output import Output, OutputFiles, choose_output
+from streamvit.quantization import Job, Scheme
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType
 
@@ -16,15 +17,32 @@ from streamvit.tensor.dtypes import DType
 class Target:
     """The last two things that happen to a checkpoint, and what the steps must know for them."""
 
-    # Adds the last stage to `translated`: the one cast, or quantizing.
-    finish: Callable[[Checkpoint, Options, Ledger], Checkpoint]
+    # Adds the stage to `translated` that gives each float its type, in the one cast.
+    cast: Callable[[Checkpoint, Options, Ledger], Checkpoint]
     # Puts the finished tensors into files, with all that goes beside them.
     lay_out: Callable[[Checkpoint, Sequence[Tensor], Output, Options, Ledger], OutputFiles]
     # Tells from the output's name what it is to be, or refuses that name.
     choose_output: Callable[[str, Options], Output] = choose_output
     runtime: str = ""  # The value of that key in the tables that it is for.
-    schemes: Collection[str] = ()  # What --quantize takes.
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)  # By their names in --quantize.
+    takes_quantized: Callable[[Tensor], bool] = lambda tensor: False  # The others stay floats.
     format: FileFormat | None = None  # Its own, of which an output implies it.
     precision: DType | None = None  # For arithmetic, if `finish` gives each tensor a type.
     ties_heads: bool = False  # Its loader takes the embedding for a tied head that is absent.
     keeps_unmapped: bool = True  # Its loader passes over tensors that it does not know.
+
+    def scheme_for(self, options: Options) -> Scheme | None:
+        return self.schemes[options.quantize] if options.quantize else None
+
+    def finish(self, checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
+        """Add the last stages to `translated`: the cast, and quantizing if that is asked."""
+        checkpoint = self.cast(checkpoint, options, ledger)
+        if not (scheme := self.scheme_for(options)):
+            return checkpoint
+
+        def wants(tensor: Tensor) -> bool:
+            return self.takes_quantized(tensor) and tensor.name not in ledger.kept_unmapped
+
+        assert scheme.quantize  # It is among those that are written.
+        job = Job(checkpoint, wants, ledger, options.ggml)
+        return replace(checkpoint, translated=scheme.quantize(checkpoint.translated, job))

@@ -64,7 +64,7 @@ class Tensor:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "Tensor":
-        """A lazy region: integers, slices with a positive step, and `...`."""
+        """Take a lazy region, by integers, slices with a positive step, and `...`."""
         indices = list(key) if isinstance(key, tuple) else [key]
         gap = next((place for place, index in enumerate(indices) if index is ...), len(indices))
         before, after = indices[:gap], indices[gap + 1 :]
@@ -103,6 +103,15 @@ class Tensor:
             raise overflow_error([self]) from None
 
 
+@dataclass(frozen=True)
+class Bundle:
+    """Tensors that mean nothing apart: those of a quantized layer, or of an adapter's."""
+
+    what: str  # Completes "The source holds ...".
+    is_adapter: bool
+    tensors: Sequence[Tensor]  # All but the bias, which is an ordinary one.
+
+
 def _select(index: Index, size: int) -> range:
     if isinstance(index, slice):
         selected = range(size)[index]
@@ -120,7 +129,7 @@ def _select(index: Index, size: int) -> range:
 def overflow_error(
     tensors: Sequence[Tensor], scratch_folder: Path | None = None, remedy: str = ""
 ) -> Error:
-    """The refusal of a cast that overflowed in one of these, with its worst value anywhere."""
+    """Make the refusal of a cast that overflowed in one of these, with the worst value of all."""
     found = ((each, value) for each in tensors for value in _overflows(each, scratch_folder))
     tensor, largest = max(found, key=lambda pair: abs(pair[1]))
     remedy = remedy or {

@@ -30,9 +30,6 @@ _GATHERED_AT_ONCE = 1 * MIB
 
 
 class Array(Protocol):
-    # Names its kind in the digest of a plan. Users have those on disk, so it never changes.
-    operation: ClassVar[str]
-
     @property
     def shape(self) -> Shape: ...
 
@@ -62,14 +59,12 @@ class Piecewise(ABC):
 
     @abstractmethod
     def deliver(self, out: Buffer, workspace: Workspace, put: Put) -> None:
-        """As `read`, but each piece goes into its region of `out` by way of `put`."""
+        """Fill `out` as `read` does, with each piece going into its region by way of `put`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Strided:
-    """The offset and the strides count elements of the storage."""
-
-    operation: ClassVar[str] = "stride"
+    """A view of a storage. The offset and the strides count its elements."""
 
     storage: Storage
     dtype: DType
@@ -83,7 +78,7 @@ class Strided:
 
     @classmethod
     def flattening(cls, array: Array, shape: Shape) -> Self:
-        """The elements of any array, in C order and in this shape."""
+        """View the elements of any array in C order and in this shape."""
         return cls.in_c_order(Flattened(array), array.dtype, shape)
 
     @property
@@ -135,18 +130,15 @@ class Strided:
 class Flattened:
     """Any array as a storage, in C order: it serves the reshapes that strides cannot express."""
 
-    operation: ClassVar[str] = "flatten"
+    operation: ClassVar[str] = "flattened"
 
     array: Array
 
     @contextmanager
     def reader(self, workspace: Workspace) -> Iterator[Read]:
         def read(start: int, out: Buffer) -> None:
-            for box in boxes.boxes_of_run(self.array.shape, start, start + len(out)):
-                part = self.array.crop(box)
-                count = prod(part.shape)
-                part.read(out[:count].reshape(part.shape), workspace)
-                out = out[count:]
+            for box, region in regions_of_run(self.array.shape, start, out):
+                self.array.crop(box).read(region, workspace)
 
         yield read
 
@@ -154,67 +146,75 @@ class Flattened:
         return self.array.storages()
 
 
+def regions_of_run(shape: Shape, start: int, out: Buffer) -> Iterator[tuple[Box, Buffer]]:
+    """Cut a flat buffer for a stretch of C order into boxes, each with its view of the buffer."""
+    for box in boxes.boxes_of_run(shape, start, start + len(out)):
+        size = boxes.shape_of(box)
+        yield box, out[: prod(size)].reshape(size)
+        out = out[prod(size) :]
+
+
 @dataclass(frozen=True)
 class Joined:
-    """Parts of one dtype, whose shapes differ along `axis` alone."""
+    """Arrays of one dtype end to end. Their shapes differ along `axis` alone."""
 
-    operation: ClassVar[str] = "join"
-
-    parts: tuple[Array, ...]
+    members: tuple[Array, ...]
     axis: int
+
+    @property
+    def parts(self) -> tuple[Array, ...]:
+        return self.members
 
     @cached_property
     def _edges(self) -> Shape:
-        return tuple(accumulate((part.shape[self.axis] for part in self.parts), initial=0))
+        return tuple(accumulate((member.shape[self.axis] for member in self.members), initial=0))
 
     @cached_property
     def shape(self) -> Shape:
-        first = self.parts[0].shape
+        first = self.members[0].shape
         return (*first[: self.axis], self._edges[-1], *first[self.axis + 1 :])
 
     @property
     def dtype(self) -> DType:
-        return self.parts[0].dtype
+        return self.members[0].dtype
 
     @property
     def fast_axis(self) -> int:
-        return self.parts[0].fast_axis
+        return self.members[0].fast_axis
 
     def _spans(self, first: int, last: int) -> Iterator[tuple[Array, int, int]]:
-        """The parts that hold the indices from `first` to `last`, with where each lies."""
+        """Yield the arrays that hold the indices from `first` to `last`, with where each lies."""
         for number in range(bisect_right(self._edges, first) - 1, bisect_right(self._edges, last)):
-            yield self.parts[number], self._edges[number], self._edges[number + 1]
+            yield self.members[number], self._edges[number], self._edges[number + 1]
 
     def crop(self, box: Box) -> Array:
         wanted = box[self.axis]
         before, after = box[: self.axis], box[self.axis + 1 :]
-        parts = []
-        for part, start, stop in self._spans(wanted[0], wanted[-1]) if wanted else ():
+        members = []
+        for member, start, stop in self._spans(wanted[0], wanted[-1]) if wanted else ():
             if inside := wanted[bisect_left(wanted, start) : bisect_left(wanted, stop)]:
                 indices = range(inside[0] - start, inside[-1] + 1 - start, inside.step)
-                parts.append(part.crop((*before, indices, *after)))
-        if not parts:
-            return self.parts[0].crop((*before, range(0), *after))
-        return parts[0] if len(parts) == 1 else Joined(tuple(parts), self.axis)
+                members.append(member.crop((*before, indices, *after)))
+        if not members:
+            return self.members[0].crop((*before, range(0), *after))
+        return members[0] if len(members) == 1 else Joined(tuple(members), self.axis)
 
     def permute(self, axes: Shape) -> Array:
-        return Joined(tuple(part.permute(axes) for part in self.parts), axes.index(self.axis))
+        return Joined(tuple(member.permute(axes) for member in self.members), axes.index(self.axis))
 
     def reshape(self, shape: Shape) -> Array:
         return self if shape == self.shape else Strided.flattening(self, shape)
 
     def read(self, out: Buffer, workspace: Workspace) -> None:
-        for part, (start, stop) in zip(self.parts, pairwise(self._edges), strict=True):
-            part.read(out[(slice(None),) * self.axis + (slice(start, stop),)], workspace)
+        for member, (start, stop) in zip(self.members, pairwise(self._edges), strict=True):
+            member.read(out[(slice(None),) * self.axis + (slice(start, stop),)], workspace)
 
     def storages(self) -> Iterator[Storage]:
-        return (storage for part in self.parts for storage in part.storages())
+        return (storage for member in self.members for storage in member.storages())
 
 
 @dataclass(frozen=True, slots=True)
 class Cast:
-    operation: ClassVar[str] = "cast"
-
     array: Array
     dtype: DType
 
@@ -269,7 +269,7 @@ def as_type(array: Array, dtype: DType) -> Array:
 
 
 def wide_enough(array: Array, final: DType | None) -> Array:
-    """For arithmetic in its own dtype, so that a later cast to `final` is the only rounding."""
+    """Widen an array for arithmetic, so that a later cast to `final` is the only rounding."""
     is_narrow = array.dtype in (DType.FLOAT16, DType.BFLOAT16)
     return (
         as_type(array, DType.FLOAT32) if is_narrow and final not in (None, array.dtype) else array
@@ -277,17 +277,17 @@ def wide_enough(array: Array, final: DType | None) -> Array:
 
 
 def recast(array: Array, dtype: DType) -> Array:
-    """In place of any casts that it ends with, so that it is rounded once."""
+    """Cast an array in place of any casts that it ends with, so that it is rounded once."""
     match array:
         case Cast(inner):
             return recast(inner, dtype)
-        case Joined(parts, axis):
-            return Joined(tuple(recast(part, dtype) for part in parts), axis)
+        case Joined(members, axis):
+            return Joined(tuple(recast(member, dtype) for member in members), axis)
     return as_type(array, dtype)
 
 
 def widened(array: Array) -> Array:
-    """In float32. The result of earlier arithmetic is taken from before it was rounded.
+    """Cast to float32, taking the result of earlier arithmetic from before it was rounded.
 
     Unlike `recast`, it keeps any other cast, whose rounded values are the ones to go on from.
     """
@@ -300,7 +300,7 @@ def widened(array: Array) -> Array:
 class Adjusted:
     """A storage whose elements each need a fix to their bits."""
 
-    operation: ClassVar[str] = "adjust"
+    operation: ClassVar[str] = "adjusted"
 
     storage: Storage
     dtype: DType

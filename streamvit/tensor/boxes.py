@@ -31,12 +31,12 @@ def shape_of(box: Box) -> Shape:
 
 
 def as_index(box: Box) -> tuple[slice | EllipsisType, ...]:
-    """For NumPy. The ellipsis gets a view even of a scalar."""
+    """Spell a box as an index of NumPy. The ellipsis gets a view even of a scalar."""
     return (*(slice(indices.start, indices.stop, indices.step) for indices in box), ...)
 
 
 def index_within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """For NumPy: where a box of unit steps lies in the values of a box around it."""
+    """Index a box of unit steps in the values of a box around it."""
     pairs = zip(box, outer, strict=True)
     return tuple(slice(own.start - around.start, own.stop - around.start) for own, around in pairs)
 
@@ -47,18 +47,18 @@ def overlap(box: Box, other: Box) -> Box:
 
 
 def in_blocks(box: Box, block: Shape) -> Box:
-    """The numbers of the blocks of this shape that a box of unit steps touches."""
+    """Return the numbers of the blocks of this shape that a box of unit steps touches."""
     pairs = zip(box, block, strict=True)
     return tuple(range(indices.start // size, -(-indices.stop // size)) for indices, size in pairs)
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:
-    """How many blocks of this shape it takes along each axis. The last may be cut short."""
+    """Count the blocks of this shape along each axis. The last may be cut short."""
     return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
 
 
 def of_blocks(numbers: Box, block: Shape, shape: Shape) -> Box:
-    """The box that the blocks of these numbers make, in an array of `shape`."""
+    """Return the box that the blocks of these numbers make, in an array of `shape`."""
     axes = zip(numbers, block, shape, strict=True)
     return tuple(range(own.start * size, min(own.stop * size, end)) for own, size, end in axes)
 
@@ -69,27 +69,27 @@ def c_strides(shape: Shape) -> Shape:
 
 
 def span_of(shape: Shape, strides: Shape) -> int:
-    """The elements of a storage from a view's first to its last, gaps included."""
+    """Count the elements of a storage from a view's first to its last, gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def tiles(shape: Shape, capacity: int, fast_axis: int, part: Box | None = None) -> Iterator[Box]:
-    """Cover `shape`, or a `part` of it, with boxes of `capacity` at most.
+def tiles(shape: Shape, capacity: int, fast_axis: int, box: Box | None = None) -> Iterator[Box]:
+    """Cover `shape`, or a `box` of it, with boxes of `capacity` at most.
 
     The boxes are stripes, each one run of C order, unless the source runs along another
     `fast_axis` than the last and is too large to pass over for every stripe.
     """
     thickness = isqrt(capacity) if prod(shape) > _MOST_STRIPES * capacity else 1
-    return cover(whole(shape) if part is None else part, capacity, fast_axis, thickness)
+    return cover(whole(shape) if box is None else box, capacity, fast_axis, thickness)
 
 
 def in_source_order(shape: Shape, capacity: int, fast_axis: int) -> Iterator[Box]:
-    """Boxes that run the whole length of the fast axis where they can, so as to read few gaps."""
+    """Cover `shape` with boxes as long as they can be on the fast axis, so as to read few gaps."""
     return cover(whole(shape), capacity, fast_axis, thickness=capacity)
 
 
 def cover(box: Box, capacity: int, axis: int, thickness: int) -> Iterator[Box]:
-    """Boxes in the order of their first elements, at least so thick along `axis` where they fit."""
+    """Cover a box with boxes of `capacity` in C order, so thick along `axis` where that fits."""
     shape = shape_of(box)
     if 0 in shape:
         return
@@ -108,7 +108,7 @@ def cover(box: Box, capacity: int, axis: int, thickness: int) -> Iterator[Box]:
 
 
 def runs(shape: Shape, box: Box) -> Iterator[tuple[range, int]]:
-    """The stretches of C order that make up a box of unit steps.
+    """Yield the stretches of C order that make up a box of unit steps.
 
     They come in series that are evenly spaced: the starts, and the length of each.
     """
@@ -123,7 +123,7 @@ def runs(shape: Shape, box: Box) -> Iterator[tuple[range, int]]:
 
 
 def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The few boxes that make up a stretch of C order, in that order."""
+    """Yield the few boxes that make up a stretch of C order, in that order."""
     if not shape:
         yield ()
         return
@@ -141,7 +141,7 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
-    """Strides that show the same elements in `new_shape`, where there are any."""
+    """Find strides that show the same elements in `new_shape`, where there are any."""
     if 0 in shape:
         return c_strides(new_shape)
     merged: list[tuple[int, int]] = []

@@ -17,7 +17,7 @@ class Chunk:
 
 
 def assemble(box: Box, chunks: Sequence[Chunk]) -> Array | None:
-    """None where the chunks leave a gap or overlap, or no straight cuts part them."""
+    """Join chunks into this box. None if they leave a gap or overlap, or need a crooked cut."""
     if len(chunks) == 1:
         return chunks[0].array if chunks[0].box == box else None
     for axis, extent in enumerate(box):
@@ -25,18 +25,18 @@ def assemble(box: Box, chunks: Sequence[Chunk]) -> Array | None:
         starts = [indices.start for indices in layers]
         stops = [indices.stop for indices in layers]
         if len(layers) > 1 and [*starts, extent.stop] == [extent.start, *stops]:
-            parts = []
-            for indices, members in layers.items():
-                part = assemble((*box[:axis], indices, *box[axis + 1 :]), members)
-                if part is None:
+            members = []
+            for indices, layer in layers.items():
+                member = assemble((*box[:axis], indices, *box[axis + 1 :]), layer)
+                if member is None:
                     return None
-                parts.append(part)
-            return Joined(tuple(parts), axis)
+                members.append(member)
+            return Joined(tuple(members), axis)
     return None
 
 
 def _layers(chunks: Sequence[Chunk], axis: int) -> dict[range, list[Chunk]]:
-    """The chunks by their indices along an axis, in that order."""
+    """Group the chunks by their indices along an axis, in that order."""
     layers = defaultdict(list)
     for chunk in sorted(chunks, key=lambda chunk: chunk.box[axis].start):
         layers[chunk.box[axis]].append(chunk)

@@ -6,7 +6,7 @@ holds only the arithmetic. The array cuts the work into pieces that fit the proc
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import ClassVar, Self
 
@@ -27,10 +27,8 @@ PIECE_MEMORY = 5 * MIB
 
 
 class Kernel(ABC):
-    """A frozen dataclass, whose fields decide the values and so go into the digest of a plan."""
+    """The arithmetic of an array, as a frozen dataclass whose fields go into a plan's digest."""
 
-    # Names its kind in that digest. Users have those on disk, so it never changes.
-    operation: ClassVar[str]
     # The elements of the result that are made at a time.
     piece: ClassVar[int] = 1 << 18
 
@@ -44,16 +42,16 @@ class Kernel(ABC):
 
     @property
     def grain(self) -> Shape:
-        """It is asked only for whole blocks of this shape, of which the last may be cut short."""
+        """The shape of the blocks that it is asked for, each whole but perhaps the last."""
         return (1,) * len(self.shape)
 
     @abstractmethod
     def inputs(self, box: Box) -> Sequence[Array]:
-        """The regions of other arrays that this box of the result is made from."""
+        """List the regions of other arrays that this box of the result is made from."""
 
     @abstractmethod
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
-        """The box, from the values of its inputs, which it may overwrite.
+        """Compute the box from the values of its inputs, which it may overwrite.
 
         They are contiguous arrays of `xp`'s library. Types that NumPy lacks come as their bits.
         """
@@ -62,11 +60,36 @@ class Kernel(ABC):
         return (each for array in self.inputs(boxes.whole(self.shape)) for each in array.storages())
 
 
+@dataclass(frozen=True)
+class ByRuns(Kernel):
+    """A kernel that goes along the rows of one array, and makes `made` values of each `taken`."""
+
+    values: Array
+    taken: int = field(default=1, kw_only=True)
+    made: int = field(default=1, kw_only=True)
+    made_as: DType | None = field(default=None, kw_only=True)  # By default, as the values are.
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.values.shape
+        return (*shape[:-1], shape[-1] // self.taken * self.made) if shape else ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.made_as or self.values.dtype
+
+    @property
+    def grain(self) -> Shape:
+        return (*super().grain[1:], self.made) if self.values.shape else ()
+
+    def inputs(self, box: Box) -> Sequence[Array]:
+        first, last = box[-1].start // self.made, box[-1].stop // self.made
+        return [self.values.crop((*box[:-1], range(first * self.taken, last * self.taken)))]
+
+
 @dataclass(frozen=True, slots=True)
 class Computed(Piecewise):
     """A `box` of the kernel's result, with its `axes` in this order."""
-
-    operation: ClassVar[str] = "compute"
 
     kernel: Kernel
     box: Box
@@ -117,7 +140,7 @@ class Computed(Piecewise):
         return self.kernel.storages()
 
     def pieces(self) -> Iterator[Box]:
-        """The boxes to ask the kernel for. They may reach beyond this one."""
+        """Yield the boxes to ask the kernel for. They may reach beyond this one."""
         kernel = self.kernel
         blocks = boxes.in_blocks(self.box, kernel.grain) if 0 not in self.shape else (range(0),)
         for each in boxes.cover(blocks, max(kernel.piece // prod(kernel.grain), 1), 0, 1):
@@ -130,7 +153,7 @@ class Computed(Piecewise):
 
 
 def load(array: Array, workspace: Workspace) -> Buffer:
-    """The values of a small array, in memory of their own."""
+    """Read the values of a small array into memory of their own."""
     # So that a chain of kernels holds one piece at a time, however long it is.
     if isinstance(array, Computed) and [*array.pieces()] == [array.box]:
         return np.ascontiguousarray(array._compute(array.box, workspace).transpose(array.axes))
@@ -142,8 +165,8 @@ def load(array: Array, workspace: Workspace) -> Buffer:
 def is_computed(array: Array) -> bool:
     """Does any of it come from a kernel?"""
     match array:
-        case Joined(parts):
-            return any(map(is_computed, parts))
+        case Joined(members):
+            return any(map(is_computed, members))
         case Cast(inner) | Strided(Flattened(inner)):
             return is_computed(inner)
     return isinstance(array, Computed)

@@ -58,7 +58,7 @@ class Device:
                 torch.ones(1, device=self.device).half().item()
 
     def allocate(self, size: int) -> Buffer:
-        """Host memory that the device can copy without the processor.
+        """Allocate host memory that the device can copy without the processor.
 
         For a GPU, torch rounds it up to a power of two, and all of that is resident at once.
         """
@@ -81,7 +81,7 @@ class Device:
             return self.torch.empty_like(tensor, device=self.device)
 
     def read(self, array: Array, out: Buffer, workspace: Workspace) -> None:
-        """As `array.read`, into a contiguous buffer. Each thread gets a stream of its own."""
+        """Read an array into a contiguous buffer. Each thread gets a stream of its own."""
         if _is_plain(array):
             array.read(out, workspace)
             return
@@ -119,7 +119,7 @@ class Device:
                 raise CastOverflowError(inf)
 
     def wait(self) -> None:
-        """Until the device has done all that this thread has given it."""
+        """Wait until the device has done all that this thread has given it."""
         with self._in_use():
             self._mark().synchronize()
 
@@ -133,7 +133,7 @@ class Device:
         return self._runtime.Stream(self.device) if self.is_cuda else self._runtime.Stream()
 
     def _mark(self) -> Any:
-        """An event that comes once all that the stream has been given is done."""
+        """Record an event that comes once all that the stream has been given is done."""
         event = self._runtime.Event()
         event.record(self._runtime.current_stream(self._working))
         return event
@@ -171,10 +171,10 @@ class _Piece:
     overflowed: Any  # A flag on the device, as to ask for it there and then would stall the host.
 
     def evaluate(self, array: Array) -> Any:
-        """The bits on the device, as integers."""
+        """Return the array's bits on the device, as integers."""
         match array:
-            case Joined(parts, axis):
-                return self.device.torch.cat([self.evaluate(part) for part in parts], axis)
+            case Joined(members, axis):
+                return self.device.torch.cat([self.evaluate(member) for member in members], axis)
             case Cast(inner, dtype):
                 return self._cast(self.evaluate(inner), inner.dtype, dtype)
             case Computed():
@@ -212,13 +212,13 @@ class _Piece:
         return self.device.upload(self._read_pinned(array))
 
     def _values(self, array: Array) -> Values:
-        """As `computed.load` gives them."""
+        """Return the array's values on the device, in the types that `computed.load` gives."""
         dtype = array.dtype.value if array.dtype.is_in_numpy else array.dtype.carrier.name
         return self.evaluate(array).contiguous().view(getattr(self.device.torch, dtype))
 
     def _read_pinned(self, array: Array) -> Buffer:
         count, size = prod(array.shape), array.dtype.size
-        start = len(self.pinned) % size  # Its end is aligned, and parts may differ in width.
+        start = len(self.pinned) % size  # Its end is aligned, and arrays may differ in width.
         if start + count * size <= len(self.pinned):
             memory, self.pinned = self.pinned[start:], self.pinned[start + count * size :]
         else:  # A kernel's inputs may be larger than its result.
@@ -239,10 +239,10 @@ class _Piece:
 
 
 def _widths(array: Array) -> Iterator[int]:
-    """The sizes of the elements that the host reads."""
+    """Yield the sizes of the elements that the host reads."""
     match array:
-        case Joined(parts):
-            yield from (width for part in parts for width in _widths(part))
+        case Joined(members):
+            yield from (width for member in members for width in _widths(member))
         case Cast(inner):
             yield from _widths(inner)
         case _:
@@ -252,7 +252,7 @@ def _widths(array: Array) -> Iterator[int]:
 def _is_plain(array: Array) -> bool:
     """Is there nothing to do but copy it?"""
     if isinstance(array, Joined):
-        return all(map(_is_plain, array.parts))
+        return all(map(_is_plain, array.members))
     return isinstance(array, Strided) and array.is_contiguous and not is_computed(array)
 
 

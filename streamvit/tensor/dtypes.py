@@ -66,6 +66,7 @@ class DType(StrEnum):
 
 
 CASTABLE = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
+FLOAT8 = tuple(dtype for dtype in DType if dtype.is_float8)
 BY_NAME = {dtype.value: dtype for dtype in DType}
 
 

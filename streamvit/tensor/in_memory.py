@@ -13,13 +13,13 @@ import numpy as np
 from streamvit.errors import Error
 from streamvit.io.workspace import Buffer, Read, Storage, Workspace
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Strided, as_type
+from streamvit.tensor.arrays import Array, Strided, as_type, regions_of_run
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import BY_NAME, DType
 
 
 def held(values: Buffer) -> Array:
-    """A small array that is in memory already."""
+    """Make a lazy array from a copy of a few values."""
     return Strided.in_c_order(_Held(values.tobytes()), BY_NAME[values.dtype.name], values.shape)
 
 
@@ -34,7 +34,7 @@ def filled(value: float, dtype: DType, shape: Shape) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class _Held:
-    operation: ClassVar[str] = "constant"
+    operation: ClassVar[str] = "held"
 
     content: bytes
 
@@ -55,7 +55,7 @@ def is_array(value: object) -> bool:
 
 
 def wrap(name: str, values: Any) -> Array:
-    """A NumPy array or a torch tensor. It is not copied, and torch is not imported."""
+    """Make a lazy array of NumPy's or torch's. It is not copied, and torch is not imported."""
     in_numpy = isinstance(values, np.ndarray | np.generic)
     if not in_numpy and _is_wrapper(values):
         raise Error(
@@ -90,10 +90,8 @@ class _Live:
     @contextmanager
     def reader(self, workspace: Workspace) -> Iterator[Read]:
         def read(start: int, out: Buffer) -> None:
-            for box in boxes.boxes_of_run(tuple(self.values.shape), start, start + len(out)):
-                bits = _bytes(self.values[boxes.as_index(box)]).view(out.dtype)
-                out[: len(bits)] = bits
-                out = out[len(bits) :]
+            for box, region in regions_of_run(tuple(self.values.shape), start, out):
+                region.reshape(-1)[...] = _bytes(self.values[boxes.as_index(box)]).view(out.dtype)
 
         yield read
 

@@ -133,7 +133,7 @@ def cast(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
 
 
 def _limit(old: DType, new: DType) -> int:
-    """The bits of the least magnitude that needs care."""
+    """Return the bits of the least magnitude that needs care."""
     return _LARGEST.get((old, new), _INFINITY[old])
 
 
@@ -147,7 +147,7 @@ def _cast_by_vectors(bits: Buffer, old: DType, out: Buffer, new: DType) -> None:
 
 @cache
 def _vectors_are_exact(old: DType, new: DType) -> bool:
-    """Each processor gets another kernel, and some instructions flush subnormals. So try it."""
+    """Try whether numkong casts exactly. On some processors its kernel flushes subnormals."""
     if old not in _NAMES or new not in _NAMES:
         return False
     bits = np.arange(0, 1 << 16, 29, dtype=old.carrier)

@@ -12,7 +12,7 @@ import numpy as np
 from streamvit.tensor import blas
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Box, Shape
-from streamvit.tensor.computed import Computed, Kernel
+from streamvit.tensor.computed import ByRuns, Computed
 from streamvit.tensor.operations import Operations, Values
 from streamvit.tensor.sums import column_sums
 
@@ -23,29 +23,19 @@ _PRODUCT = 1 << 17  # The elements of one, which stay in the cache until they ar
 
 
 def with_product(matrix: Array, left: Array, right: Array, scale: float) -> Array:
-    """matrix + scale * left @ right"""
+    """Return matrix + scale * left @ right."""
     return Computed.by(_WithProduct(matrix, left, right, scale))
 
 
 def with_lengths(matrix: Array, lengths: Array, *, of_columns: bool) -> Array:
-    """With each row, or each column, scaled to its length."""
+    """Scale each row, or each column, to its length."""
     if of_columns:
         return Computed.by(_ColumnsScaled(matrix, lengths, column_sums(matrix, power=2)))
     return Computed.by(_RowsScaled(matrix, lengths))
 
 
 @dataclass(frozen=True)
-class _OfMatrix(Kernel):
-    matrix: Array
-
-    @property
-    def shape(self) -> Shape:
-        return self.matrix.shape
-
-
-@dataclass(frozen=True)
-class _WithProduct(_OfMatrix):
-    operation: ClassVar[str] = "add product"
+class _WithProduct(ByRuns):
     piece: ClassVar[int] = 1 << 19
 
     left: Array
@@ -54,13 +44,13 @@ class _WithProduct(_OfMatrix):
 
     @property
     def grain(self) -> Shape:
-        """How BLAS rounds depends on the shape of a product, so slabs must not decide that."""
+        """The shape of each product. How BLAS rounds depends on it, so slabs must not decide it."""
         rows = max(_FEWEST_ROWS, self.left.shape[1])
         return rows, min(self.shape[1], _PRODUCT // rows)
 
     def inputs(self, box: Box) -> Sequence[Array]:
         (rows, columns), rank = box, range(self.left.shape[1])
-        return self.matrix.crop(box), self.left.crop((rows, rank)), self.right.crop((rank, columns))
+        return self.values.crop(box), self.left.crop((rows, rank)), self.right.crop((rank, columns))
 
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         matrix, (height, width) = values[0], self.grain
@@ -76,9 +66,7 @@ class _WithProduct(_OfMatrix):
 
 
 @dataclass(frozen=True)
-class _RowsScaled(_OfMatrix):
-    operation: ClassVar[str] = "scale rows"
-
+class _RowsScaled(ByRuns):
     lengths: Array
 
     @property
@@ -86,7 +74,7 @@ class _RowsScaled(_OfMatrix):
         return _FEWEST_ROWS, self.shape[1]
 
     def inputs(self, box: Box) -> Sequence[Array]:
-        return self.matrix.crop(box), self.lengths.crop(box[:1])
+        return self.values.crop(box), self.lengths.crop(box[:1])
 
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         matrix, (rows, lengths) = values[0], map(xp.download, values)
@@ -96,14 +84,12 @@ class _RowsScaled(_OfMatrix):
 
 
 @dataclass(frozen=True)
-class _ColumnsScaled(_OfMatrix):
-    operation: ClassVar[str] = "scale columns"
-
+class _ColumnsScaled(ByRuns):
     lengths: Array
     squares: Array
 
     def inputs(self, box: Box) -> Sequence[Array]:
-        return self.matrix.crop(box), self.lengths.crop(box[1:]), self.squares.crop(box[1:])
+        return self.values.crop(box), self.lengths.crop(box[1:]), self.squares.crop(box[1:])
 
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         matrix, (lengths, squares) = values[0], map(xp.download, values[1:])

@@ -40,7 +40,6 @@ def _tiles(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, Array]]:
 
 @dataclass(frozen=True)
 class _AreFinite(Kernel):
-    operation: ClassVar[str] = "are finite"
     piece: ClassVar[int] = 1
 
     tiles: tuple[Array, ...]

@@ -24,7 +24,7 @@ Extreme = Literal["maximum", "minimum"]
 
 
 class Operations:
-    """In NumPy."""
+    """The operations in NumPy."""
 
     _library: Any = np
 
@@ -47,7 +47,7 @@ class Operations:
         return values.astype(dtype)
 
     def in_float32(self, values: Values, dtype: DType) -> Values:
-        """From contiguous floats of this dtype, or their bits. It may be the same array."""
+        """Cast contiguous floats of this dtype, or their bits. The result may be the same array."""
         if dtype is DType.FLOAT32:
             return values
         bits = np.empty(values.size, np.uint32)
@@ -55,14 +55,14 @@ class Operations:
         return bits.view(np.float32).reshape(values.shape)
 
     def take(self, table: Values, indices: Values) -> Values:
-        """`table[indices]`, or an IndexError."""
+        """Return `table[indices]`, or raise an IndexError."""
         return table.take(indices, axis=0)
 
     def repeat(self, values: Values, counts: Buffer, axis: int) -> Values:
         return values.repeat(counts, axis)
 
     def of_each_row(self, extreme: Extreme, rows: Values) -> Buffer:
-        """On the host. The rows are contiguous, and their length is a small power of two."""
+        """Bring each row's extreme to the host. Rows are contiguous, and a small power of two."""
         choose, flat = getattr(np, extreme), rows.reshape(-1)
         # NumPy reduces short rows slowly, and has vectors only for contiguous values. So each
         # round makes one value of four, and the first of its two steps compares all neighbours.

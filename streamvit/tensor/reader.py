@@ -21,7 +21,7 @@ from streamvit.tensor.computed import Computed
 
 
 class Reader:
-    """The arrays are begun in their order. Scratch files go in `folder`, or the system's own."""
+    """Serves the reads of arrays that are begun in their order, with scratch files in `folder`."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Reader:
         return name in self._taking_turns
 
     def workspace(self, name: str, memory: Buffer) -> Workspace:
-        """For one read of an array. In a turn, it first makes the scratch files this array's."""
+        """Make the workspace for one read. In a turn, the array first gets the scratch files."""
         if name != self._current and self.takes_turns(name):
             self._decoder.forget()
             place = self._places.get(name, 0)
@@ -69,54 +69,54 @@ class Reader:
         return Workspace(memory, self._decoder, self.fetcher)
 
     def drop_stream(self) -> None:
-        """After it has failed, as it would give no more."""
+        """Close the decoder's stream after it has failed, as it would give no more."""
         self._decoder.close()
 
 
 @dataclass(frozen=True, slots=True)
 class _Use:
-    part: range
+    span: range
     name: str
     is_in_order: bool
 
 
 def _regions_to_hold(arrays: Mapping[str, Array]) -> dict[str, set[Region]]:
-    """The remote bytes of each array that reads out of order, or shares some with another."""
+    """Find the remote bytes of each array that reads out of order, or shares some with another."""
     uses: dict[RemotePath, list[_Use]] = defaultdict(list)
     for name, array in arrays.items():
         found = list(_stretches(array))
-        # One part that is out of order changes the shape of every part's slabs.
+        # One stretch that is out of order changes the shape of the slabs of all.
         is_in_order = all(each for _, each in found)
         for region, _ in found:
             uses[region.path].append(_Use(region.part, name, is_in_order))
 
     regions = defaultdict(set)
     for path, listed in uses.items():
-        for part, overlapping in _merged(listed):
+        for span, overlapping in _merged(listed):
             if len(overlapping) > 1 or not overlapping[0].is_in_order:
                 for use in overlapping:
-                    regions[use.name].add(Region(path, part))
+                    regions[use.name].add(Region(path, span))
     return dict(regions)
 
 
 def _merged(uses: list[_Use]) -> Iterator[tuple[range, list[_Use]]]:
     group: list[_Use] = []
     stop = 0
-    for use in sorted(uses, key=lambda use: use.part.start):
-        if group and use.part.start >= stop:
-            yield range(group[0].part.start, stop), group
+    for use in sorted(uses, key=lambda use: use.span.start):
+        if group and use.span.start >= stop:
+            yield range(group[0].span.start, stop), group
             group = []
         group.append(use)
-        stop = max(stop, use.part.stop)
-    yield range(group[0].part.start, stop), group
+        stop = max(stop, use.span.stop)
+    yield range(group[0].span.start, stop), group
 
 
 def _stretches(array: Array) -> Iterator[tuple[Region, bool]]:
-    """Each with whether slabs read it once and without gaps."""
+    """Yield the remote regions of an array, each with whether slabs read it once and in order."""
     match array:
-        case Joined(parts):
-            for part in parts:
-                yield from _stretches(part)
+        case Joined(members):
+            for member in members:
+                yield from _stretches(member)
         case Cast(inner):
             yield from _stretches(inner)
         case Computed(kernel):
@@ -132,9 +132,9 @@ def _stretches(array: Array) -> Iterator[tuple[Region, bool]]:
 def _stretches_of(storage: Storage, span: range) -> Iterator[tuple[Region, bool]]:
     match storage:
         case FileBytes(file=file, extents=extents):
-            for part in extents.spans(span.start, len(span)):
+            for stretch in extents.spans(span.start, len(span)):
                 if isinstance(file.path, RemotePath):
-                    yield Region(file.path, part), True
+                    yield Region(file.path, stretch), True
         case Adjusted(inner):
             yield from _stretches_of(inner, span)
         case Flattened(array):

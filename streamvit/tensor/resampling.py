@@ -14,8 +14,7 @@ from typing import ClassVar
 import numpy as np
 
 from streamvit.io.workspace import Buffer, Read, Storage, Workspace
-from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Joined, Strided, as_type
+from streamvit.tensor.arrays import Array, Joined, Strided, as_type, regions_of_run
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.dtypes import DType
 
@@ -35,7 +34,7 @@ def resampled(array: Array, rows: "Taps", columns: "Taps") -> Array:
 
 
 def added(array: Array, other: Array) -> Array:
-    """Of floats, as many in the one as in the other. It has the first's shape and dtype."""
+    """Add two arrays of equally many floats. The sum has the first's shape and dtype."""
     terms = array, as_type(other, array.dtype)
     pair = Joined(tuple(each.reshape((1, 1, prod(array.shape))) for each in terms), axis=0)
     return resampled(pair, _total(2), unchanged(1)).reshape(array.shape)
@@ -43,7 +42,7 @@ def added(array: Array, other: Array) -> Array:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Resampled:
-    operation: ClassVar[str] = "resample"
+    operation: ClassVar[str] = "resampled"
 
     array: Array
     rows: "Taps"
@@ -59,12 +58,9 @@ class _Resampled:
     @contextmanager
     def reader(self, workspace: Workspace) -> Iterator[Read]:
         def read(start: int, out: Buffer) -> None:
-            values = out.view(self.array.dtype.value)
-            for box in boxes.boxes_of_run(self.shape, start, start + len(out)):
-                shape = boxes.shape_of(box)
+            for box, region in regions_of_run(self.shape, start, out.view(self.array.dtype.value)):
                 with np.errstate(all="ignore"):
-                    self._fill(box, values[: prod(shape)].reshape(shape), workspace)
-                values = values[prod(shape) :]
+                    self._fill(box, region, workspace)
 
         yield read
 
@@ -81,7 +77,7 @@ class _Resampled:
                 )
 
     def _line(self, row: int, channels: range, workspace: Workspace) -> Buffer:
-        """One row of the result, before its columns are mixed."""
+        """Compute one row of the result, before its columns are mixed."""
         width, dtype = self.array.shape[1], self.array.dtype
         line = np.zeros((width, len(channels)))
         bits = np.empty((1, *line.shape), dtype.carrier)
@@ -94,7 +90,7 @@ class _Resampled:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Taps:
-    """Element `n` of the result is the sum of `weights[n] * source[indices[n]]`."""
+    """How an axis is resampled: element `n` is the sum of `weights[n] * source[indices[n]]`."""
 
     indices: Buffer
     weights: Buffer
@@ -124,7 +120,7 @@ def _cubic(slope: float, distance: Buffer) -> Buffer:
 
 
 def _plain(weigh: _Filter, reach: int, old: int, new: int, *, aligned: bool = False) -> Taps:
-    """Past an edge, the edge repeats."""
+    """Make the taps of a filter with no antialiasing. Past an edge, the edge repeats."""
     steps = np.arange(new, dtype=np.float32)
     if aligned:
         centres = steps * np.float32((old - 1) / max(new - 1, 1))
@@ -135,7 +131,7 @@ def _plain(weigh: _Filter, reach: int, old: int, new: int, *, aligned: bool = Fa
 
 
 def _antialiased(old: int, new: int) -> Taps:
-    """As Pillow: another cubic, widened when shrinking, and cut off at the edges."""
+    """Make Pillow's taps: another cubic, widened when shrinking, and cut off at the edges."""
     stretch = max(old / new, 1)
     reach = ceil(2 * stretch)
     centres = (np.arange(new, dtype=np.float32) + 0.5) * np.float32(old / new)

@@ -1,4 +1,4 @@
-"""The part of a live torch tensor that this process holds: all of it, or a DTensor's shard."""
+"""What this process holds of a live torch tensor: all of it, or a DTensor's shard."""
 
 import sys
 from math import prod
@@ -14,14 +14,14 @@ def is_distributed(tensor: Any) -> bool:
     return type(tensor) is getattr(module, "DTensor", None)
 
 
-def local_part(tensor: Any) -> Any:
-    """It shares the tensor's memory."""
+def local_shard(tensor: Any) -> Any:
+    """Return what this process holds of a tensor, in the tensor's own memory."""
     return tensor.detach().to_local() if is_distributed(tensor) else tensor
 
 
 def local_box(name: str, tensor: Any) -> Box:
-    """Where that part lies in the whole. No rank asks another."""
-    torch, local = sys.modules["torch"], local_part(tensor)
+    """Work out where this process's shard lies in the whole. No rank asks another."""
+    torch, local = sys.modules["torch"], local_shard(tensor)
     if type(local) not in (torch.Tensor, torch.nn.Parameter):
         raise UsageError(
             f"Nothing was loaded: the model's {name!r} is a {type(local).__name__}, which may "
@@ -62,3 +62,7 @@ def _shard_of(tensor: Any) -> Box | None:
         size = -(-len(box[axis]) // count)  # As torch.chunk: the last are short, or empty.
         box[axis] = box[axis][index * size : (index + 1) * size]
     return tuple(indices or range(0) for indices in box)
+
+
+# The names by which other modules still know these.
+local_part = local_shard

@@ -27,51 +27,52 @@ class Member:
 
 
 def gather(members: Iterable[Member]) -> Iterator[tuple[str, list[Tensor]]]:
-    """Each group with its members in order, as soon as the last of them arrives."""
+    """Yield each group with its members in order, as soon as the last of them arrives."""
     waiting: dict[str, dict[int, Tensor]] = {}
     for member in members:
-        parts = waiting.setdefault(member.group, {})
-        parts[member.position] = member.tensor
-        if len(parts) == member.group_size:
+        pieces = waiting.setdefault(member.group, {})
+        pieces[member.position] = member.tensor
+        if len(pieces) == member.group_size:
             del waiting[member.group]
-            yield member.group, [parts[position] for position in sorted(parts)]
+            yield member.group, [pieces[position] for position in sorted(pieces)]
     if waiting:
         raise Error(f"The source has only part of {listing(waiting)}. Check that it is complete.")
 
 
-def join(name: str, parts: Sequence[Tensor]) -> Tensor:
-    """Along the first axis."""
-    if len(parts) == 1:
-        return replace(parts[0], name=name)
-    origins = tuple(dict.fromkeys(origin for part in parts for origin in part.origins))
-    if len({(part.dtype, part.shape[1:]) for part in parts}) > 1 or not all(p.shape for p in parts):
-        found = " and ".join(dict.fromkeys(f"{part.dtype} {list(part.shape)}" for part in parts))
+def join(name: str, pieces: Sequence[Tensor]) -> Tensor:
+    """Join tensors along their first axis."""
+    if len(pieces) == 1:
+        return replace(pieces[0], name=name)
+    origins = tuple(dict.fromkeys(origin for each in pieces for origin in each.origins))
+    kinds = {(each.dtype, each.shape[1:]) for each in pieces}
+    if len(kinds) > 1 or not all(each.shape for each in pieces):
+        found = " and ".join(dict.fromkeys(f"{each.dtype} {list(each.shape)}" for each in pieces))
         raise Error(
             f"{listing(origins)} cannot be fused into {name!r}: they are {found}. "
             "If only their dtypes differ, choose one with --dtype."
         )
-    generated = parts[0].generated if all(part.generated for part in parts) else ""
-    changed = next(filter(None, (part.changed for part in parts)), "")
-    array = Joined(tuple(part.array for part in parts), axis=0)
+    generated = pieces[0].generated if all(each.generated for each in pieces) else ""
+    changed = next(filter(None, (each.changed for each in pieces)), "")
+    array = Joined(tuple(each.array for each in pieces), axis=0)
     return Tensor(name, array, origins, generated, changed)
 
 
-def join_each(name: str, parts: Sequence[Tensor], count: int) -> list[Tensor]:
-    """Each `count` parts in a row."""
-    return [join(name, parts[first : first + count]) for first in range(0, len(parts), count)]
+def join_each(name: str, pieces: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Join each `count` pieces in a row."""
+    return [join(name, pieces[first : first + count]) for first in range(0, len(pieces), count)]
 
 
-def split(tensor: Tensor, names: Sequence[str], shares: Sequence[int] = ()) -> Iterator[Tensor]:
-    """Cut along the first axis, one part for each name: equally, or in proportion to `shares`."""
+def split(tensor: Tensor, names: Sequence[str], ratios: Sequence[int] = ()) -> Iterator[Tensor]:
+    """Cut along the first axis, one piece for each name: equally, or in these ratios."""
     if len(names) == 1:
         yield replace(tensor, name=names[0])
         return
-    edges = list(accumulate(shares or [1] * len(names), initial=0))
+    edges = list(accumulate(ratios or [1] * len(names), initial=0))
     if not tensor.shape or any(tensor.shape[0] * edge % edges[-1] for edge in edges):
-        parts = f"parts of {':'.join(map(str, shares))}" if shares else f"{len(names)} equal parts"
+        pieces = f"parts of {':'.join(map(str, ratios))}" if ratios else f"{len(names)} equal parts"
         raise Error(
             f"{tensor.name!r} has the shape {list(tensor.shape)}, which does not split into "
-            f"{parts}. Check that it belongs to this model."
+            f"{pieces}. Check that it belongs to this model."
         )
     rows = pairwise(tensor.shape[0] * edge // edges[-1] for edge in edges)
     for name, (start, stop) in zip(names, rows, strict=True):
@@ -79,7 +80,7 @@ def split(tensor: Tensor, names: Sequence[str], shares: Sequence[int] = ()) -> I
 
 
 def stack(name: str, layers: Sequence[Tensor]) -> Tensor:
-    """Along a new first axis."""
+    """Stack tensors along a new first axis."""
     if odd := next((each for each in layers if each.shape != layers[0].shape), None):
         raise Error(
             f"{layers[0].origin!r} and {odd.origin!r} cannot be stacked into {name!r}: their "
@@ -89,9 +90,9 @@ def stack(name: str, layers: Sequence[Tensor]) -> Tensor:
 
 
 def _with_first_axis(array: Array) -> Array:
-    """Reshaped as a whole, joined parts could no longer pass straight from their files."""
+    """Add an axis, to each member of a joined array so that it still passes from its file."""
     if isinstance(array, Joined):
-        return Joined(tuple(map(_with_first_axis, array.parts)), array.axis + 1)
+        return Joined(tuple(map(_with_first_axis, array.members)), array.axis + 1)
     return array.reshape((1, *array.shape))
 
 

@@ -11,7 +11,7 @@ from streamvit.tensor.arrays import Array, Flattened, Joined, Strided
 
 
 def read_together(arrays: Iterable[Array], memory: Buffer) -> Buffer | None:
-    """Their bytes in a row, with one read for all that are neighbours in a file.
+    """Read the arrays' bytes in a row, with one read for all that are neighbours in a file.
 
     None unless each lies in a local file just as it is.
     """
@@ -35,7 +35,7 @@ def read_together(arrays: Iterable[Array], memory: Buffer) -> Buffer | None:
 
 
 def stored_bytes(array: Array) -> list[tuple[File, range]] | None:
-    """The stretches of files that hold the array as it is, in C order. None if it needs work."""
+    """List the stretches of files that hold the array as it is. None if it needs work."""
     match array:
         case Strided(FileBytes() as data, dtype, shape, _, offset) if array.is_contiguous:
             start, size = offset * dtype.size, prod(shape) * dtype.size
@@ -45,7 +45,7 @@ def stored_bytes(array: Array) -> list[tuple[File, range]] | None:
         case Strided(Flattened(inner), _, shape, _, offset) if len(inner.shape) == 1:
             run = inner.crop((range(offset, offset + prod(shape)),))
             return stored_bytes(run) if array.is_contiguous else None
-        case Joined(parts, axis) if prod(array.shape[:axis]) == 1:
-            found = [stored_bytes(part) for part in parts]
-            return None if None in found else [each for part in found for each in part or ()]
+        case Joined(members, axis) if prod(array.shape[:axis]) == 1:
+            found = [stored_bytes(member) for member in members]
+            return None if None in found else [each for spans in found for each in spans or ()]
     return None

@@ -22,7 +22,7 @@ _kept: WeakKeyDictionary["_ColumnSums", Buffer] = WeakKeyDictionary()
 
 
 def column_sums(matrix: Array, power: int = 1, divisor: int = 1) -> Array:
-    """Of this power of its values, in float32."""
+    """Sum this power of each column's values, in float32."""
     storage = _ColumnSums(widened(matrix), power, divisor)
     return Strided.in_c_order(storage, DType.FLOAT32, matrix.shape[1:])
 
@@ -33,7 +33,7 @@ def column_means(matrix: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class _ColumnSums:
-    operation: ClassVar[str] = "sum columns"
+    operation: ClassVar[str] = "columnsums"
 
     matrix: Array
     power: int

@@ -10,9 +10,9 @@ import torch
 import streamvit
 from streamvit.jobs.convert import convert
 from streamvit.options import parse_options
-from streamvit.quantization import mlx, unpacking
+from streamvit.quantization import finite, mlx, unpacking
 from streamvit.quantization.ggml import blocks
-from streamvit.tensor import Tensor, computed, finite, low_rank
+from streamvit.tensor import Tensor, computed, low_rank
 from streamvit.tensor.arrays import Joined, as_type
 from streamvit.tensor.block_types import BLOCK_TYPES
 from streamvit.tensor.dtypes import DType

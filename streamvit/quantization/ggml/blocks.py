@@ -1,4 +1,8 @@
-"""Floats to ggml's blocks, byte for byte as llama.cpp makes them, and back."""
+"""Floats to ggml's blocks, byte for byte as llama.cpp makes them, and back.
+
+The two types that need no library follow quantize_row_q8_0_ref and quantize_row_q4_0_ref, in its
+ggml/src/ggml-quants.c.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,84 +10,64 @@ from typing import ClassVar
 
 import numpy as np
 
+from streamvit.errors import Error
 from streamvit.io.workspace import Buffer
+from streamvit.quantization.finite import check_finite
 from streamvit.quantization.ggml.library import Library
 from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import Array, Cast, recast
+from streamvit.tensor.arrays import Cast, recast
 from streamvit.tensor.block_types import BlockType
-from streamvit.tensor.boxes import Box, Shape
-from streamvit.tensor.computed import Computed, Kernel
+from streamvit.tensor.boxes import Box
+from streamvit.tensor.computed import ByRuns, Computed
 from streamvit.tensor.dtypes import DType
-from streamvit.tensor.finite import check_finite, check_scales
 from streamvit.tensor.kernels import cast, values_of
 from streamvit.tensor.operations import Operations, Values
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
+_BEYOND_FLOAT16 = 65520
 _CACHED = 1 << 12  # The blocks that stay in the cache as float32, from one step to the next.
 
 
 def quantized(tensor: Tensor, type: BlockType, library: Library | None) -> Tensor:
-    """Its rows must be whole blocks. The library is for the types that are not in `OWN_TYPES`."""
-    kernel = _Quantized(recast(tensor.array, DType.FLOAT32), type, tensor.origin, library)
+    """Quantize rows of whole blocks. The library is for the types that are not in `OWN_TYPES`."""
+    values = recast(tensor.array, DType.FLOAT32)
+    if isinstance(values, Cast) and values.array.dtype in _HALVES:
+        values = values.array  # Their extremes are found sooner in 16 bits.
+    kernel = _Quantized(
+        values, type, tensor.origin, library, taken=type.values, made=type.size, made_as=DType.UINT8
+    )
     return replace(tensor.altered(Computed.by(kernel), f"quantized to {type.name}"), blocks=type)
 
 
 def dequantized(tensor: Tensor) -> Tensor:
-    """In float32, if it is of blocks."""
-    if tensor.blocks is None:
+    """Decode a tensor of blocks to float32. Any other stays as it is."""
+    if not (type := tensor.blocks):
         return tensor
-    array = Computed.by(_Dequantized(tensor.array, tensor.blocks))
-    return replace(tensor.altered(array, f"dequantized from {tensor.blocks.name}"), blocks=None)
+    kernel = _Decoded(tensor.array, type, taken=type.size, made=type.values, made_as=DType.FLOAT32)
+    return replace(
+        tensor.altered(Computed.by(kernel), f"dequantized from {type.name}"), blocks=None
+    )
 
 
 @dataclass(frozen=True)
-class _Quantized(Kernel):
-    operation: ClassVar[str] = "to ggml"
+class _Quantized(ByRuns):
     piece: ClassVar[int] = 1 << 19
 
-    values: Array
     type: BlockType
     name: str
     library: Library | None = field(metadata={"digested": False, "tool": True})
 
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape_of_bytes(self.values.shape)
-
-    @property
-    def dtype(self) -> DType:
-        return DType.UINT8
-
-    @property
-    def grain(self) -> Shape:
-        return (*super().grain[1:], self.type.size)
-
-    @property
-    def _source(self) -> Array:
-        """Floats of 16 bits come as they are, since their extremes are found sooner so."""
-        values = self.values
-        return (
-            values.array if isinstance(values, Cast) and values.array.dtype in _HALVES else values
-        )
-
-    def inputs(self, box: Box) -> Sequence[Array]:
-        return [self._source.crop(_stretched(box, self.type.size, self.type.values))]
-
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
-        blocks, dtype = values[0].reshape(-1, self.type.values), self._source.dtype
+        blocks, dtype = values[0].reshape(-1, self.type.values), self.values.dtype
         if own := OWN_TYPES.get(self.type.name):
             out = own(blocks, dtype, self.name, xp)
         else:
             assert self.library
             blocks = xp.download(xp.in_float32(blocks, dtype))
             check_finite(blocks, self.name)
-            check_scales(np.array([blocks.max(), blocks.min()]) / 16, self.name)
+            _check_scales(np.array([blocks.max(), blocks.min()]) / 16, self.name)
             out = self.library.quantize(blocks, self.type)
         return xp.upload(out).reshape(*values[0].shape[:-1], -1)
-
-
-def _stretched(box: Box, old: int, new: int) -> Box:
-    return (*box[:-1], range(box[-1].start // old * new, box[-1].stop // old * new))
 
 
 def _q8_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
@@ -125,12 +109,19 @@ def _q4_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
 
 def _with_scales(scales: Buffer, size: int, name: str) -> Buffer:
     check_finite(scales, name)
-    check_scales(scales, name)
+    _check_scales(scales, name)
     out = np.empty((len(scales), size), np.uint8)
     halves = np.empty(len(scales), np.uint16)
     cast(scales.view(np.uint32), DType.FLOAT32, halves, DType.FLOAT16)
     out.view(np.uint16)[:, 0] = halves
     return out
+
+
+def _check_scales(scales: Buffer, name: str) -> None:
+    if np.abs(scales).max() >= _BEYOND_FLOAT16:
+        raise Error(
+            f"{name!r} holds values too large for a scale of float16. Leave --quantize out."
+        )
 
 
 def _inverses(scales: Buffer) -> Buffer:
@@ -143,23 +134,10 @@ OWN_TYPES = {"q8_0": _q8_0, "q4_0": _q4_0}
 
 
 @dataclass(frozen=True)
-class _Dequantized(Kernel):
-    operation: ClassVar[str] = "from ggml"
+class _Decoded(ByRuns):
     piece: ClassVar[int] = 1 << 17
 
-    blocks: Array
     type: BlockType
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape_of_values(self.blocks.shape)
-
-    @property
-    def grain(self) -> Shape:
-        return (*super().grain[1:], self.type.values)
-
-    def inputs(self, box: Box) -> Sequence[Array]:
-        return [self.blocks.crop(_stretched(box, self.type.values, self.type.size))]
 
     def compute(self, box: Box, values: Sequence[Values], xp: Operations) -> Values:
         blocks = xp.download(values[0])

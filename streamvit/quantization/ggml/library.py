@@ -38,7 +38,7 @@ class Library:
         return (self.build,)
 
     def quantize(self, blocks: Buffer, type: BlockType) -> Buffer:
-        """From contiguous float32, a block to a row. Other threads run meanwhile."""
+        """Quantize contiguous float32, a block to a row. Other threads run meanwhile."""
         quantize, build = _load(self.path)
         if build != self.build:
             raise UsageError(

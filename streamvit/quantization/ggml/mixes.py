@@ -1,4 +1,8 @@
-"""Which type each matrix gets under --quantize. llama-quantize chooses the same."""
+"""Which type each matrix gets under --quantize.
+
+These are the choices of llama_tensor_get_type_impl and tensor_type_fallback, in llama.cpp's
+src/llama-quant.cpp.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from streamvit.tensor.block_types import BLOCK_TYPES, BlockType
 @dataclass(frozen=True)
 class Mix:
     usual: str
-    file_type: int  # The number by which the metadata names it.
+    file_type: int  # Its number in the metadata: a llama_ftype of include/llama.h.
     size: str = ""  # "s" or "m": how many of the sensitive matrices get more bits.
 
 
@@ -29,7 +33,7 @@ _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
 
 def type_of(name: str, columns: int, mix: Mix, facts: Facts, *, is_head: bool) -> BlockType | None:
-    """None where its rows fit no block. The `facts` are the language model's."""
+    """Choose a matrix's type by the language model's `facts`. None if its rows fit no block."""
     if is_head:
         wanted = "q8_0" if mix.usual == "q8_0" else "q6_k"
     elif found := re.fullmatch(r"blk\.(\d+)\.(\w+?)(_exps)?\.weight", name):
@@ -58,7 +62,7 @@ def _in_a_block(block: int, role: str, mix: Mix, facts: Facts) -> str:
 
 
 def _is_70b(facts: Facts) -> bool:
-    """As llama.cpp sizes a model up."""
+    """Does llama.cpp take it for a 70B? See its src/models/llama.cpp and qwen2.cpp."""
     if facts["depth"] != 80:
         return False
     is_grouped = facts["heads"] != facts["key_heads"]

@@ -1,6 +1,6 @@
 """The target for mlx-lm and mlx-vlm: a folder of safetensors, with a config that MLX follows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,39 +14,28 @@ from streamvit.output import Output, OutputFiles
 from streamvit.quantization import mlx
 from streamvit.targets import Target, plain
 from streamvit.targets.mlx.config import adapted
-from streamvit.tensor import Tensor, finite
+from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 _LEFT_IN_FLOATS = ("vision_", "multi_modal_projector.")
-_ROUTER, _ROUTER_BITS = ".mlp.gate", 8  # Qwen3-MoE's. Mixtral's is as any other layer.
 
 
-def finish(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
-    """Cast the tensors, and quantize the layers that mlx-lm's and mlx-vlm's converters choose."""
+def cast(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
+    """Cast the floats as for any dialect, and refuse what MLX cannot load."""
     if checkpoint.fit and checkpoint.fit.model.absent:
         raise Error("MLX needs the whole model. For its text alone, use --part language.")
-    floats = plain.finish(checkpoint, options, ledger).translated
-    return replace(checkpoint, translated=_stored(floats, options, ledger))
+    floats = plain.TARGET.cast(checkpoint, options, ledger).translated
+    return replace(checkpoint, translated=map(_checked, floats))
 
 
-def _stored(tensors: Iterable[Tensor], options: Options, ledger: Ledger) -> Iterator[Tensor]:
-    for tensor in tensors:
-        if tensor.dtype is DType.FLOAT64:
-            raise Error(f"{tensor.origin!r} is float64, which MLX lacks. Add --dtype float32.")
-        if not options.quantize:
-            yield tensor
-        elif not _is_a_layer(tensor) or tensor.name in ledger.kept_unmapped:
-            yield finite.checked(tensor)
-        elif tensor.shape[-1] % mlx.GROUP:
-            ledger.note(f"Matrices whose rows are no multiple of {mlx.GROUP} stay in floats.")
-            yield finite.checked(tensor)
-        else:
-            is_router = tensor.name.endswith(f"{_ROUTER}.weight")
-            bits = _ROUTER_BITS if is_router else mlx.TYPES[options.quantize]
-            yield from mlx.quantized(tensor, bits)
+def _checked(tensor: Tensor) -> Tensor:
+    if tensor.dtype is DType.FLOAT64:
+        raise Error(f"{tensor.origin!r} is float64, which MLX lacks. Add --dtype float32.")
+    return tensor
 
 
 def _is_a_layer(tensor: Tensor) -> bool:
+    """Is it one of those that mlx-lm's and mlx-vlm's converters quantize?"""
     is_matrix = len(tensor.shape) > 1 and tensor.dtype in CASTABLE
     return is_matrix and not tensor.name.startswith(_LEFT_IN_FLOATS)
 
@@ -62,11 +51,8 @@ def lay_out(
 
     def for_mlx(given: Config) -> Config:
         is_tied = bool(checkpoint.fit and checkpoint.fit.omits_head)
-        config = adapted(given, ledger, is_tied=is_tied)
-        if options.quantize:
-            settings = _quantization(tensors, mlx.TYPES[options.quantize])
-            config |= {"quantization": settings, "quantization_config": settings}
-        return config
+        config, scheme = adapted(given, ledger, is_tied=is_tied), TARGET.scheme_for(options)
+        return {**config, **scheme.config(tensors)} if scheme else config
 
     return plain.lay_out(checkpoint, tensors, _marked(output, ledger), options, ledger, for_mlx)
 
@@ -84,11 +70,6 @@ def _marked(output: Output, ledger: Ledger) -> Output:
     return replace(output, writer=replace(safetensors.FORMAT, lay_out=with_mark))
 
 
-def _quantization(tensors: Sequence[Tensor], bits: int) -> Config:
-    scales = (tensor.name for tensor in tensors if f"{_ROUTER}.scales" in tensor.name)
-    router = {"group_size": mlx.GROUP, "bits": _ROUTER_BITS}
-    own = {name.removesuffix(".scales"): router for name in scales}
-    return {"group_size": mlx.GROUP, "bits": bits, "mode": "affine", **own}
-
-
-TARGET = Target(finish, lay_out, runtime="MLX", schemes=mlx.TYPES, ties_heads=True)
+TARGET = Target(
+    cast, lay_out, runtime="MLX", schemes=mlx.WRITTEN, takes_quantized=_is_a_layer, ties_heads=True
+)

@@ -1,13 +1,9 @@
-"""What a language model's config says of a quantized layer, where its tensors do not show it."""
+"""What a model's config says of a quantized layer, where its tensors do not show it."""
 
 import re
 from collections.abc import Mapping
 
-from streamvit.checkpoint import Checkpoint
 from streamvit.dialects.configs import Config, model_types, section
-from streamvit.errors import listing
-from streamvit.ledger import Ledger
-from streamvit.quantization.quantizers import Settings, mlx_packings
 from streamvit.tensor import Tensor
 
 # In transformers' names. A tower's blocks are an encoder's.
@@ -17,10 +13,12 @@ _LAYER = re.compile(
 )
 _TAKE_THE_WIDTH = re.compile(r"(q|k|v|qkv|gate|up|gate_up)_proj|w[13]|gate|embed_tokens|lm_head")
 _BESIDE_THE_LAST = {"down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",)}
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
 def language_of(config: Config) -> Config:
-    """The language model's config, with what transformers takes for the fields that it lacks."""
+    """Return the language model's config, with transformers' defaults for what it lacks."""
     whole = model_types.resolved(config)
     own = section(whole, "text_config") or whole
     stated = {key: value for key, value in own.items() if value is not None}
@@ -43,38 +41,16 @@ def lacks_bias(layer: str, language: Config) -> bool:
     return not has_it if is_in_a_block else found["name"] == "lm_head"
 
 
-def with_each_of_mlx(source: Checkpoint, settings: Settings, ledger: Ledger) -> Settings:
-    """MLX's settings, with an entry for each layer that lacks one and departs from the default.
+def is_conv1d(weight: str, config: Config) -> bool:
+    """Is this a weight that the model keeps as [in, out], and a quantizer as [out, in]?
 
-    mlx-lm works those out from the width of the layer's input. The tensors alone show only the
-    product of the bits and the group size.
+    See transformers' integrations/bitsandbytes.py.
     """
-    tensors = {tensor.name: tensor for tensor in source.tensors}
-    language, entries = language_of(source.side_files.config), {}
-    usual = settings.get("bits"), settings.get("group_size")
-    in_doubt = []
-    for layer in (name.removesuffix(".scales") for name in tensors if name.endswith(".scales")):
-        if layer in settings or f"{layer}.weight" not in tensors:
-            continue
-        packings = mlx_packings(tensors[f"{layer}.weight"].shape, tensors[f"{layer}.scales"].shape)
-        expected = packings.get(_input_width(layer, tensors, language))
-        found = expected or (next(iter(packings.values())) if len(packings) == 1 else usual)
-        if found != usual:
-            entries[layer] = dict(zip(("bits", "group_size"), found, strict=True))
-            in_doubt += [layer] * (usual in packings.values())
-    if in_doubt and not model_types.definition_of(language):
-        ledger.doubt(
-            "quantizer-setting",
-            f"The config of {source.name} has no entry for {listing(in_doubt, 3)}, and streamvit "
-            "does not know this architecture. It would take the bits that fit the usual width of "
-            "such a layer, which are not the config's default. Give each its bits and group_size "
-            "in the config's quantization.",
-        )
-    return {**settings, **entries}
+    return config.get("model_type") in _WITH_CONV1D and bool(_CONV1D.fullmatch(weight))
 
 
-def _input_width(layer: str, tensors: Mapping[str, Tensor], language: Config) -> int:
-    """The width of what a layer takes in, or 0 where that is not known."""
+def input_width(layer: str, tensors: Mapping[str, Tensor], language: Config) -> int:
+    """Return the width of what a layer takes in, or 0 where that is not known."""
     if not (found := _LAYER.fullmatch(layer)):
         return 0
     name, sizes = found["name"], {key: each for key, each in language.items() if type(each) is int}
