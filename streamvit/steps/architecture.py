@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint
 from streamvit.dialects.catalogue import Dialect
-from streamvit.dialects.configs.gguf import ARCHITECTURE
+from streamvit.dialects.configs.gguf import ARCHITECTURE, architecture_named
 from streamvit.dialects.table import Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 
 _FACT = "gguf_architecture"
-_READ_AS = {"qwen2vl": "qwen2"}  # Without its tower.
 
 
 def follow_architecture(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
@@ -46,19 +45,20 @@ def tables_in_architecture(checkpoint: Checkpoint, dialect: Dialect) -> Sequence
     """List the dialect's tables for the architecture that the checkpoint states, if it does."""
     if (stated := checkpoint.side_files.metadata.get(ARCHITECTURE)) is None:
         return []
+    wanted = architecture_named(stated).get("read_as", stated)
     return [
         replace(table, types={}, facts={**table.facts, _FACT: stated})
         for table in dialect.tables
-        if table.facts.get(_FACT) == _READ_AS.get(str(stated), stated)
+        if table.facts.get(_FACT) == wanted
     ]
 
 
 def doubt_row_order(checkpoint: Checkpoint, table: Table, ledger: Ledger) -> None:
     """Doubt llama.cpp's names in another format, which has lost the architecture."""
-    if table.facts.get(_FACT) == "llama" and not checkpoint.side_files.config:
+    risk = _FACT in table.facts and architecture_named(table.facts[_FACT]).get("row_order")
+    if risk and not checkpoint.side_files.config:
         ledger.doubt(
             "row-order",
-            "Nothing says which architecture these names of llama.cpp are from, so Q and K are "
-            "read as a Llama's, which is wrong for a Qwen2. Convert the GGUF itself, or give "
-            "the model's folder with --config.",
+            f"Nothing says which architecture these names of llama.cpp are from, so {risk}. "
+            "Convert the GGUF itself, or give the model's folder with --config.",
         )

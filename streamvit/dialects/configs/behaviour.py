@@ -16,28 +16,27 @@ from streamvit.dialects.configs import (
     rope,
     section,
 )
-from streamvit.dialects.configs.gguf import rope as gguf_rope
 from streamvit.dialects.settings import applies
 from streamvit.dialects.table import Table
+from streamvit.ledger import Ledger
 from streamvit.models.model import Model
 
 DEPTH = "num_hidden_layers"
 
 _CONTEXT = "max_position_embeddings"
 _OF_EVERY_LANGUAGE = ("rms_norm_eps", "rope_theta", _CONTEXT)
-_YARN = {"beta_fast": 32, "beta_slow": 1, "attention_factor": None}
+_YARN = {rope.ORIGINAL: None, "beta_fast": 32, "beta_slow": 1, "attention_factor": None}
 _OF_ENCODERS = ("activation", "epsilon", "heads")
-_ORIGINAL = "original_max_position_embeddings"
 
 
 def of_language(given: Config) -> dict[str, Any]:
-    """Those of the config's language model, under transformers' names and with its defaults."""
+    """Collect a language model's settings, under transformers' names and with its defaults."""
     whole = rope.in_both_spellings(model_types.resolved(registry.in_transformers_form(given)))
     config = section(whole, "text_config") or whole
     fields = model_types.defaults_of(config) | dict(config)
     definition = model_types.definition_of(config)
     if "rms_norm_eps" not in definition.get("defaults", ()):
-        return {}  # It is no language model that streamvit knows.
+        return {}  # It is unknown, or no kin of Llama's, so `of_encoders` has its settings.
     names = (*_OF_EVERY_LANGUAGE, *definition.get("settings", ()))
     settings = {name: fields.get(name) for name in names}
     # The other sizes show in the tensors, which prevail over any default.
@@ -57,27 +56,37 @@ def _scaling(fields: Config) -> dict[str, Any]:
     match kind := rope.kind_of(scaling):
         case "llama3":  # A GGUF has only what its settings come to.
             context, width = (positive(fields, each, int) for each in (_CONTEXT, "head_dim"))
-            keys = gguf_rope.keys_of(fields, positive(fields, "rope_theta", float), context, width)
-            return {"rope_scaling": keys[gguf_rope.FREQUENCIES]}
+            sizes = rope.original_context(fields, context), positive(fields, "rope_theta", float)
+            return {"rope_scaling": rope.llama3_divisors(scaling, *sizes, width)}
         case "longrope":
             return {name: scaling.get(name) for name in ("long_factor", "short_factor")}
         case "linear" | "dynamic" | "yarn" if scaling.get("factor") not in (None, 1):
-            original = scaling.get(_ORIGINAL) if kind == "yarn" else None
             usual = _YARN if kind == "yarn" else {}
             own = {key: scaling.get(key) for key in usual if scaling.get(key) != usual[key]}
-            return {"rope_type": kind, "rope factor": scaling["factor"], _ORIGINAL: original, **own}
+            return {"rope_type": kind, "rope factor": scaling["factor"], **own}
     return {}
 
 
 def of_encoders(config: Config, model: Model, table: Table) -> dict[str, Any]:
-    """Those that the config gives the table's towers, as facts."""
+    """Collect the activation, epsilon and heads that the config gives each part, as facts."""
     if not (stated := registry.stated_by(Documents(config=config), table)):
         return {}
-    members = table.family.members.items()
-    scopes = {scope for scope, member in members if member.kind in ("vision", "text")}
     facts = {**stated.defaults, **stated.facts}
-    wanted = (scope + name for scope in sorted(scopes) for name in _OF_ENCODERS)
+    wanted = (scope + name for scope in sorted(table.family.members) for name in _OF_ENCODERS)
     return {fact: facts[fact] for fact in wanted if fact in facts and applies(model, fact)}
+
+
+def cut_to_window(window: int, runtime: str, ledger: Ledger) -> str:
+    """Enter that the context is cut to a window which the runtime lacks. Return a sentence on it.
+
+    Up to that length, attending to all tokens is the same as attending to the window.
+    """
+    for setting in (_CONTEXT, "sliding_window"):
+        ledger.omit("setting", setting, f"the context is cut to the window, which {runtime} lacks")
+    return (
+        f"{runtime} has no sliding window for this model, so the output states a context of "
+        f"{window:,} tokens, which is the window's length. Keep your texts within it."
+    )
 
 
 def are_alike(one: Any, other: Any) -> bool:

@@ -16,7 +16,7 @@ from streamvit.dialects.configs import (
     timm,
     transformers,
 )
-from streamvit.dialects.configs.gguf import reading as gguf
+from streamvit.dialects.configs.gguf import language as gguf
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
 from streamvit.models.model import Facts, Model

@@ -34,6 +34,7 @@ CARRIED = "transformers_config"
 
 _FLAT = "is_flat_config"
 _MOST_BLOCKS = 4096
+_USUAL = {"pooler_act": "tanh", "partial_rotary_factor": 1}  # In a config of any type.
 _LABELS = ("id2label", "label2id")
 _BACKBONE_STAGES = ("out_features", "out_indices", "stage_names")
 
@@ -118,13 +119,11 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
     """Those that take more than one field to tell."""
     definition = model_types.definition_of(config)
     fields = {**definition.get("defaults", {}), **config}
-    options = None
+    usual, options = _USUAL | definition.get("usual", {}), None
     if "differs" in definition and definition.get("family") != family.name:
         options = f"{OTHER_ARCHITECTURE}{config['model_type']} ({definition['differs']})"
-    elif fields.get("pooler_act", "tanh") != "tanh":
-        options = f"pooler_act={fields['pooler_act']!r}"
-    elif fields.get("partial_rotary_factor") not in (None, 1):
-        options = f"partial_rotary_factor={fields['partial_rotary_factor']!r}"
+    elif key := next((key for key in usual if fields.get(key) not in (None, usual[key])), None):
+        options = f"{key}={fields[key]!r}"
     elif _spelled_only_here(activation := fields.get("hidden_act")):
         options = f"hidden_act={activation!r}"
     settings: dict[str, Any] = {"transformers_options": options}

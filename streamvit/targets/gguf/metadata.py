@@ -7,20 +7,14 @@ import numpy as np
 from streamvit import tokenizer
 from streamvit.checkpoint import pooling
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.dialects.configs import Config
-from streamvit.dialects.configs.gguf import (
-    ARCHITECTURE,
-    GEMMAS,
-    Keys,
-    reading,
-    rope,
-    tower,
-)
+from streamvit.dialects.configs import Config, behaviour
+from streamvit.dialects.configs.gguf import ARCHITECTURE, Keys, architecture_named, language, rope
 from streamvit.dialects.fit import Fit
 from streamvit.formats.gguf import Items, Metadata, Value
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.quantization.ggml.mixes import MIXES
+from streamvit.targets.gguf import tower
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType, commonest_float
 
@@ -31,8 +25,7 @@ _EXPERTS_IN_ANY_BUILD = 512
 
 
 def of_tower(tensors: Sequence[Tensor], fit: Fit, ledger: Ledger) -> Metadata:
-    keys = tower.keys_of(fit.model, fit.table, fit.source.documents, ledger)
-    return _stored(keys, tensors, None)
+    return _stored(tower.keys_of(fit, ledger), tensors, None)
 
 
 def of_language(
@@ -47,10 +40,11 @@ def of_language(
     facts, scope = fit.model.facts, fit.model.family.stack
     keys = dict(settings)
     architecture = keys[ARCHITECTURE]
+    window, context = facts.get(f"{scope}window"), f"{architecture}.context_length"
     # llama.cpp has run a source GGUF without the window too, so that stays as it is.
-    is_from_config = side.config_path is not None
-    if (window := facts.get(f"{scope}window")) and is_from_config and architecture not in GEMMAS:
-        keys |= _context_within(window, keys, ledger)
+    if window and side.config_path and not architecture_named(architecture).get("has_window"):
+        keys[context] = min(window, keys[context])
+        ledger.note(behaviour.cut_to_window(keys[context], "llama.cpp", ledger))
     if facts.get(f"{scope}experts", 0) > _EXPERTS_IN_ANY_BUILD:
         ledger.warn(
             f"llama.cpp b9222 takes {_EXPERTS_IN_ANY_BUILD} experts at most. For this model, use "
@@ -66,22 +60,8 @@ def of_language(
     return _with_carried(own, side, _outdated(own, side, options), ledger)
 
 
-def _context_within(window: int, keys: Keys, ledger: Ledger) -> Keys:
-    """A context up to which attending to all tokens is the same as attending to the window."""
-    key = f"{keys[ARCHITECTURE]}.context_length"
-    ledger.omit("setting", "sliding_window", "llama.cpp has no window for this architecture")
-    if keys[key] <= window:
-        return {}
-    ledger.omit("setting", "max_position_embeddings", "the context is cut to the window")
-    ledger.note(
-        f"The source attends to the last {window:,} tokens alone, and llama.cpp to all. So the "
-        f"GGUF states a context of {window:,}, where the source has {keys[key]:,}."
-    )
-    return {key: window}
-
-
 def _stored(keys: Keys, tensors: Sequence[Tensor], mix: str | None) -> Metadata:
-    """The keys in GGUF's types, with those that say how the tensors are stored."""
+    """Give the keys GGUF's types, and add those that say how the tensors are stored."""
     floats = commonest_float(tensor.dtype for tensor in tensors if len(tensor.shape) > 1)
     metadata = {key: _typed(value) for key, value in keys.items() if key not in rope.TENSORS}
     metadata.setdefault("general.type", "model")
@@ -98,7 +78,7 @@ def _typed(value: Value | list[float]) -> Value:
 
 
 def _outdated(own: Metadata, side: SideFiles, options: Options) -> Mapping[str, str]:
-    """The keys of a source GGUF that this conversion makes untrue, each with the reason.
+    """List the keys of a source GGUF that this conversion makes untrue, each with the reason.
 
     One that ends in a dot stands for all that start with it.
     """
@@ -109,7 +89,7 @@ def _outdated(own: Metadata, side: SideFiles, options: Options) -> Mapping[str, 
         of_weights = ["quantize.", "general.quantized_by", "general.uuid"]
         found |= dict.fromkeys(of_weights, "it describes the source's own weights")
     if side.config_path:
-        of_config = (f"{old}.{key}" for key in reading.OF_A_CONFIG)
+        of_config = (f"{old}.{key}" for key in language.keys_of_a_config(old))
         found |= dict.fromkeys(of_config, f"{side.config_path} does not have it")
     if old != own[ARCHITECTURE]:
         found[f"{old}."] = "the output has another architecture"

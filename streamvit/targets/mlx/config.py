@@ -3,10 +3,19 @@
 Their classes have defaults of their own or none, and know only the older fields.
 """
 
-from math import isclose, log, sqrt
+from math import isclose
 from typing import Any
 
-from streamvit.dialects.configs import Config, get, model_types, positive, rope, section, without
+from streamvit.dialects.configs import (
+    Config,
+    behaviour,
+    get,
+    model_types,
+    positive,
+    rope,
+    section,
+    without,
+)
 from streamvit.dialects.settings import objection
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
@@ -21,11 +30,11 @@ _DEFAULTS: dict[str | None, Config] = {
 }
 _WORKED_OUT = ("head_dim", "num_key_value_heads", "mlp_only_layers")  # Null means the default.
 _CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
-_CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_CONTEXT = "max_position_embeddings"
 
 
 def adapted(given: Config, ledger: Ledger, *, is_tied: bool) -> dict[str, Any]:
-    """The config as MLX needs it. `is_tied` is for weights that have no head."""
+    """Rewrite a config as MLX needs it. `is_tied` is for weights that have no head."""
     config = _complete(model_types.resolved(given))
     if "vision_config" not in config:
         return _with_window(_language(config, is_tied), ledger, is_alone=True)
@@ -62,9 +71,8 @@ def _language(node: Config, is_tied: bool) -> dict[str, Any]:
     match model_types.type_of(config):
         case "qwen3_moe":
             config["num_experts"] = config.get("num_local_experts", config["num_experts"])
-        case "phi3" if "original_max_position_embeddings" in scaling:
-            key = "original_max_position_embeddings"
-            config.setdefault(key, scaling[key])
+        case "phi3" if rope.ORIGINAL in scaling:
+            config.setdefault(rope.ORIGINAL, scaling[rope.ORIGINAL])
         case "gemma2":
             _refuse([f"{key}=null" for key in _CAPS if not config.get(key, True)])
         case "gemma3_text":
@@ -86,12 +94,7 @@ def _with_window(config: dict[str, Any], ledger: Ledger, *, is_alone: bool) -> d
         return config
     if rope.kind_of(section(config, "rope_scaling")) in ("dynamic", "longrope"):
         _refuse([f"sliding_window={window} beside a rotary scaling that goes by the context"])
-    ledger.warn(
-        f"MLX has no sliding window for this model, so the output states a context of {window:,} "
-        "tokens, which is the window's length. Keep your texts within it."
-    )
-    for setting in (_CONTEXT, "sliding_window"):
-        ledger.omit("setting", setting, "the context is cut to the window, which MLX lacks")
+    ledger.warn(behaviour.cut_to_window(window, "MLX", ledger))
     return (without(config, "layer_types") if kind == "mistral" else config) | {_CONTEXT: window}
 
 
@@ -106,25 +109,20 @@ def _scaling(scaling: Config, config: Config) -> dict[str, Any]:
     # transformers follows these two only together, and MLX each by itself.
     if not (scaling.get("mscale") and scaling.get("mscale_all_dim")):
         scaling = without(scaling, "mscale", "mscale_all_dim")
-    return {_ORIGINAL: config[_CONTEXT], **scaling, "type": kind}
+    return {rope.ORIGINAL: config[_CONTEXT], **scaling, "type": kind}
 
 
 def _check_strength(scaling: Config, config: Config) -> None:
     """Refuse a LongRoPE whose attention factor is not the one that MLX works out."""
     context = positive(config, _CONTEXT, int)
-    original = positive(config if config.get(_ORIGINAL) else scaling, _ORIGINAL, int, context)
-
-    def strength(factor: float) -> float:
-        return sqrt(1 + log(factor) / log(max(original, 2))) if factor > 1 else 1
-
-    usual = strength(positive(scaling, "factor", float, context / original))
-    stated = positive(scaling, "attention_factor", float, usual)
-    if not isclose(stated, strength(context / original), rel_tol=1e-5):
+    sizes = rope.original_context(config, context), context
+    stated = rope.long_strength(scaling, *sizes)
+    if not isclose(stated, rope.long_strength({}, *sizes), rel_tol=1e-5):
         _refuse([f"attention_factor={stated:g}"])
 
 
 def _pattern(config: Config) -> int:
-    """Every so many blocks, one attends to the whole text."""
+    """Find after how many blocks one attends to the whole text."""
     if (kinds := get(config, "layer_types", list)) is None:
         return int(get(config, "sliding_window_pattern", int) or 6)
     whole = [number for number, kind in enumerate(kinds, start=1) if kind == "full_attention"]

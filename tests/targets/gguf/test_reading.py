@@ -11,13 +11,12 @@ from typer.testing import CliRunner
 
 import streamvit
 from streamvit.cli.commands import app
-from streamvit.dialects.configs.gguf import reading
 from streamvit.jobs.inspect import inspect
 from streamvit.options import Options
 from tests.support import families
 from tests.support.checkpoints import assert_same, read, refusal
 from tests.support.doubts import accepting
-from tests.support.gguf import LANGUAGES, language, written_by_the_library
+from tests.support.gguf import LANGUAGES, language, with_keys, written_by_the_library
 from tests.support.models import assert_close
 from tests.support.transformers import WORDS, config_in, folder_of, loaded_as_it_says
 
@@ -45,11 +44,18 @@ def test_the_config_has_the_dtype_of_the_matrices(there, back, expected):
     assert config_in("out")["dtype"] == expected
 
 
-def test_a_rotary_strength_that_the_config_cannot_hold_is_a_warning():
+def test_a_rope_strength_is_a_doubt_unless_it_goes_with_long_factors():
     streamvit.convert(folder_of(language("phi3, longrope")), "long.gguf")
-    assert "attn_factor" not in str(streamvit.convert("long.gguf", "out/").warnings)
-    metadata = {"general.architecture": "llama", "llama.rope.scaling.attn_factor": 1.2}
-    assert "attn_factor" in str(reading.warnings(metadata))
+    streamvit.convert("long.gguf", "out/", strict=True)
+    streamvit.convert(folder_of(language("llama"), "plain"), "m.gguf")
+    source = with_keys("m.gguf", {"llama.rope.scaling.attn_factor": 1.2})
+    assert "attn_factor" in accepting("lost-settings", source, "back/")[0]
+
+
+def test_a_key_of_another_architecture_is_a_doubt():
+    streamvit.convert(folder_of(language("llama")), "m.gguf")
+    source = with_keys("m.gguf", {"llama.final_logit_softcapping": 30.0})
+    assert "final_logit_softcapping" in accepting("lost-settings", source, "back/")[0]
 
 
 def test_its_names_without_its_architecture_are_a_doubt():

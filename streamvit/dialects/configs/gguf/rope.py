@@ -1,51 +1,54 @@
-"""Rotary scaling as llama.cpp has it: in keys, or as a tensor with a divisor for each frequency."""
-
-from math import log, sqrt, tau
+"""The rope as llama.cpp has it: in keys, or as a tensor with a divisor for each frequency."""
 
 import numpy as np
 
 from streamvit.dialects.configs import Config, as_positive, positive, rope, section
-from streamvit.dialects.configs.gguf import Keys, refuse
+from streamvit.dialects.configs.gguf import Algorithm, Entry, Keys, Subject, refuse
+from streamvit.dialects.configs.rope import ORIGINAL
 from streamvit.errors import ConfigError, Error
 
-TENSORS = FREQUENCIES, LONG, _SHORT = (
+TENSORS = _FREQUENCIES, LONG, _SHORT = (
     "rope_freqs.weight",
     "rope_factors_long.weight",
     "rope_factors_short.weight",
 )
-_ORIGINAL = "original_max_position_embeddings"
-_TYPE, _FACTOR = "rope.scaling.type", "rope.scaling.factor"
+_WIDTH, _TYPE, _FACTOR = "rope.dimension_count", "rope.scaling.type", "rope.scaling.factor"
 _CONTEXT, STRENGTH = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
+_OLD_FACTOR = "rope.scale_linear"
+_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # llama.cpp's YaRN has just these.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _YARN_LACKS = ("attention_factor", "mscale", "mscale_all_dim")
 
 
-def keys_of(fields: Config, base: float, context: int, width: int) -> Keys:
-    """`width` is that of the part of a head that rotates."""
-    scaling = section(fields, "rope_scaling")
-    original = positive(scaling if scaling.get(_ORIGINAL) else fields, _ORIGINAL, int, context)
+def width_of(subject: Subject) -> int:
+    """Count the values of a head that rotate."""
+    share = positive(subject.fields, "partial_rotary_factor", float, 1)
+    return int(subject.facts["head_width"] * share)
+
+
+def _write(entry: Entry, subject: Subject) -> Keys:
+    facts, fields, width = subject.facts, subject.fields, width_of(subject)
+    scaling, context = section(fields, "rope_scaling"), facts["context"]
+    original = rope.original_context(fields, context)
+    keys: Keys = {_WIDTH: width}
     match rope.kind_of(scaling):
         case "linear":
-            return {_TYPE: "linear", _FACTOR: positive(scaling, "factor", float)}
+            keys |= {_TYPE: "linear", _FACTOR: positive(scaling, "factor", float)}
         case "yarn":
             for key, usual in (_YARN | dict.fromkeys(_YARN_LACKS)).items():
                 if scaling.get(key) not in (None, usual):
                     refuse(f"YaRN {key}", scaling[key])
             factor = positive(scaling, "factor", float, context / original)
-            return {_TYPE: "yarn", _FACTOR: factor, _CONTEXT: original}
+            keys |= {_TYPE: "yarn", _FACTOR: factor, _CONTEXT: original}
         case "llama3":
-            names = ("factor", "low_freq_factor", "high_freq_factor")
-            factor, low, high = (positive(scaling, name, float) for name in names)
-            return {FREQUENCIES: _divisors(base, width, original, factor, low, high)}
+            base = float(facts["rope_theta"])
+            keys[_FREQUENCIES] = rope.llama3_divisors(scaling, original, base, width)
         case "longrope":
-            original = positive(fields, _ORIGINAL, int, original)
-            factor = positive(scaling, "factor", float, context / original)
-            usual = sqrt(1 + log(factor) / log(max(original, 2))) if factor > 1 else 1
             long, short = (_factors(scaling, key, width) for key in ("long_factor", "short_factor"))
-            strength = positive(scaling, "attention_factor", float, usual)
-            return {_CONTEXT: original, STRENGTH: strength, LONG: long, _SHORT: short}
-    return {}
+            strength = rope.long_strength(scaling, original, context)
+            keys |= {_CONTEXT: original, STRENGTH: strength, LONG: long, _SHORT: short}
+    return keys
 
 
 def _factors(scaling: Config, key: str, width: int) -> list[float]:
@@ -55,40 +58,41 @@ def _factors(scaling: Config, key: str, width: int) -> list[float]:
     return [as_positive(key, each, float) for each in given]
 
 
-def _divisors(
-    base: float, width: int, original: int, factor: float, low: float, high: float
-) -> list[float]:
-    turns = original / tau * base ** -(np.arange(0, width, 2) / width)
-    kept = np.interp(turns, [low, high], [0, 1])
-    return [float(each) for each in 1 / ((1 - kept) / factor + kept)]
+def _read(entry: Entry, keys: Keys, config: Config) -> Config:
+    base, head_width = positive(config, "rope_theta", float, 10000), config["head_dim"]
+    width = positive(keys, _WIDTH, int, head_width)
+    share = {"partial_rotary_factor": width / head_width} if width != head_width else {}
+    return {"rope_theta": base, **share, **_scaling(keys, base, width)}
 
 
-def fields_of(keys: Config, base: float, width: int) -> Keys:
-    """The other way: the fields of a config."""
-    original = {_ORIGINAL: keys[_CONTEXT]} if _CONTEXT in keys else {}
-    if divisors := keys.get(FREQUENCIES):
+def _scaling(keys: Keys, base: float, width: int) -> Config:
+    original = {ORIGINAL: keys[_CONTEXT]} if _CONTEXT in keys else {}
+    if divisors := keys.get(_FREQUENCIES):
         return {"rope_scaling": _llama3(divisors, base, width)}
     if LONG in keys:
         factors = {"long_factor": keys[LONG], "short_factor": keys.get(_SHORT)}
         strength = {"attention_factor": keys.get(STRENGTH, 1.0)}
         return original | {"rope_scaling": {"rope_type": "longrope", **factors, **strength}}
-    kind, factor = keys.get(_TYPE, "linear"), keys.get(_FACTOR, keys.get("rope.scale_linear"))
+    kind, factor = keys.get(_TYPE, "linear"), keys.get(_FACTOR, keys.get(_OLD_FACTOR))
     if kind == "none" or factor in (None, 0, 1):
         return {}
     return {"rope_scaling": {"rope_type": kind, "factor": factor, **original}}
 
 
-def _llama3(divisors: list[float], base: float, width: int) -> Keys:
-    """The tensor does not show its settings, so the usual ones are tried."""
+def _llama3(divisors: list[float], base: float, width: int) -> Config:
+    """Find the settings that give these divisors, by trying the usual ones."""
     factor = round(max(divisors), 4)
-    for original in (8192, *(1 << power for power in range(3, 21))):
-        is_possible = factor > 0 and width == 2 * len(divisors)
-        if is_possible and np.allclose(
-            _divisors(base, width, original, factor, 1, 4), divisors, 1e-4
-        ):
-            bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: original}
-            return {"rope_type": "llama3", "factor": factor, **bounds}
+    scaling = {"rope_type": "llama3", "factor": factor, **_LLAMA_3}
+    if 0 < factor < 1 << 31 and width == 2 * len(divisors):
+        for original in (8192, *(1 << power for power in range(3, 21))):
+            if np.allclose(rope.llama3_divisors(scaling, original, base, width), divisors, 1e-4):
+                return scaling | {ORIGINAL: original}
     raise Error(
-        f"No rotary scaling that streamvit tries gives this GGUF's {FREQUENCIES}. Give the model's "
-        "own config with --config."
+        f"No rotary scaling that streamvit tries gives this GGUF's {_FREQUENCIES}. Give the "
+        "model's own config with --config."
     )
+
+
+ALGORITHM = Algorithm(
+    _write, _read, (_TYPE, _FACTOR, _OLD_FACTOR, _CONTEXT, "rope.scaling.finetuned")
+)
