@@ -14,13 +14,13 @@ from streamvit.io.remote.paths import Location
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType, commonest_float
 
-_LONGEST_ROTARY = 4096
+_LONGEST_ROPE = 4096
 
 
 def read_splits(
     path: Location, *, alone: bool
 ) -> tuple[list[Entry], list[Location], gguf.Metadata]:
-    """From any one of them, unless that is wanted `alone`."""
+    """Read the entries, paths and metadata of all splits from any one, or of that `alone`."""
     header = gguf.read_header(File.at(path))
     count = _plain(header.metadata.get("split.count", 1))
     if alone or count in (0, 1):
@@ -60,17 +60,17 @@ def read_splits(
 
 
 def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, Any]:
-    """As plain data, with those that llama.cpp takes from the tensors. Arrays are left unread."""
+    """Make the metadata plain data, without its arrays and with what the tensors show."""
     plain = {
         key: _plain(each)
         for key, each in metadata.items()
         if not key.startswith(("model_type", "rope_"))
     }
-    rotary = {
+    ropes = {
         tensor.name: tensor.numpy().tolist()
         for tensor in tensors
         if tensor.name.startswith("rope_") and tensor.dtype is DType.FLOAT32
-        if len(tensor.shape) == 1 and tensor.shape[0] <= _LONGEST_ROTARY
+        if len(tensor.shape) == 1 and tensor.shape[0] <= _LONGEST_ROPE
     }
     names = {tensor.name for tensor in tensors}
     biases = [f"blk.0.attn_{each}.bias" in names for each in ("q", "output")]
@@ -78,7 +78,7 @@ def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, An
     # Vectors are always float32, and so is what --dequantize makes beside them.
     is_quantized = any(tensor.blocks for tensor in tensors)
     matrices = (each.dtype for each in tensors if len(each.shape) > 1 and not is_quantized)
-    return plain | rotary | shown | {"matrix_dtype": commonest_float(matrices).value}
+    return plain | ropes | shown | {"matrix_dtype": commonest_float(matrices).value}
 
 
 def _plain(value: gguf.Value) -> object:

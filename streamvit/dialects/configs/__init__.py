@@ -67,6 +67,7 @@ class GapError(UsageError):
 
 
 def check_gaps(model: Model, needed: Sequence[str]) -> None:
+    """Refuse to write a config without heads or an image size, where it needs those."""
     unknown = [fact for fact in needed if fact not in model.facts]
     if scopes := [scope for scope, name in map(split_fact, unknown) if name == "heads"]:
         main = model.family.tower or ""
@@ -79,7 +80,7 @@ def check_gaps(model: Model, needed: Sequence[str]) -> None:
 
 
 def get(config: Config, key: str, *types: type) -> Any:
-    """A field of one of these types. None where it is absent or null."""
+    """Get a field that must be of one of these types, or None where it is absent or null."""
     value = config.get(key)
     if value is None or type(value) in types:
         return value
@@ -93,7 +94,7 @@ def positive(
 
 
 def as_positive(key: str, value: Any, kind: Callable[[Any], Number]) -> Number:
-    """A field's value, or one of its list, that must be a number above zero and within 32 bits."""
+    """Check that a field's value, or one of its list, is above zero and within 32 bits."""
     if type(value) in (int, float) and 0 < value < 1 << 31 and kind(value) == value:
         return kind(value)
     raise value_error(key, value)
@@ -115,6 +116,6 @@ def known(facts: Facts, scope: str = "") -> dict[str, Any]:
     return {scope + fact: value for fact, value in facts.items() if value is not None}
 
 
-def ratio_of(part: int, whole: int) -> float:
-    """For a library that takes `int(whole * ratio)`, which a rounded quotient may fall short of."""
-    return part / whole if int(whole * (part / whole)) == part else (part + 0.5) / whole
+def ratio_of(size: int, whole: int) -> float:
+    """Divide such that `int(whole * ratio)` gives `size` back, as a plain quotient may not."""
+    return size / whole if int(whole * (size / whole)) == size else (size + 0.5) / whole

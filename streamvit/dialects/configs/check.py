@@ -19,7 +19,7 @@ _OF_HEADS = ("heads", "head_width")
 def learn_config(
     stated: Stated, name: str, model: Model, geometry: Geometry, *, is_edited: bool
 ) -> list[str]:
-    """Returns warnings. With `is_edited`, the user may have left out what the config counts."""
+    """Learn a config's facts, and return warnings. With `is_edited`, blocks may be left out."""
     warnings = []
     for fact, value in stated.facts.items():
         (scope, kind), found = split_fact(fact), geometry.get(fact)
@@ -39,7 +39,7 @@ def learn_config(
 
 
 def _default_heads(stated: Stated, model: Model, geometry: Geometry) -> Iterator[tuple[str, int]]:
-    """A config that is wrong about the width that it leaves out is no witness to the heads."""
+    """Yield the library's default heads, unless its config is wrong about the width."""
     for scope in sorted(model.scopes):
         width = geometry.get(f"{scope}width")
         said = stated.facts.get(f"{scope}width", stated.defaults.get(f"{scope}width"))

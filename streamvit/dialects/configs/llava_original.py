@@ -61,7 +61,7 @@ def translated(config: Config) -> Config:
 
 
 def _tower(config: Config) -> Config:
-    """With no type, it has no defaults, so what is not known stays so."""
+    """Make the tower's config from its name. That has no type, so it gets no defaults."""
     name = _OPENAI.fullmatch(get(config, "mm_vision_tower", str) or "")
     if not name:
         return {"model_type": None}
@@ -72,13 +72,13 @@ def _tower(config: Config) -> Config:
 
 
 def named_sizes(config: Config) -> Config:
-    """What the tower's name tells of it, if it is one of OpenAI's."""
+    """Read the sizes of patch and picture from the tower's name, if it is one of OpenAI's."""
     name = _OPENAI.fullmatch(get(config, "mm_vision_tower", str) or "")
     return {"patch_size": int(name[2]), "image_size": 336 if name[3] else 224} if name else {}
 
 
 def _processors(config: Config, written: Configs, model: Model, ledger: Ledger) -> Configs:
-    """The files with which transformers' AutoProcessor prepares a prompt and its pictures."""
+    """Make the files with which transformers' AutoProcessor prepares prompts and pictures."""
     if model.family.name != "llava":  # Only a part is left.
         return {}
     if PREPROCESSOR not in written:

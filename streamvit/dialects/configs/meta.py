@@ -1,6 +1,6 @@
 """The params.json of Meta's Llama, and of Mistral, which is read as a config of transformers."""
 
-from streamvit.dialects.configs import Config, Translation, get, known
+from streamvit.dialects.configs import Config, Translation, get, known, rope
 from streamvit.errors import ConfigError, listing
 
 _FIELDS = {
@@ -21,7 +21,7 @@ _OTHERS = {
     *("multiple_of", "ffn_dim_multiplier", "max_batch_size"),  # The shapes tell the MLP's width.
 }
 _LLAMA_3 = {"vocab_size": 128256, "bos_token_id": 128000, "eos_token_id": 128001}
-# Llama 3.1, 3.2 and 3.3 do not state their rotary factor. It goes by their width and their depth.
+# Llama 3.1, 3.2 and 3.3 do not state their rope factor. It goes by their width and their depth.
 _RELEASED_FACTORS = {
     **dict.fromkeys([(2048, 16), (3072, 28)], 32.0),
     **dict.fromkeys([(4096, 32), (8192, 80), (16384, 126)], 8.0),
@@ -45,18 +45,12 @@ def translated(params: Config) -> Config:
         config |= _LLAMA_3 if vocabulary == _LLAMA_3["vocab_size"] else {"vocab_size": vocabulary}
     config.setdefault("max_position_embeddings", _context(params, vocabulary))
     if params.get("use_scaled_rope"):
-        config["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": _factor(params),
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        }
+        config["rope_scaling"] = rope.llama3_scaling(_factor(params), 8192)
     return config
 
 
 def _context(params: Config, vocabulary: int) -> int:
-    """The length of text that the release with these settings was trained for."""
+    """Guess the context from the release that has these settings."""
     if params.get("use_scaled_rope"):
         return 131072
     if "hidden_dim" in params:  # Mistral's.

@@ -38,24 +38,24 @@ def is_foreign(config: Config) -> bool:
 
 
 def class_of(config: Config) -> str:
-    """A language model's."""
+    """Name the class of a language model with its head."""
     name = (type_of(config) or "llama").title().replace("_", "")
     return str(definition_of(config).get("class", f"{name}ForCausalLM"))
 
 
 def nodes_of(config: Config) -> dict[Field, Config]:
-    """The config and its sub-configs."""
+    """List the config and its sub-configs, by their paths."""
     inner = {(key,): each for key, each in config.items() if key.endswith("_config")}
     return {(): config} | {path: each for path, each in inner.items() if isinstance(each, dict)}
 
 
 def language_nodes(config: Config) -> dict[Field, Config]:
-    """The config and its language model's, both of which may hold that model's settings."""
+    """List the config and its language model's, either of which may hold that one's settings."""
     return {path: node for path, node in nodes_of(config).items() if path in ((), ("text_config",))}
 
 
 def defaults_of(config: Config) -> dict[str, Any]:
-    """In the config's own shape."""
+    """Collect what transformers takes for absent fields, nested as the config is."""
     nodes = {path: _own_defaults(node) for path, node in nodes_of(config).items()}
     return nodes.pop(()) | {key: each for (key,), each in nodes.items()}
 
@@ -71,7 +71,7 @@ def _own_defaults(config: Config) -> dict[str, Any]:
 
 
 def window_of(config: Config) -> int | None:
-    """A language model's sliding window. None unless some block may meet a text that is longer."""
+    """Get a language model's sliding window, or None if no block can meet a longer text."""
     fields = {**definition_of(config).get("defaults", {}), **config}
     window: int | None = get(fields, "sliding_window", int)
     kinds = get(fields, "layer_types", list) or ["sliding_attention"]
@@ -82,12 +82,12 @@ def window_of(config: Config) -> int | None:
 
 
 def is_flat(config: Config) -> bool:
-    """The older form of Qwen's has the language model's fields at the top."""
+    """Does it have the language model's fields at the top, as Qwen's older form does?"""
     return bool(definition_of(config).get("flat")) and config.get("text_config") is None
 
 
 def flattened(config: Config) -> Config:
-    """In that form again, since the libraries that wrote it take no other."""
+    """Move the language model's fields to the top, for the libraries that take no other form."""
     return {
         **without(config, "text_config"),
         **without(section(config, "text_config"), "model_type"),
@@ -95,10 +95,10 @@ def flattened(config: Config) -> Config:
 
 
 def resolved(config: Config) -> Config:
-    """With each sub-config as transformers would build it."""
+    """Complete each sub-config as transformers would build it."""
     definition, result = definition_of(config), dict(config)
     if is_flat(config):
-        result["text_config"] = _without_the_whole(config)
+        result["text_config"] = {k: config[k] for k in config if not k.startswith(_OF_THE_WHOLE)}
     for key, kind in definition.get("parts", {}).items():
         part = {"model_type": kind, **section(result, key)}
         if key in definition.get("fixed", ()):
@@ -116,7 +116,7 @@ def resolved(config: Config) -> Config:
 
 
 def config_for(family: Family, config: Config) -> Config | None:
-    """The config itself, or its part for this family. None if it is of another kind of model."""
+    """Pick the config or its part that is for this family. None if it is of another kind."""
     key = SUB_CONFIGS.get(family.kind)
     if key and section(config, key):
         config = _inheriting(section(config, key), config, family.kind)
@@ -129,7 +129,7 @@ def config_for(family: Family, config: Config) -> Config | None:
 
 
 def nodes_for(family: Family, whole: Config) -> dict[str, Config]:
-    """The config of a family and the sub-config of each of its parts, by their prefixes."""
+    """List the config of a family and the sub-config of each of its parts, by their prefixes."""
     if (config := config_for(family, whole)) is None:
         return {}
     parts = ((at, SUB_CONFIGS.get(part.kind)) for at, part in family.members.items() if at)
@@ -146,12 +146,8 @@ def _inheriting(part: Config, whole: Config, kind: str) -> Config:
     return {**(without(part, "architectures") if is_stale else part), **found}
 
 
-def _without_the_whole(config: Config) -> dict[str, Any]:
-    return {key: each for key, each in config.items() if not key.startswith(_OF_THE_WHOLE)}
-
-
 def _alone(config: Config) -> Config:
-    """As the plain type, which has defaults of its own and knows nothing of pictures' places."""
+    """Restate a part as its plain type, which has other defaults and no rope for pictures."""
     definition = definition_of(config)
     theirs = _definitions()[definition["alone"]]["defaults"]
     ours = definition.get("defaults", {}).items()
@@ -166,7 +162,7 @@ def _alone(config: Config) -> Config:
 
 
 def in_dtype(config: Config, dtype: str | None) -> dict[Field, str]:
-    """transformers loads weights in the dtype that a config, or one of its parts', names."""
+    """Give this dtype to each field that names one, since transformers loads weights in that."""
     return {
         (*path, key): dtype
         for path, node in nodes_of(config).items()

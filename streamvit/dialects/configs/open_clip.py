@@ -100,7 +100,7 @@ def read(config: Config, table: Table) -> Stated | None:
 
 
 def _trunk(vision: Config) -> Stated | None:
-    """A tower that timm builds."""
+    """Read the settings of a tower that timm builds, if it is one."""
     if not (name := get(vision, "timm_model_name", str)):
         return None
     arguments = {
@@ -185,7 +185,7 @@ def _vision(model: Model, carried: Config) -> dict[str, Any]:
 
 
 def _by_timm(model: Model, carried: Config) -> dict[str, Any]:
-    """The arguments state all that the tensors show, so they fit under any architecture's name."""
+    """Configure a tower that timm builds, with arguments that fit any architecture's name."""
     arguments = {
         **section(carried, "timm_model_kwargs"),
         **timm.arguments_for(model.part("vision.")),

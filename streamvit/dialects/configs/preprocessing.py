@@ -36,7 +36,7 @@ _TOKEN_COUNTS = ("image_seq_len", "num_image_tokens")  # Of a tile, in a process
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The mean and the deviation are those of values from 0 to 1."""
+    """How a picture is resized and normalised. `mean` and `std` are for values from 0 to 1."""
 
     mean: Sequence[float]
     std: Sequence[float]
@@ -53,7 +53,7 @@ class Preprocessing:
 
 
 def numbers(config: Config, key: str, default: Sequence[float] | float) -> tuple[float, ...]:
-    """One for each channel."""
+    """Get a field as one number for each channel."""
     given = get(config, key, list, tuple, int, float)
     given = default if given in (None, []) else given
     values = given if isinstance(given, Sequence) else [given] * 3
@@ -115,7 +115,7 @@ def read(processor: Config) -> Preprocessing:
 
 
 def for_transformers(model: Model, ledger: Ledger) -> Config | None:
-    """A new file, for the preprocessing of another library."""
+    """Make transformers' file for the preprocessing that another library has stated."""
     steps: Preprocessing | None = model.of_tower("preprocessing")
     size = sides(model.of_tower("image_size"))
     if steps is None or steps.is_transformers or size is None:
@@ -155,7 +155,7 @@ def _sizes(steps: Preprocessing, size: Pair, *, is_cropping: bool) -> dict[str, 
 
 
 def resized(processors: Configs, old: Pair, new: Pair, old_grid: Pair, new_grid: Pair) -> Configs:
-    """Those of these files that must change, for a model that takes pictures of another size."""
+    """Rewrite those of these files that must change for pictures of another size."""
 
     def edited(processor: Config) -> Config:
         if _PATCHES in processor:
@@ -186,7 +186,7 @@ def resized(processors: Configs, old: Pair, new: Pair, old_grid: Pair, new_grid:
 
 
 def tiles_resized(config: Config, old: Pair, new: Pair) -> dict[str, Any]:
-    """LLaVA-NeXT cuts a picture into tiles of the tower's size."""
+    """Scale LLaVA-NeXT's grids of tiles to the tower's new size."""
     pairs = [sides(each) for each in get(config, "image_grid_pinpoints", list) or ()]
     scaled = [[h * new[0] // old[0], w * new[1] // old[1]] for h, w in filter(None, pairs)]
     return {"image_grid_pinpoints": scaled} if scaled else {}

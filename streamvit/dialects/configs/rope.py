@@ -47,6 +47,12 @@ def long_strength(scaling: Config, original: int, context: int) -> float:
     return positive(scaling, "attention_factor", float, usual)
 
 
+def llama3_scaling(factor: float, original: int) -> Config:
+    """Make Llama 3's scaling, with the bounds that all of Meta's releases have."""
+    bounds = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return {"rope_type": "llama3", "factor": factor, **bounds, ORIGINAL: original}
+
+
 def llama3_divisors(scaling: Config, original: int, base: float, width: int) -> list[float]:
     """Compute what Llama 3's scaling divides each frequency by, for `width` rotating values."""
     names = ("factor", "low_freq_factor", "high_freq_factor")

@@ -17,7 +17,7 @@ _PRESENCE = re.compile(r"\{has ([\w.]+)\}")
 
 
 def facts_in(config: Config, table: Table) -> dict[str, Any]:
-    """Of several fields for one switch, one that is on wins."""
+    """Read the facts that a config states. Of several fields for one, a true value wins."""
     values: dict[str, list[Any]] = {}
     for path, fact in fact_fields(table).items():
         if (value := field_of(config, path)) is not None:
@@ -40,7 +40,7 @@ def _fields(table: Table, form: re.Pattern[str]) -> Iterator[tuple[Field, str]]:
 
 
 def filled(model: Model, table: Table) -> dict[Field, Any]:
-    """The template's fields, but for those whose facts are not known."""
+    """Fill in the template's fields, leaving out those whose facts are not known."""
     facts = {**table.facts, **model.facts}
     fields = {}
     for path, leaf in table.config.items():

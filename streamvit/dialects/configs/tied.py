@@ -8,7 +8,7 @@ _OTHER_FIELDS = ("tied_embeddings", "tied")  # In Meta's params.json, and in a G
 
 
 def stating(config: Config, *, is_tied: bool) -> Config:
-    """The config with the tie stated in every place where a loader looks for it."""
+    """State the tie in every place of a config where a loader looks for it."""
     own: list[Field] = [(key,) for key in _OTHER_FIELDS if key in config]
     paths = own or [(*path, TIED) for path in model_types.language_nodes(config)]
     return overlaid(config, dict.fromkeys(paths, is_tied))

@@ -69,9 +69,9 @@ def read(config: Config, table: Table) -> Stated | None:
     return replace(stated, others={config["architecture"]: table.family.name})
 
 
-def read_tower(config: Config, is_rotary: bool = False) -> Stated:
+def read_tower(config: Config, has_rope: bool = False) -> Stated:
     name = config["architecture"].partition(".")[0]
-    if timm_names.is_another_class(name, is_rotary=is_rotary):
+    if timm_names.is_another_class(name, has_rope=has_rope):
         raise Error(
             f"The config says that this is timm's {name}, which streamvit does not know. Only "
             "with its names unchanged, and so without --target, can it be converted."
@@ -125,16 +125,15 @@ def _pooling(arguments: Config) -> str | None:
 
 
 def _options(arguments: Config) -> list[str]:
-    """Those that no other library has."""
+    """List the arguments that change the model, and that no other library has."""
     keys = [key for key in _OWN_LAYERS if key in arguments]
     keys += [key for key, usual in _ROTATION.items() if arguments.get(key, usual) != usual]
     if arguments.get("act_layer", "gelu") not in (*SHARED_ACTIVATIONS, "swish"):
         keys.append("act_layer")
     if not re.fullmatch(r"(?i)layer_?norm(fp32)?", str(arguments.get("norm_layer", "layernorm"))):
         keys.append("norm_layer")
-    if arguments.get("global_pool") not in ("avg", "token") and arguments.get(
-        "pool_include_prefix"
-    ):
+    is_usual_pooling = arguments.get("global_pool") in ("avg", "token")
+    if arguments.get("pool_include_prefix") and not is_usual_pooling:
         keys.append("pool_include_prefix")
     return [f"{key}={arguments[key]!r}" for key in keys]
 
@@ -160,7 +159,7 @@ def _preprocessing(pixels: Config) -> Preprocessing | None:
 
 
 def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
-    """`model_args` state all that the tensors show, so they fit under any architecture's name."""
+    """Write config.json, with `model_args` that fit under any architecture's name."""
     carried: Config = model.facts.get(CARRIED, {})
     if carried and timm_names.sizes_of(carried["architecture"]) is None:
         return {"config.json": _of_another_class(carried, model, before, ledger)}
@@ -171,10 +170,9 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
     epsilon = model.facts.get("epsilon", table.facts["epsilon"])
     arguments = dict(section(carried, "model_args")) | arguments_for(model)
     name = timm_names.name_for(model, epsilon)
-    if carried and timm_names.is_distilled(name) == timm_names.is_distilled(
-        carried["architecture"]
-    ):
-        name = carried["architecture"]
+    own = carried.get("architecture")
+    if own and timm_names.is_distilled(own) == timm_names.is_distilled(name):
+        name = own
     if not carried:
         _remark_on_new(model, arguments, ledger)
     if "block.0.gate.weight" in model.headers:
@@ -217,7 +215,7 @@ def _remark_on_new(model: Model, arguments: Config, ledger: Ledger) -> None:
 
 
 def _of_another_class(carried: Config, model: Model, before: Facts, ledger: Ledger) -> Config:
-    """It may take other arguments, so it gets only those that the conversion has changed."""
+    """Update the config of an unknown class, with only the arguments that have changed."""
     check_gaps(model, ["image_size"])
     arguments, classes = dict(section(carried, "model_args")), {"num_classes": model.classes}
     if "depth" in arguments:
@@ -232,8 +230,8 @@ def _of_another_class(carried: Config, model: Model, before: Facts, ledger: Ledg
 def arguments_for(model: Model) -> dict[str, Any]:
     facts, has = model.facts, model.headers.__contains__
     pooling = facts.get("pooling", model.implied_pooling(""))
-    is_gated, is_rotary = has("block.0.gate.weight"), not has("positions")
-    mlp_width = facts["mlp_width"] * (2 if is_gated and not is_rotary else 1)
+    is_gated, has_rope = has("block.0.gate.weight"), not has("positions")
+    mlp_width = facts["mlp_width"] * (2 if is_gated and not has_rope else 1)
     arguments = {
         "img_size": facts["image_size"],
         "patch_size": facts["patch_size"],
@@ -244,7 +242,7 @@ def arguments_for(model: Model) -> dict[str, Any]:
         "mlp_ratio": ratio_of(mlp_width, facts["width"]),
         "qkv_bias": has("block.0.q.bias"),
     }
-    if is_rotary:
+    if has_rope:
         return arguments | {
             "num_reg_tokens": facts["registers"] if has("registers") else 0,
             "swiglu_mlp": is_gated,

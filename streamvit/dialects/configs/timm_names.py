@@ -54,9 +54,9 @@ _DISTILLED = "_distilled_"
 _CLIP = "_clip_"  # These and DINOv3 have an epsilon of 1e-5, which no argument in JSON can set.
 
 
-def is_another_class(name: str, *, is_rotary: bool) -> bool:
-    """Of the classes that rotate Q and K, only DINOv3 is known."""
-    return _DINOV3 not in name if is_rotary else bool(_OTHER_CLASSES.search(name))
+def is_another_class(name: str, *, has_rope: bool) -> bool:
+    """Is it of an unknown class? Of those with a rope, only DINOv3 is known."""
+    return _DINOV3 not in name if has_rope else bool(_OTHER_CLASSES.search(name))
 
 
 def is_distilled(name: str) -> bool:
@@ -68,7 +68,7 @@ def sizes_of(name: str) -> tuple[int, int] | None:
 
 
 def implied_by(name: str) -> dict[str, Any]:
-    """The arguments of an architecture whose sizes are known."""
+    """Collect the arguments that a name implies, for an architecture whose sizes are known."""
     arguments = {"act_layer": "gelu", "global_pool": "token"}
     for pattern, implied in _IMPLIED.items():
         arguments |= implied if re.search(pattern, name) else {}
@@ -80,7 +80,7 @@ def epsilon_of(name: str, arguments: Config) -> float:
 
 
 def name_for(model: Model, epsilon: float) -> str:
-    """One that has what no argument in JSON can set."""
+    """Choose an architecture with those of the model's traits that no argument can set."""
     if "positions" not in model.headers:
         return f"vit_base_patch16{_DINOV3}"
     if "distillation_token" in model.headers:

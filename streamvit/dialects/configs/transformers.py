@@ -80,7 +80,7 @@ def read(given: Config, table: Table) -> Stated | None:
 
 
 def _routers(config: Config) -> dict[str, bool]:
-    """Which blocks have experts, where a type lets some do without."""
+    """Tell which blocks have experts, for a type that lets some do without."""
     defaults = model_types.definition_of(config).get("defaults", {})
     if "decoder_sparse_step" not in defaults:
         return {}
@@ -91,7 +91,7 @@ def _routers(config: Config) -> dict[str, bool]:
 
 
 def _pools_at_eos(family: Family) -> bool:
-    """Another text tower has its pooling by its tensors."""
+    """Is it CLIP's text tower, whose config says where it pools?"""
     return family.kind == "text" and "projection_bias" not in family.slots
 
 
@@ -101,14 +101,12 @@ def _eos(config: Config) -> int | None:
 
 
 def _last_id(config: Config) -> float:
-    size = get(config, "vocab_size", int, float) or model_types.defaults_of(config).get(
-        "vocab_size"
-    )
-    return (size or inf) - 1
+    usual: float = model_types.defaults_of(config).get("vocab_size", inf)
+    return (get(config, "vocab_size", int, float) or usual) - 1
 
 
 def _own_table(config: Config, family: Family) -> Table | None:
-    """For tensors that are in another dialect than their config."""
+    """Find transformers' table, to read its config for tensors of another dialect."""
     tables = [table for table in built_in()["hf"].tables if table.family.name == family.name]
     kind = model_types.type_of(config)
     named = (t for t in tables if kind in (t.config[("model_type",)], *t.types.get("", ())))
@@ -116,7 +114,7 @@ def _own_table(config: Config, family: Family) -> Table | None:
 
 
 def _settings(config: Config, family: Family) -> dict[str, Any]:
-    """Those that take more than one field to tell."""
+    """Work out the facts that no single field states."""
     definition = model_types.definition_of(config)
     fields = {**definition.get("defaults", {}), **config}
     usual, options = _USUAL | definition.get("usual", {}), None
@@ -131,8 +129,8 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
     if family.kind == "language":
         # Whatever head the source's class had, these tensors make a causal model.
         classes = config.get("architectures")
-        is_causal = "ForCausalLM" in str(classes)
-        settings["model_classes"] = classes if is_causal else [model_types.class_of(config)]
+        is_own = "ForCausalLM" in str(classes) or classes == definition.get("body", ())
+        settings["model_classes"] = classes if is_own else [model_types.class_of(config)]
         settings["rope_type"] = rope.kind_of(section(config, "rope_scaling"))
         settings["window"] = model_types.window_of(config)
         settings[INTERLEAVED] = rope.interleaved_share(config)
@@ -156,7 +154,7 @@ def _labels(by_number: Config) -> tuple[str, ...] | None:
 
 
 def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
-    """The source's config where there is one, with only what must differ. Otherwise a new one."""
+    """Write the source's config with only the changes that it needs, or else a new one."""
     carried: Config = model.facts.get(CARRIED, {})
     fields = template.filled(model, table)
     changes = dict(_changes(carried, fields, table, before))
@@ -184,7 +182,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
 def _changes(
     carried: Config, fields: dict[Field, Any], table: Table, before: Facts
 ) -> Iterator[tuple[Field, Any]]:
-    """A config may leave a field out to mean its default, so no more is filled in than must be."""
+    """Yield the fields that must change. One that is absent and right by default stays so."""
     defaults, fact_fields = model_types.defaults_of(carried), template.fact_fields(table)
     for path, value in fields.items():
         node, fact = field_of(carried, path[:-1]) or {}, fact_fields.get(path)
@@ -213,7 +211,7 @@ def _was_a_classifier(config: Config) -> bool:
 
 
 def _following(config: Config, path: Field, value: Any) -> dict[str, Any]:
-    """With the fields that depend on one that has changed."""
+    """Update the fields that depend on one that has changed."""
     node = field_of(config, path[:-1])
     if path[-1] == "num_hidden_layers":
         node = without(node, *_BACKBONE_STAGES)

@@ -6,16 +6,8 @@ Their classes have defaults of their own or none, and know only the older fields
 from math import isclose
 from typing import Any
 
-from streamvit.dialects.configs import (
-    Config,
-    behaviour,
-    get,
-    model_types,
-    positive,
-    rope,
-    section,
-    without,
-)
+from streamvit.dialects.configs import Config, get, model_types, positive, rope, section, without
+from streamvit.dialects.configs.behaviour import cut_to_window
 from streamvit.dialects.settings import objection
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
@@ -94,7 +86,7 @@ def _with_window(config: dict[str, Any], ledger: Ledger, *, is_alone: bool) -> d
         return config
     if rope.kind_of(section(config, "rope_scaling")) in ("dynamic", "longrope"):
         _refuse([f"sliding_window={window} beside a rotary scaling that goes by the context"])
-    ledger.warn(behaviour.cut_to_window(window, "MLX", ledger))
+    ledger.warn(cut_to_window(window, "MLX", ledger))
     return (without(config, "layer_types") if kind == "mistral" else config) | {_CONTEXT: window}
 
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from streamvit.dialects.configs import Config, as_positive, positive, rope, section
 from streamvit.dialects.configs.gguf import Algorithm, Entry, Keys, Subject, refuse
-from streamvit.dialects.configs.rope import ORIGINAL
 from streamvit.errors import ConfigError, Error
 
 TENSORS = _FREQUENCIES, LONG, _SHORT = (
@@ -15,7 +14,6 @@ TENSORS = _FREQUENCIES, LONG, _SHORT = (
 _WIDTH, _TYPE, _FACTOR = "rope.dimension_count", "rope.scaling.type", "rope.scaling.factor"
 _CONTEXT, STRENGTH = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 _OLD_FACTOR = "rope.scale_linear"
-_LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # llama.cpp's YaRN has just these.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _YARN_LACKS = ("attention_factor", "mscale", "mscale_all_dim")
@@ -66,7 +64,7 @@ def _read(entry: Entry, keys: Keys, config: Config) -> Config:
 
 
 def _scaling(keys: Keys, base: float, width: int) -> Config:
-    original = {ORIGINAL: keys[_CONTEXT]} if _CONTEXT in keys else {}
+    original = {rope.ORIGINAL: keys[_CONTEXT]} if _CONTEXT in keys else {}
     if divisors := keys.get(_FREQUENCIES):
         return {"rope_scaling": _llama3(divisors, base, width)}
     if LONG in keys:
@@ -82,11 +80,11 @@ def _scaling(keys: Keys, base: float, width: int) -> Config:
 def _llama3(divisors: list[float], base: float, width: int) -> Config:
     """Find the settings that give these divisors, by trying the usual ones."""
     factor = round(max(divisors), 4)
-    scaling = {"rope_type": "llama3", "factor": factor, **_LLAMA_3}
     if 0 < factor < 1 << 31 and width == 2 * len(divisors):
         for original in (8192, *(1 << power for power in range(3, 21))):
+            scaling = rope.llama3_scaling(factor, original)
             if np.allclose(rope.llama3_divisors(scaling, original, base, width), divisors, 1e-4):
-                return scaling | {ORIGINAL: original}
+                return scaling
     raise Error(
         f"No rotary scaling that streamvit tries gives this GGUF's {_FREQUENCIES}. Give the "
         "model's own config with --config."
