@@ -28,6 +28,7 @@ MODELS = {
     "mixtral": "Mixtral",
     "gemma2": "Gemma 2",
     "gemma3_text": "Gemma 3 without pictures",
+    "gpt2": "GPT-2",
     "gemma3": "Gemma 3 with pictures",
     "llava": "LLaVA",
     "llava_next": "LLaVA-NeXT",
