@@ -90,8 +90,8 @@ def test_it_goes_back_to_the_same_model(settings):
 
 
 def test_a_state_dict_needs_its_config_or_its_heads():
-    model = gpt2(layer_norm_epsilon=1e-5)
-    assert "--config" in refusal(source := saved(model), "out.gguf")
+    source = saved(model := gpt2(layer_norm_epsilon=1e-5))
+    assert "--config" in refusal(source, "out.gguf")
     report = streamvit.convert(source, "out/", target="hf", heads=4)
     assert "OpenAI's releases" in str(report.warnings)
     assert_close(loaded_as_it_says()(WORDS).logits, model(WORDS).logits)
