@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from traceback import clear_frames
 
+from streamvit.dialects.apply import layers_of
 from streamvit.dialects.configs import Documents, Stated, model_types, registry
 from streamvit.dialects.configs.check import learn_config
 from streamvit.dialects.read import (
     Detected,
     Tie,
     is_void,
-    layers_of,
     sizes_for,
     to_canonical,
     unwrap,

@@ -1,4 +1,4 @@
-"""A rule's reversible edits to a shape: zeros for padding, and a layout in einops' notation.
+"""A reversible change of a tensor's shape, in einops' notation.
 
 einops itself works on whole arrays. Here a layout such as "(heads size) in -> in heads size"
 becomes a reshape, a permutation and another reshape of a lazy one.
@@ -11,9 +11,7 @@ from functools import cache
 from math import prod
 
 from streamvit.errors import Error, UsageError
-from streamvit.tensor import Tensor, boxes, in_memory
-from streamvit.tensor.arrays import Joined
-from streamvit.tensor.boxes import Shape
+from streamvit.tensor import Tensor
 
 # The named factors of each axis. An axis of size 1 has none.
 Axes = tuple[tuple[str, ...], ...]
@@ -21,7 +19,6 @@ Axes = tuple[tuple[str, ...], ...]
 _SIDE = re.compile(r"(\s*(\([\w\s]*\)|\b\w+\b)){0,32}\s*")
 _SIZE = re.compile(r"[2-9]")  # A factor that is its own size.
 _OF_HEADS = {"heads", "head_width", "half_head", "key_heads"}
-_READ_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -47,11 +44,11 @@ class Layout:
 
     @property
     def keeps_shape(self) -> bool:
-        """It only reorders within axes, so the shapes need none of its sizes."""
+        """Does it only reorder within axes? Then the shapes need none of its sizes."""
         return list(map(sorted, self.before)) == list(map(sorted, self.after))
 
     def open_factors(self, known: Container[str]) -> list[str]:
-        """Those of an axis that `apply` could not split."""
+        """List the unknown factors of the first axis that `apply` could not split."""
         axes = (
             [n for n in axis if n not in known and not _SIZE.fullmatch(n)] for axis in self.before
         )
@@ -61,7 +58,7 @@ class Layout:
         return Layout(self.after, self.before)
 
     def apply(self, tensor: Tensor, known: Mapping[str, int]) -> Tensor:
-        """`known` gives the sizes that settle how an axis of several factors splits."""
+        """Rearrange a tensor. The `known` sizes settle how an axis of several factors splits."""
         sizes = self._measure(tensor, known)
         factors = self.factors
         array = (
@@ -72,7 +69,7 @@ class Layout:
         return replace(tensor, array=array)
 
     def merged_sizes(self, tensor: Tensor, known: Mapping[str, int]) -> dict[str, int]:
-        """The sizes that show in the tensor's shape, and will not in the result's."""
+        """Find the sizes that show in the tensor's shape, and will not in the result's."""
         sizes = self._measure(tensor, known)
         return {name: sizes[name] for axis in self.after if len(axis) > 1 for name in axis}
 
@@ -121,35 +118,3 @@ def _parse_side(side: str) -> Axes:
 
 def _factors(side: Axes) -> list[str]:
     return [name for axis in side for name in axis]
-
-
-def pad(tensor: Tensor, axis: int, sizes: Shape) -> Tensor:
-    """With zeros along the axis, up to the next of these sizes."""
-    size = tensor.shape[axis]
-    padded = next((each for each in sizes if each >= size), size)
-    if padded == size:
-        return tensor
-    shape = (*tensor.shape[:axis], padded - size, *tensor.shape[axis + 1 :])
-    array = Joined((tensor.array, in_memory.filled(0, tensor.dtype, shape)), axis)
-    return tensor.altered(array, f"padded with zeros from {size} channels to {padded}")
-
-
-def strip(tensor: Tensor, axis: int, sizes: Shape, least: int) -> Tensor:
-    """Down to `least` at most. Only the values tell padding from weights, so this reads some."""
-    if axis >= len(tensor.shape) or tensor.shape[axis] not in sizes:
-        return tensor
-    before = (slice(None),) * axis
-    size = padded = tensor.shape[axis]
-    while size > least and size - 1 not in sizes and _is_zero(tensor[(*before, size - 1)]):
-        size -= 1
-    if size == padded:
-        return tensor
-    array = tensor[(*before, slice(size))].array
-    return tensor.altered(array, f"stripped of zeros from {padded} channels to {size}")
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    return not any(
-        any(replace(tensor, array=tensor.array.crop(box)).numpy().tobytes().strip(b"\0"))
-        for box in boxes.tiles(tensor.shape, _READ_AT_ONCE, tensor.array.fast_axis)
-    )

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from streamvit.dialects.apply import Padding
 from streamvit.dialects.layout import Layout
 from streamvit.dialects.syntax import ASIDES, Document
 from streamvit.dialects.table import (
@@ -15,7 +17,6 @@ from streamvit.dialects.table import (
     Default,
     Entry,
     Note,
-    Padding,
     Rule,
     Table,
 )
@@ -272,10 +273,11 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
     default = padding = None
     if given := value.get("default"):
         default = Default(given["value"], place.condition(given))
-    if given := value.get("pad"):
-        padding = Padding(given["axis"], tuple(sorted(given["to"])), place.condition(given))
+    if pad := value.get("pad", {}):
+        padding = Padding(pad["axis"], tuple(sorted(pad["to"])))
     stack = value.get("stack", patterns.BLOCK if place.stacked else "")
-    condition, addend = place.condition(value), addend_of(value)
+    condition, pads_when = place.condition(value), place.condition(pad)
+    rule = partial(Rule, padding=padding, layout=layout, addend=addend_of(value), stack=stack)
 
     members = [place.into + name for name in value.get("fuse") or [value["is"]]]
     for each, *names in patterns.expand(pattern, *members):
@@ -298,4 +300,4 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
             raise Error("its tensors cannot be joined along a first axis")
         if padding and not 0 <= padding.axis < len(slots[0].sizes):
             raise Error(f"{names[0]!r} has no axis {padding.axis} to pad")
-        yield Rule(each, slots, layout, condition, group, default, padding, addend, stack)
+        yield rule(each, slots, condition, group, default, pads_when)

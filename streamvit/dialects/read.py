@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from streamvit.dialects import apply
 from streamvit.dialects.configs import Documents
-from streamvit.dialects.layout import strip
 from streamvit.dialects.table import Aside, Constant, Found, Rule, Table
 from streamvit.ledger import Ledger
 from streamvit.models import rope
 from streamvit.models.model import Facts, Model, within
 from streamvit.models.patterns import Numbers
-from streamvit.tensor import Tensor, stages
+from streamvit.tensor import Tensor
 from streamvit.tensor.wrappers import WRAPPERS
 
 
 @dataclass(frozen=True)
 class Tie:
-    """A name that the source leaves out, because it shares another's values."""
+    """A name that the source leaves out, because it is tied to another."""
 
     name: str
     twin: str
@@ -43,22 +43,22 @@ class Detected:
 def read(
     tensors: Iterable[Tensor], source: Detected, aside: list[Tensor], ledger: Ledger
 ) -> Iterator[Tensor]:
-    """Those that have a canonical form, in it, with the copies of tied ones last.
+    """Yield the source's tensors in canonical form, with the copies of tied ones last.
 
-    The others are set `aside`, unless a rule drops them.
+    Those that have no such form are set `aside`, unless a rule drops them.
     """
-    shared, twins = {tie.twin for tie in source.ties}, {}
+    tied_to, twins = {tie.twin for tie in source.ties}, {}
     is_interleaved = any(fact.endswith(rope.INTERLEAVED) for fact in source.model.facts)
     for tensor in tensors:
         match source.find(tensor.name):
             case (Rule() as rule, _) if is_void(tensor, rule):
                 ledger.drop(tensor, "it is empty")
             case (Rule() as rule, numbers):
-                for layer, place in layers_of(tensor, rule, numbers):
-                    for part in to_canonical(layer, rule, place, source.model.facts):
-                        if part.name in shared:
-                            twins[part.name] = part
-                        yield rope.deinterleaved(part, source.model) if is_interleaved else part
+                for layer, place in apply.layers_of(tensor, rule, numbers):
+                    for each in to_canonical(layer, rule, place, source.model.facts):
+                        if each.name in tied_to:
+                            twins[each.name] = each
+                        yield rope.deinterleaved(each, source.model) if is_interleaved else each
             case (Constant(), _):
                 ledger.drop(tensor, "a constant that is made for each target")
             case (Aside(action="drop", reason=reason), _):
@@ -70,53 +70,38 @@ def read(
 
 
 def unwrap(name: str, prefix: str) -> str:
-    """The name as the dialect has it, or nothing for one outside the prefix."""
+    """Take the wrappers and the prefix off a name. One outside the prefix becomes empty."""
     if "_module." in name or "_mod." in name:  # The search takes twenty times as long.
         name = WRAPPERS.sub("", name)
     return name.removeprefix(prefix) if name.startswith(prefix) else ""
 
 
 def is_void(tensor: Tensor, rule: Rule) -> bool:
-    """It stands where a model has no such tensor, and is made again for a target that needs it."""
+    """Is it an empty stand-in for an absent tensor? A target that needs one makes it again."""
     return rule.default is not None and 0 in tensor.shape
 
 
-def layers_of(tensor: Tensor, rule: Rule, numbers: Numbers) -> list[tuple[Tensor, Numbers]]:
-    if not rule.stack:
-        return [(tensor, numbers)]
-    layers = enumerate(stages.unstack(tensor))
-    return [(layer, {**numbers, rule.stack: number}) for number, layer in layers]
-
-
 def to_canonical(
-    tensor: Tensor, rule: Rule, numbers: Numbers, facts: Facts, *, keep_padding: bool = False
+    layer: Tensor, rule: Rule, numbers: Numbers, facts: Facts, *, keep_padding: bool = False
 ) -> Iterator[Tensor]:
-    """One tensor for each of the rule's slots."""
-    tensor = stages.add(tensor, -rule.addend)
-    if rule.layout:
-        tensor = rule.layout.reverse().apply(tensor, sizes_for(rule, facts))
-    if rule.padding and not keep_padding:
-        stated = facts.get(rule.slots[0].sizes[rule.padding.axis])
-        least = max(stated, 1) if type(stated) is int else 1
-        tensor = strip(tensor, rule.padding.axis, rule.padding.sizes, least)
-    return stages.split(tensor, rule.canonical_names(numbers), _shares(tensor, rule, facts))
+    """Apply a rule backwards, with the sizes that the facts give, for one tensor in each slot."""
+    if rule.padding and keep_padding:
+        rule = replace(rule, padding=None)
+    least = _size(facts, rule.slots[0].sizes[rule.padding.axis]) if rule.padding else 0
+    rows = [slot.sizes[0] for slot in rule.slots] if rule.is_unequal else []
+    unknown = {each for each in rows if not _size(facts, each)}
+    shares = [_size(facts, each) for each in rows] if len(unknown) < 2 else []
+    names, sizes = rule.canonical_names(numbers), sizes_for(rule, facts) if rule.layout else {}
+    return apply.backwards(rule, layer, names, shares, sizes, least=max(least, 1))
 
 
-def _shares(tensor: Tensor, rule: Rule, facts: Facts) -> list[int]:
-    """The rows of each unequal part. Those of one size may be unknown, and take what is left."""
-    if not (rule.is_unequal and tensor.shape):
-        return []
-    sizes = [slot.sizes[0] for slot in rule.slots]
-    known = {size: facts[size] for size in sizes if type(facts.get(size)) is int}
-    unknown = [size for size in sizes if size not in known]
-    if len(set(unknown)) > 1:
-        return []
-    left = (tensor.shape[0] - sum(known.get(size, 0) for size in sizes)) // max(len(unknown), 1)
-    return [known.get(size, max(left, 1)) for size in sizes]
+def _size(facts: Facts, name: str) -> int:
+    """Get a size, or 0 if it is not known."""
+    return size if type(size := facts.get(name)) is int else 0
 
 
 def sizes_for(rule: Rule, facts: Facts) -> dict[str, int]:
-    """Those that a layout may name."""
+    """Collect the sizes that a layout may name, from the facts of the rule's part."""
     sizes = {name: each for name, each in within(rule.scope, facts).items() if type(each) is int}
     if side := sizes.get("patch_size"):
         sizes = {"patch_height": side, "patch_width": side} | sizes

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice, product
 from math import gcd
 
+from streamvit.dialects import apply
 from streamvit.dialects.layout import Layout
 from streamvit.dialects.parse import action_of, addend_of
 from streamvit.dialects.syntax import Document
@@ -16,15 +17,14 @@ from streamvit.io.toml_documents import MistakeError, line_of
 from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.patterns import Matcher, Numbers
-from streamvit.tensor import Tensor, stages
-from streamvit.tensor.arrays import wide_enough
+from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType
 
 _MOST_NAMES = 10_000
 _MOST_WARNINGS = 10
 _MOST_COMPARED = 500
 
-_Part = tuple[Numbers, int, Tensor]  # With the numbers in its name, and its place in the rule.
+_Member = tuple[Numbers, int, Tensor]  # With the numbers in its name, and its place in the rule.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +41,20 @@ class Written:
 
 
 @dataclass(frozen=True, eq=False)
-class Rewrite:
-    """One tensor on one side, and on the other its parts: fused, laid out and stacked, in turn."""
+class Rewrite(apply.Arrangement):
+    """A rule between one tensor, the whole, and its members. Either side may be the source's."""
 
     written: Written
     whole: str
-    parts: tuple[str, ...]  # None at all, for a tensor that is dropped.
-    is_joining: bool  # The parts are the source's. Otherwise the whole is.
-    layout: Layout | None = None  # From the parts to the whole, as `addend` is.
-    addend: float = 0
-    stack: str = ""
+    members: tuple[str, ...]  # None at all, for a tensor that is dropped.
+    is_joining: bool  # The members are the source's. Otherwise the whole is.
     shares: tuple[int, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
     reason: str = ""
 
     @property
     def sources(self) -> tuple[str, ...]:
-        return self.parts if self.is_joining else (self.whole,)
+        return self.members if self.is_joining else (self.whole,)
 
 
 def parse_rewrites(rules: Document, file: str, text: str) -> list[Rewrite]:
@@ -91,11 +88,11 @@ def _parse(written: Written, rule: Document) -> Iterator[Rewrite]:
     if action == "split" and len(left := patterns.expand_first(written.pattern)) == 1:
         raise Error("`split` needs a list on the left, as {q,k,v}, with a word for each part")
     is_joining = action == "fuse" or (action == "is" and stack not in patterns.letters(left[0]))
-    [whole], parts = (left, right) if is_joining else (right, left)
+    [whole], members = (left, right) if is_joining else (right, left)
     layout = Layout.parse(rule["layout"]) if "layout" in rule else None
     shares, sizes = tuple(rule.get("shares", ())), rule.get("sizes", {})
-    if shares and len(shares) != len(parts):
-        raise Error(f"`shares` must have a number for each of the {len(parts)} parts")
+    if shares and len(shares) != len(members):
+        raise Error(f"`shares` must have a number for each of the {len(members)} parts")
     if unused := sizes.keys() - set(layout.factors if layout else ()):
         raise Error(f"`sizes` has {min(unused)!r}, which is not in its layout")
     if min([1, *shares, *sizes.values()]) < 1:
@@ -103,21 +100,22 @@ def _parse(written: Written, rule: Document) -> Iterator[Rewrite]:
     addend = addend_of(rule)
     if not is_joining:  # They are written from the source to the output.
         layout, addend = layout and layout.reverse(), -addend
-    for one, *many in patterns.expand(whole, *parts):
+    rewrite = partial(Rewrite, written, layout=layout, addend=addend, stack=stack)
+    for one, *many in patterns.expand(whole, *members):
         _check_sides(one, many, stack)
-        yield Rewrite(written, one, tuple(many), is_joining, layout, addend, stack, shares, sizes)
+        yield rewrite(one, tuple(many), is_joining, shares, sizes)
 
 
-def _check_sides(whole: str, parts: Sequence[str], stack: str) -> None:
-    for name in (whole, *parts):
+def _check_sides(whole: str, members: Sequence[str], stack: str) -> None:
+    for name in (whole, *members):
         patterns.check_writable(name)
         if "*" in name:
             raise Error("only `drop` takes a *; for a number, write {i}")
         if patterns.runs_together(name):
             raise Error(f"in {name!r} a number touches another digit, so it could not be read")
-    if len(set(parts)) < len(parts):
+    if len(set(members)) < len(members):
         raise Error("its parts must have different names")
-    for name in parts:
+    for name in members:
         odd = sorted(set(patterns.letters(whole)) ^ set(patterns.letters(name)))
         if stack and (odd != [stack] or stack in patterns.letters(whole)):
             raise Error(
@@ -131,10 +129,10 @@ def _check_sides(whole: str, parts: Sequence[str], stack: str) -> None:
 
 
 def _check_once(rewrites: Sequence[Rewrite]) -> None:
-    """Of two rules for one name only the first would act, in the one direction or the other."""
+    """Refuse two rules for one name, in either direction, since only the first would act."""
     seen: dict[tuple[bool, str], Written] = {}
     for rewrite in rewrites:
-        sides = {rewrite.is_joining: rewrite.parts, not rewrite.is_joining: (rewrite.whole,)}
+        sides = {rewrite.is_joining: rewrite.members, not rewrite.is_joining: (rewrite.whole,)}
         for is_source, name in ((side, name) for side, names in sides.items() for name in names):
             if earlier := seen.get((is_source, name)):
                 message = f"{name!r} has a rule already, on {earlier.place}"
@@ -149,9 +147,9 @@ def backwards(rewrites: Sequence[Rewrite]) -> list[Rewrite]:
 def rewrite(
     tensors: Sequence[Tensor], rewrites: Sequence[Rewrite], dtype: DType | None, ledger: Ledger
 ) -> Iterator[Tensor]:
-    """The stage. It takes all the headers at once, since only they tell how high a stack is.
+    """Yield the tensors as the rules make them. `dtype` is what a later stage will cast to.
 
-    `dtype` is the one that a later stage casts to.
+    This stage takes all the headers at once, since only they tell how high a stack is.
     """
     matcher = Matcher(
         (name, (rule, position)) for rule in rewrites for position, name in enumerate(rule.sources)
@@ -160,23 +158,24 @@ def rewrite(
     ledger.warn(*_idle(rewrites, {match[0][0].written for _, match in found if match}, tensors))
     if lost := listing(rule.whole for rule in rewrites if not rule.sources):
         ledger.note(f"--reverse cannot bring back what the recipe drops: {lost}.")
-    if all(match and not match[0][0].parts for _, match in found):
+    if all(match and not match[0][0].members for _, match in found):
         raise UsageError("The recipe drops every tensor. Check its `drop` rules.")
     arriving = Counter(_group(match[0][0], match[1]) for _, match in found if match)
-    groups: dict[tuple[Rewrite, str], list[_Part]] = defaultdict(list)
+    groups: dict[tuple[Rewrite, str], list[_Member]] = defaultdict(list)
     for tensor, match in found:
         if match is None:
             yield tensor
             continue
         (rule, position), numbers = match
-        if not rule.parts:
+        if not rule.members:
             ledger.drop(tensor, rule.reason)
             continue
-        if rule.addend:
-            tensor = replace(tensor, array=wide_enough(tensor.array, dtype))
         with _blaming(rule):
+            _check_sizes(rule)
             if not rule.is_joining:
-                yield from _taken_apart(tensor, rule, numbers)
+                for layer, place in apply.layers_of(tensor, rule, numbers):
+                    names = [patterns.spell(name, place) for name in rule.members]
+                    yield from apply.backwards(rule, layer, names, rule.shares, rule.sizes, dtype)
                 continue
             groups[key := _group(rule, numbers)].append((numbers, position, tensor))
             if len(groups[key]) == arriving[key]:
@@ -195,50 +194,38 @@ def _blaming(rule: Rewrite) -> Iterator[None]:
         raise UsageError(f"The rule on {rule.written.place} does not fit. {error}") from None
 
 
-def _joined(name: str, found: Sequence[_Part], rule: Rewrite, dtype: DType | None) -> Tensor:
+def _joined(name: str, found: Sequence[_Member], rule: Rewrite, dtype: DType | None) -> Tensor:
     held = {(numbers.get(rule.stack, 0), position): each for numbers, position, each in found}
     if len(held) < len(found):
         raise Error(f"The source has a part of {name!r} under two of its aliases. Use --drop.")
-    places = product(range(max(held)[0] + 1), range(len(rule.parts)))
+    places = product(range(max(held)[0] + 1), range(len(rule.members)))
     lacking = (
-        patterns.spell(rule.parts[position], {**found[0][0], rule.stack: layer})
+        patterns.spell(rule.members[position], {**found[0][0], rule.stack: layer})
         for layer, position in places
         if (layer, position) not in held
     )
     if names := listing(lacking):
         raise Error(f"For {name!r}, the source lacks {names}. Check the names.")
-    parts = [held[place] for place in sorted(held)]
-    if len({part.dtype for part in parts}) > 1:
-        parts = list(stages.cast(parts, dtype))
-    layers = stages.join_each(name, parts, len(rule.parts))
-    if len(rule.parts) > 1:
-        _check_shares([part.shape[0] for part in parts], rule)
-    layers = [stages.add(_laid_out(each, rule.layout, rule), rule.addend) for each in layers]
-    return stages.stack(name, layers) if rule.stack else layers[0]
+    members = [held[place] for place in sorted(held)]
+    whole = apply.forwards(rule, name, members, len(rule.members), rule.sizes, dtype)
+    if len(rule.members) > 1:
+        _check_shares([each.shape[0] for each in members], rule)
+    return whole
 
 
 def _check_shares(rows: Sequence[int], rule: Rewrite) -> None:
-    """Otherwise --reverse would cut the whole in other places."""
-    shares = rule.shares or [1] * len(rule.parts)
+    """Refuse members that are out of proportion, since --reverse would cut in other places."""
+    shares = rule.shares or [1] * len(rule.members)
     if any(each * shares[0] != rows[0] * share for each, share in zip(rows, cycle(shares))):
         own = rows[: len(shares)]
         fitting = [each // max(gcd(*own), 1) for each in own]
         raise Error(f"Its parts have {own} rows. Give it shares = {fitting}.")
 
 
-def _taken_apart(tensor: Tensor, rule: Rewrite, numbers: Numbers) -> Iterator[Tensor]:
-    for number, layer in enumerate(stages.unstack(tensor) if rule.stack else [tensor]):
-        layer = _laid_out(
-            stages.add(layer, -rule.addend), rule.layout and rule.layout.reverse(), rule
-        )
-        names = [patterns.spell(name, {**numbers, rule.stack: number}) for name in rule.parts]
-        yield from stages.split(layer, names, rule.shares)
-
-
-def _laid_out(tensor: Tensor, layout: Layout | None, rule: Rewrite) -> Tensor:
+def _check_sizes(rule: Rewrite) -> None:
+    layout = rule.layout if rule.is_joining else rule.layout and rule.layout.reverse()
     if layout and (unknown := layout.open_factors(rule.sizes)):
         raise Error(f"Its layout needs a size. Give it one, as sizes = {{ {unknown[0]} = N }}.")
-    return layout.apply(tensor, rule.sizes) if layout else tensor
 
 
 def _idle(rules: Sequence[Rewrite], used: Set[Written], tensors: Sequence[Tensor]) -> Iterator[str]:

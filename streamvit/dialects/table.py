@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from streamvit.dialects.layout import Layout
+from streamvit.dialects.apply import Arrangement
 from streamvit.models import patterns
 from streamvit.models.family import Family, Slot
 from streamvit.models.model import Facts, Model, split_fact
@@ -46,27 +46,15 @@ class Default:
 
 
 @dataclass(frozen=True, slots=True)
-class Padding:
-    """Zeros along a canonical axis, up to the next of these sizes."""
-
-    axis: int
-    sizes: tuple[int, ...]
-    condition: Condition
-
-
-@dataclass(frozen=True, slots=True)
-class Rule:
-    """A dialect's tensor: its slots joined along the first axis, padded, rearranged and stacked."""
+class Rule(Arrangement):
+    """How one tensor of a dialect is made of canonical ones, which are its members."""
 
     pattern: str
     slots: tuple[Slot, ...]
-    layout: Layout | None
     condition: Condition  # For it to be needed and written. It is always read.
     group: str | None  # Of optional rules, which are all present or all absent.
     default: Default | None
-    padding: Padding | None
-    addend: float  # What the dialect's values have more than the canonical ones.
-    stack: str  # The letter of the number that runs along a new first axis, if there is one.
+    pads_when: Condition  # Padding is always stripped.
 
     @property
     def scope(self) -> str:
@@ -74,7 +62,7 @@ class Rule:
 
     @property
     def is_unequal(self) -> bool:
-        """Its parts may have different numbers of rows."""
+        """May its members have different numbers of rows?"""
         return len({slot.sizes[:1] for slot in self.slots}) > 1
 
     def canonical_names(self, numbers: Numbers) -> list[str]:

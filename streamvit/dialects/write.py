@@ -1,11 +1,11 @@
 """The stage from canonical tensors to a dialect's, with the constants that its consumer needs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from streamvit.dialects.layout import pad
+from streamvit.dialects import apply
 from streamvit.dialects.read import Detected, sizes_for, to_canonical
 from streamvit.dialects.table import Rule, Table
 from streamvit.errors import UsageError
@@ -13,7 +13,7 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns, positions
 from streamvit.models.model import Facts, Model, within
 from streamvit.tensor import Tensor, in_memory, stages
-from streamvit.tensor.arrays import Array, wide_enough
+from streamvit.tensor.arrays import Array
 from streamvit.tensor.dtypes import DType
 
 _FLASH_HEAD_WIDTHS = (8, 16, 32, 64, 128)
@@ -40,22 +40,15 @@ def write(
             position = first + rule.slots.index(header.slot)
             yield stages.Member(tensor, name, position, layers * len(rule.slots))
 
-    for name, parts in stages.gather(members()):
-        rule = rules[name]
-        if len({part.dtype for part in parts}) > 1:
-            parts = list(stages.cast(parts, dtype))
-        elif rule.addend:
-            parts = [replace(each, array=wide_enough(each.array, dtype)) for each in parts]
-        joined = stages.join_each(name, parts, len(rule.slots))
-        layers = [_rearrange(each, rule, model, table) for each in joined]
-        yield stages.stack(name, layers) if rule.stack else layers[0]
+    for name, group in stages.gather(members()):
+        yield _from_canonical(name, group, rules[name], model, table, dtype)
     yield from _constants(model, table, dtype or model.weight_dtype)
 
 
 def add_aside(
     tensors: Iterable[Tensor], aside: list[Tensor], source: Detected, keep: bool, ledger: Ledger
 ) -> Iterator[Tensor]:
-    """After the others, those that `read` has set aside. `keep` is for those without a rule."""
+    """Yield the tensors, then those set `aside`. One without a rule is dropped unless `keep`."""
     yield from tensors
     unmapped = {tensor.name for tensor in source.unmapped}
     for tensor in sorted(aside, key=lambda tensor: tensor.name in unmapped):
@@ -71,25 +64,26 @@ def add_aside(
 def resize_in_place(
     tensors: Iterable[Tensor], source: Detected, model: Model, method: str, dtype: DType | None
 ) -> Iterator[Tensor]:
-    """Without a target, the positions alone go through canonical form, and keep their names."""
+    """Resize the position embeddings under their own names, where there is no target."""
     origins = {model.headers[name].origin for name in positions.resized_names(source.model, model)}
     for tensor in tensors:
         match tensor.origin in origins and source.find(tensor.name):
             case (Rule() as rule, numbers):
-                parts = to_canonical(tensor, rule, numbers, source.model.facts)
-                parts = positions.widen(parts, source.model, model, dtype)
-                resized = list(positions.resize(parts, source.model, model, method))
-                yield _rearrange(stages.join(tensor.name, resized), rule, model, source.table)
+                members = to_canonical(tensor, rule, numbers, source.model.facts)
+                members = positions.widen(members, source.model, model, dtype)
+                resized = list(positions.resize(members, source.model, model, method))
+                yield _from_canonical(tensor.name, resized, rule, model, source.table, None)
             case _:
                 yield tensor
 
 
-def _rearrange(tensor: Tensor, rule: Rule, model: Model, table: Table) -> Tensor:
-    if rule.padding and rule.padding.condition.holds(model):
-        tensor = pad(tensor, rule.padding.axis, rule.padding.sizes)
-    if rule.layout:
-        tensor = rule.layout.apply(tensor, sizes_for(rule, {**table.facts, **model.facts}))
-    return stages.add(tensor, rule.addend)
+def _from_canonical(
+    name: str, group: Sequence[Tensor], rule: Rule, model: Model, table: Table, dtype: DType | None
+) -> Tensor:
+    if rule.padding and not rule.pads_when.holds(model):
+        rule = replace(rule, padding=None)
+    sizes = sizes_for(rule, {**table.facts, **model.facts}) if rule.layout else {}
+    return apply.forwards(rule, name, group, len(rule.slots), sizes, dtype)
 
 
 def _constants(model: Model, table: Table, dtype: DType) -> Iterator[Tensor]:
@@ -116,7 +110,7 @@ def _batch_of_zero_tokens(facts: Facts, dtype: DType) -> Array:
 
 
 def _flash_attention_offsets(facts: Facts, dtype: DType) -> Array | None:
-    """Where each image's tokens start, if AITemplate chooses flash attention.
+    """List where each image's tokens start, if AITemplate chooses flash attention.
 
     It is an error to give AITemplate a constant that it does not use.
     """
