@@ -8,6 +8,7 @@ from typing import Any
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.fit import Fit
+from streamvit.dialects.read import Recognised
 from streamvit.dialects.table import Table
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import Tensor
@@ -29,7 +30,8 @@ class Checkpoint:
     # The rest is settled as a conversion goes on.
     added: Sequence["Checkpoint"] = ()  # Those of --add, until a step takes them in.
     target: Dialect | None = None  # That of the options, or the one that --part implies.
-    tables: Sequence[Table] = ()  # That it may be of, once more than its names has told.
+    tables: Sequence[Table] = ()  # Those that it may be of, once a step has narrowed them.
+    recognised: Recognised | None = None  # It holds until a step changes the names.
     fit: Fit | None = None  # Its model in the target's table. None if no option depends on that.
     packed: Sequence[Any] = ()  # Its quantized layers, which no dialect may rearrange.
     translated: Iterable[Tensor] = ()  # A generator of the tensors in the target's dialect.

@@ -38,7 +38,7 @@ class Dialect:
         return {name: each["default"] for name, each in self.settings.items() if "default" in each}
 
     def advice_for(self, family: Family) -> str:
-        """To end a refusal with."""
+        """Say what else a user can do with such a model, to end a refusal with."""
         return f" {self.instead}" if self.instead and family.has("language") else ""
 
     def edited(self, edit: Callable[[Table], Table]) -> "Dialect":
@@ -54,7 +54,7 @@ Catalogue = Mapping[str, Dialect]
 
 @dataclass(frozen=True)
 class _Tables(Sequence[Table]):
-    """Each is built when it is first asked for."""
+    """A dialect's tables, of which each is built when it is first asked for."""
 
     models: Sequence[Variants]
 
@@ -97,7 +97,7 @@ def build_dialect(name: str, library: Library, prefix: str | None = None) -> Dia
 
 
 def tables_of(catalogue: Catalogue, tensors: Collection[Tensor] = ()) -> list[Table]:
-    """Those that the tensors may be of. A dialect with a sign comes alone, or not at all."""
+    """List the tables that the tensors may be of. A dialect with a sign comes alone, if at all."""
     shown = [name for name, is_sign in SIGNS.items() if any(map(is_sign, tensors))]
     names = shown or [name for name in catalogue if name not in SIGNS]
     return [table for name in names for table in catalogue[name].tables]

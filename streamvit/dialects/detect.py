@@ -1,24 +1,17 @@
 """Tell a source's dialect and model from its names and shapes, and check that it is whole."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from traceback import clear_frames
+from functools import partial
 
-from streamvit.dialects.apply import layers_of
+from streamvit.dialects import apply, read
 from streamvit.dialects.configs import Documents, Stated, model_types, registry
 from streamvit.dialects.configs.check import learn_config
-from streamvit.dialects.read import (
-    Detected,
-    Tie,
-    is_void,
-    sizes_for,
-    to_canonical,
-    unwrap,
-)
-from streamvit.dialects.recognise import WAY_OUT, nearest_rule, recognise
+from streamvit.dialects.misfit import Misfit, required, trial
+from streamvit.dialects.read import Detected, Recognised, Tie, unwrap
+from streamvit.dialects.recognise import WAY_OUT, nearest_rule, recognise_names, unknown_model_error
 from streamvit.dialects.table import Aside, Found, Rule, Table
-from streamvit.errors import ConfigError, Error, UsageError, listing
+from streamvit.errors import ConfigError, DamagedError, Error, UsageError, listing
 from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.models.model import Facts, Geometry, Header, Model, split_fact
@@ -31,7 +24,7 @@ _GUESSED = ("activation", "epsilon", "head_width", "rope_theta")
 
 @dataclass(frozen=True)
 class Hints:
-    """What is known beyond the tensors, and what is asked of them."""
+    """What is known of a source beyond its tensors, and how strictly to read them."""
 
     documents: Documents
     heads: Mapping[str, int] = field(default_factory=dict)  # By part, where "" is the main one.
@@ -43,98 +36,98 @@ class Hints:
     keep_padding: bool = False  # To tell it from weights, some values must be read.
     way_out: str = WAY_OUT
     allow_keeping: bool = True  # The output could hold tensors under the source's own names.
+    recognised: Recognised | None = None  # By an earlier step, whose names may since have changed.
 
 
 def detect_model(tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints) -> Detected:
-    with naming_the_model(hints.documents, hints.way_out):
-        names = [tensor.name for tensor in tensors]
-        candidates, prefix = candidates_for(names, tables, hints)
-        try:
-            return _choose(tensors, candidates, prefix, hints)
-        except Error as error:
-            # A dialect that adds a few names to another's may have won by a chance likeness.
-            others = [table for table in tables if table not in candidates]
-            if others and hints.allow_unmapped and all(table.borrows for table in candidates):
-                with suppress(Error):
-                    return _choose(tensors, *candidates_for(names, others, hints), hints)
-            raise error
+    """Find the model that the tensors make, or refuse them."""
+    return required(find_model(tensors, tables, hints))
 
 
-def candidates_for(
-    names: Sequence[str], tables: Sequence[Table], hints: Hints
-) -> tuple[list[Table], str]:
-    is_edited = hints.is_edited or hints.as_plainer_family
-    return recognise(names, tables, hints.documents.config, hints.way_out, is_edited=is_edited)
+def find_model(
+    tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints
+) -> Detected | Misfit:
+    """Find the model that the tensors make, or the reason that they make none."""
+    found, tried = _among(tensors, tables, hints)
+    if isinstance(found, Detected):
+        return found
+    # A dialect that adds a few names to another's may have won by a chance likeness.
+    others = [table for table in tables if table not in tried]
+    if tried and others and hints.allow_unmapped and all(table.borrows for table in tried):
+        second, _ = _among(tensors, others, replace(hints, recognised=None))
+        if isinstance(second, Detected):
+            return second
+    if found.refusal.kind == "usage":  # The options are at fault, whatever the model is.
+        return found
+    return Misfit(naming_the_model(found.refusal, hints.documents, hints.way_out))
 
 
-@contextmanager
-def naming_the_model(documents: Documents, way_out: str, *, always: bool = False) -> Iterator[None]:
-    """Turn a refusal into one that names the model, if the config says that it is an unknown one.
-
-    A mistake in the options is left as it is, unless `always`.
-    """
-    try:
-        yield
-    except Error as error:
-        is_of_options = error.kind == "usage" and not always
-        nodes = model_types.nodes_of(documents.config).values()
-        foreign = next(filter(model_types.is_foreign, nodes), None)
-        if is_of_options or foreign is None:
-            raise
-        if registry.form_of(documents.config) is not registry.TRANSFORMERS:
-            raise
-        model = f"{documents.name} says that this is a {foreign['model_type']!r:.80}"
-        if isinstance(error, ConfigError):
-            raise ConfigError(f"{model}, which streamvit does not know. {error}") from None
-        raise Error(
-            f"{model}, which streamvit does not know: {way_out} to convert it with its names "
-            "unchanged, or give it the rules of a known model with --recipe."
-        ) from None
+def naming_the_model(error: Error, documents: Documents, way_out: str) -> Error:
+    """Make a refusal name the model, if the config says that it is an unknown one."""
+    nodes = model_types.nodes_of(documents.config).values()
+    foreign = next(filter(model_types.is_foreign, nodes), None)
+    if foreign is None or registry.form_of(documents.config) is not registry.TRANSFORMERS:
+        return error
+    model = f"{documents.name} says that this is a {foreign['model_type']!r:.80}"
+    if isinstance(error, ConfigError):
+        return ConfigError(f"{model}, which streamvit does not know. {error}")
+    return Error(
+        f"{model}, which streamvit does not know: {way_out} to convert it with its names "
+        "unchanged, or give it the rules of a known model with --recipe."
+    )
 
 
-def _choose(
-    tensors: Sequence[Tensor], candidates: Sequence[Table], prefix: str, hints: Hints
-) -> Detected:
-    """Where names fit several tables, shapes decide."""
-    first, ours, refusals = None, {}, []
-    for table in candidates:
-        try:
-            other, theirs = _try(tensors, table, prefix, hints)
-        except Error as error:
-            clear_frames(error.__traceback__)  # They hold a record for every tensor.
-            refusals.append(error)
-            continue
-        if first is None:
-            first, ours = other, theirs
-        elif table.dialect != first.table.dialect and (other.ties, theirs) != (first.ties, ours):
-            raise UsageError(
-                f"These names fit both {first.table.dialect} and {table.dialect}, which "
-                "read them differently. Say which it is with --source."
-            )
-        del other, theirs  # So do these.
-    if first is None:
-        raise refusals[0]
-    return first
+def _among(
+    tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints
+) -> tuple[Detected | Misfit, Sequence[Table]]:
+    """Try the tables whose names fit, and return the outcome with those tables."""
+    names, config = [tensor.name for tensor in tensors], hints.documents.config
+    earlier, is_edited = hints.recognised, hints.is_edited or hints.as_plainer_family
+    known = trial(lambda: recognise_names(names, tables, config, earlier, is_edited=is_edited))
+    if isinstance(known, Misfit):  # The config cannot be read.
+        return known, ()
+    if not known.is_known:
+        return Misfit(unknown_model_error(known, tables, hints.way_out)), ()
+    return _choose(tensors, known, hints), known.closest
+
+
+def _choose(tensors: Sequence[Tensor], known: Recognised, hints: Hints) -> Detected | Misfit:
+    """Take the first of the closest tables that the shapes fit, unless another dialect differs."""
+    first, ours, misfits = None, {}, []
+    for table in known.closest:
+        match trial(partial(_measured, tensors, table, known, hints)):
+            case Misfit() as misfit:
+                misfits.append(misfit)
+            case (other, theirs):
+                if first is None:
+                    first, ours = other, theirs
+                is_same = table.dialect == first.table.dialect
+                if not is_same and (other.ties, theirs) != (first.ties, ours):
+                    both = f"These names fit both {first.table.dialect} and {table.dialect}"
+                    remedy = "Say which it is with --source."
+                    return Misfit(UsageError(f"{both}, which read them differently. {remedy}"))
+                del other, theirs  # They hold a record for every tensor.
+    return first or misfits[0]
 
 
 def wrappers_of(source: Detected) -> str:
-    """Those that are taken off the model's names, quoted."""
+    """List, for a message, the prefix and the wrappers that are taken off the model's names."""
     origins = (header.origin for header in source.model.headers.values())
     found = (wrapper[0] for origin in origins for wrapper in WRAPPERS.finditer(origin))
     return listing(filter(None, dict.fromkeys([source.prefix, *found])))
 
 
-def _try(
-    tensors: Sequence[Tensor], table: Table, prefix: str, hints: Hints
-) -> tuple[Detected, dict[str, Tensor]]:
-    """The model as this table has it, and the canonical tensors to tell two tables apart by."""
-    remarks = Ledger()
+def _measured(
+    tensors: Sequence[Tensor], table: Table, known: Recognised, hints: Hints
+) -> tuple[Detected, dict[str, Tensor]] | Misfit:
+    """Read the model by this table. Its canonical tensors serve to tell two tables apart."""
+    remarks, prefix = Ledger(), known.prefix
     stated = _stated(table, hints, remarks)
     found = [(each, table.by_name.find(unwrap(each.name, prefix))) for each in tensors]
     geometry = Geometry(table.family, table.facts)
     measured, unmapped = _measure_all(found, geometry, table, stated, hints)
     if unmapped and not hints.allow_unmapped:
-        raise _unmapped_error(table, unmapped, prefix, hints)
+        return Misfit(_unmapped_error(table, unmapped, prefix, hints))
 
     canonical = {tensor.name: tensor for tensor in stages.distinct(each for each, _ in measured)}
     headers = {tensor.name: header for tensor, header in measured}
@@ -145,7 +138,7 @@ def _try(
         if (scope := _scope_of(part, model)) in absent:
             remarks.warn(f"--heads does nothing for the {part} part, which is left out.")
         else:
-            geometry.learn(f"{scope}heads", heads, "--heads")
+            geometry.learn(f"{scope}heads", heads, "--heads", UsageError)
     name = hints.documents.name
     remarks.warn(*learn_config(stated, name, model, geometry, is_edited=hints.is_edited))
     guesses = dict.fromkeys(_guessed(table, geometry), table.dialect)
@@ -157,20 +150,20 @@ def _try(
         {tie.name: replace(headers[tie.twin], slot=slots[tie.name]) for tie in ties}
     )
     if missing := listing(table.missing(model)):
-        raise Error(
-            f"This {table} is incomplete: it lacks {missing}. Convert a checkpoint that has "
-            f"every part, name the parts that it has with --only, or {hints.way_out}."
+        remedy = "Convert a checkpoint that has every part, name the parts that it has with --only"
+        return Misfit(
+            Error(f"This {table} is incomplete: it lacks {missing}. {remedy}, or {hints.way_out}.")
         )
     _enter_assumptions(canonical.values(), ties, stated, remarks)
     model = positions.with_grid(model, table.positions, hints.grid)
     detected = Detected(
-        table, prefix, model, ties, unmapped, hints.documents, stated.unknown, remarks
+        known, table, prefix, model, ties, unmapped, hints.documents, stated.unknown, remarks
     )
     return detected, canonical
 
 
 def _stated(table: Table, hints: Hints, remarks: Ledger) -> Stated:
-    """What the config says of the table's model, with a remark where it is of another."""
+    """Read what the config says of the table's model, with a remark where it is of another."""
     stated, name = registry.stated_by(hints.documents, table), hints.documents.name
     is_asked_for = hints.is_edited or hints.as_plainer_family
     if stated and not stated.others:
@@ -196,7 +189,7 @@ def _measure_all(
     stated: Stated,
     hints: Hints,
 ) -> tuple[list[tuple[Tensor, Header]], list[Tensor]]:
-    """Those that have a canonical form, and those that have no rule."""
+    """Learn the sizes from every tensor. Return the canonical ones, and those without a rule."""
     for tensor, entry in found:
         if entry and isinstance(entry[0], Aside) and entry[0].action == "refuse":
             raise Error(
@@ -209,11 +202,11 @@ def _measure_all(
     defaults = {**table.facts, **stated.defaults}
     usual = {fact: defaults[fact] for fact in defaults if split_fact(fact)[1] == "patch_size"}
     facts = usual | dict(stated.facts)
-    # The sizes of unequal parts are learned from the other tensors, so those come first.
+    # The sizes of unequal members are learned from the other tensors, so those come first.
     for tensor, entry in sorted(found, key=lambda pair: _is_unequal(pair[1])):
         match entry:
-            case (Rule() as rule, numbers) if not is_void(tensor, rule):
-                for layer, place in layers_of(tensor, rule, numbers):
+            case (Rule() as rule, numbers) if not read.is_void(tensor, rule):
+                for layer, place in apply.layers_of(tensor, rule, numbers):
                     measured += _measure(layer, rule, place, geometry, facts, hints.keep_padding)
             case None | (Aside(action="unmapped"), _):
                 unmapped.append(tensor)
@@ -226,7 +219,7 @@ def _is_unequal(entry: Found) -> bool:
 
 
 def _guessed(table: Table, geometry: Geometry) -> Iterator[str]:
-    """The dialect's usual values, where nothing states one and its library takes others too."""
+    """Yield the facts that nothing states, so that they get the dialect's usual values."""
     for fact in table.facts:
         scope, kind = split_fact(fact)
         is_known = geometry.get(fact) or (kind == "head_width" and geometry.get(f"{scope}heads"))
@@ -281,26 +274,27 @@ def _measure(
     if rule.layout and rule.layout.keeps_shape:
         rule = replace(rule, layout=None)  # Its sizes are known only once all is measured.
     elif rule.layout:
-        merged = rule.layout.reverse().merged_sizes(tensor, sizes_for(rule, stated))
+        merged = rule.layout.reverse().merged_sizes(tensor, read.sizes_for(rule, stated))
         for factor, size in merged.items():
-            geometry.learn(rule.scope + factor, size, f"the shape of {tensor.name!r}")
-    parts = to_canonical(tensor, rule, numbers, stated, keep_padding=keep_padding)
-    for part, slot in zip(parts, rule.slots, strict=True):
-        header = Header.of(part, slot, numbers)
+            geometry.learn(rule.scope + factor, size, f"the shape of {tensor.name!r}", DamagedError)
+    members = read.to_canonical(tensor, rule, numbers, stated, keep_padding=keep_padding)
+    for member, slot in zip(members, rule.slots, strict=True):
+        header = Header.of(member, slot, numbers)
         geometry.measure(header, rule.padding.axis if rule.padding and keep_padding else None)
-        yield part, header
+        yield member, header
 
 
 def _ties(model: Model, *, may_assume: bool) -> Iterator[Tie]:
+    """Name each table that the source lacks because it is tied. steps/ties.py settles the rest."""
     for slot in model.family.slots.values():
-        if slot.shares is None:
+        if slot.tied_to is None:
             continue
         tied = model.facts.get(f"{slot.scope}tied")
         # transformers saves the embedding alone, and its config may omit a tie that is on.
         # safetensors' save_model keeps whichever name sorts first.
         for name, twin, allowed in [
-            (slot.name, slot.shares, tied or (tied is None and may_assume)),
-            (slot.shares, slot.name, tied),
+            (slot.name, slot.tied_to, tied or (tied is None and may_assume)),
+            (slot.tied_to, slot.name, tied),
         ]:
             if allowed and name not in model.headers and twin in model.headers:
                 how = (

@@ -8,6 +8,7 @@ from typing import Self
 
 from streamvit.dialects import settings
 from streamvit.dialects.catalogue import Catalogue, Dialect
+from streamvit.dialects.misfit import Misfit
 from streamvit.dialects.read import Detected
 from streamvit.dialects.table import Constant, Rule, Table
 from streamvit.errors import Error, UsageError, listing
@@ -39,7 +40,7 @@ class Fit:
 
     @property
     def is_tied(self) -> bool:
-        """Do the head and the embedding share one table?"""
+        """Is the head tied to the embedding? Once steps/ties.py has run, a stored head is not."""
         return bool(self.source.ties)
 
     @property
@@ -47,7 +48,7 @@ class Fit:
         return within(self.part, self.source.model.facts)
 
     def block_of(self, name: str) -> int | None:
-        """The block that a name of the output goes with in a pipeline, if a rule knows it."""
+        """Find the block that a name of the output goes with in a pipeline, if a rule knows it."""
         stack = self.model.family.stack
         match self.source.find(name) if self.keeps_names else self.table.by_name.find(name):
             case (Rule(stack=patterns.BLOCK), _):
@@ -68,8 +69,8 @@ _Trial = tuple[Fit, list[str]]  # With one objection for each fault: the fewest 
 
 def fit_target(
     source: Detected, dialect: Dialect, given: Facts, catalogue: Catalogue, *, whole: bool = False
-) -> Fit:
-    """The table that loses the least. With `whole`, only one that the model fills."""
+) -> Fit | Misfit:
+    """Choose the dialect's table that loses the least. With `whole`, the model must fill it."""
     family, model = source.model.family, source.model.knowing_everywhere(given)
     choices = [
         (prefix, table)
@@ -82,18 +83,18 @@ def fit_target(
     if not choices:
         left = [part for prefix, part in family.parts.items() if prefix not in model.absent]
         wanted = left[0] if len(left) == 1 and left[0].kind else family
-        raise Error(
-            f"The source is a {source.table}, and the {dialect.name} dialect has no {wanted}. "
-            f"The targets that have one are: {_able(wanted, catalogue)}.{instead}"
-        )
+        lack = f"The source is a {source.table}, and the {dialect.name} dialect has no {wanted}."
+        able = f"The targets that have one are: {_able(wanted, catalogue)}."
+        return Misfit(Error(f"{lack} {able}{instead}"))
     trials = (_best_trial(source, model, *choice, catalogue) for choice in choices)
     best, objections = min(trials, key=_cost)
     if objections:
-        raise Error(f"The source is a {_named(model)}. {objections[0]}{instead}")
+        return Misfit(Error(f"The source is a {_named(model)}. {objections[0]}{instead}"))
     return best
 
 
 def holds(dialect: Dialect, family: Family) -> bool:
+    """Can the dialect write a model of this family?"""
     return any(_is_for(table, family) for table in dialect.tables)
 
 
@@ -105,10 +106,10 @@ def _is_for(table: Table, family: Family) -> bool:
 
 def _with_parts_of(family: Family, table: Table) -> Table:
     is_same = table.family.lineup == family.lineup
-    return table if is_same else table.best_variant(lambda each: (_shared(each.family, family),))
+    return table if is_same else table.best_variant(lambda each: (_in_common(each.family, family),))
 
 
-def _shared(family: Family, other: Family) -> int:
+def _in_common(family: Family, other: Family) -> int:
     return len(family.lineup.items() & other.lineup.items())
 
 
@@ -126,7 +127,7 @@ def _best_trial(
 
 
 def _cost(trial: _Trial) -> tuple[int, ...]:
-    """Of tables that lose alike, as Llama's and Phi-3's, the model's own type comes first."""
+    """Rank a trial by its losses. Between Llama's table and Phi-3's, the model's type decides."""
     fit, objections = trial
     types, facts = fit.table.types.items(), fit.model.facts
     named = sum(facts.get(f"{scope}architecture") in each for scope, each in types)
@@ -140,7 +141,7 @@ def _named(model: Model) -> str:
 
 
 def drop_and_generate(tensors: Iterable[Tensor], fit: Fit, ledger: Ledger) -> Iterator[Tensor]:
-    """The stage from the source's canonical tensors to the target's."""
+    """Leave out the canonical tensors that the target has no place for, and add its defaults."""
     for tensor in tensors:
         if tensor.name in fit.dropped:
             ledger.drop(tensor, fit.dropped[tensor.name])
@@ -203,7 +204,7 @@ def _try(source: Detected, whole: Model, part: str, table: Table, catalogue: Cat
 
 
 def _homeless(model: Model, table: Table) -> Iterator[tuple[str, str]]:
-    """The tensors that the table does not write, with the reason."""
+    """Yield the tensors that the table does not write, each with the reason."""
     writers = table.writers(model)
     # The settings under which a rule that is idle now would write.
     switches = {

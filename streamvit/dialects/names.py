@@ -1,17 +1,15 @@
-"""Look up a checkpoint's tensors by another spelling of their names, before it is surveyed."""
+"""Look up a checkpoint's tensors by another spelling of their names, without reading any shape."""
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
 from streamvit.dialects.configs import Config
 from streamvit.dialects.read import unwrap
-from streamvit.dialects.recognise import recognise
+from streamvit.dialects.recognise import recognise_names
 from streamvit.dialects.table import Rule, Table
-from streamvit.errors import Error
 from streamvit.models import patterns
 from streamvit.models.patterns import Numbers
 from streamvit.tensor import Tensor
@@ -42,10 +40,8 @@ class Names:
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], tables: Sequence[Table], config: Config) -> Self:
-        with suppress(Error):
-            (table, *_), prefix = recognise([each.name for each in tensors], tables, config)
-            return cls.by_table(tensors, table, prefix)
-        return cls.by_table(tensors, None, "")
+        found = recognise_names([each.name for each in tensors], tables, config)
+        return cls.by_table(tensors, found.table, found.prefix)
 
     @classmethod
     def by_table(cls, tensors: Sequence[Tensor], table: Table | None, prefix: str) -> Self:
@@ -91,7 +87,7 @@ class Names:
 
     @cached_property
     def _by_bare_name(self) -> Mapping[str, str | None]:
-        """None stands for a name that several tensors have."""
+        """Index the tensors by their bare names, with None for a name that several have."""
         found: dict[str, str | None] = {}
         for plain, name in self.own.items():
             key = bare(plain)

@@ -40,10 +40,6 @@ class Library:
     families: Families
 
 
-class NoSuchTensorError(MistakeError):
-    """A rule names a canonical tensor that its model has not."""
-
-
 @dataclass(frozen=True)
 class _Place:
     """Where a part's names, facts and config go in the whole model."""
@@ -163,7 +159,7 @@ def _kind(note: Document) -> str:
 
 
 def loose_rules(tensors: Document, family: Family) -> list[Entry]:
-    """Rules that stand in no model's section. They ask for nothing to be present."""
+    """Parse rules that stand in no model's section. They ask for nothing to be present."""
     entries = _entries(tensors, _Place(""), family)
     return [
         replace(entry, group=entry.pattern) if isinstance(entry, Rule) else entry
@@ -171,10 +167,17 @@ def loose_rules(tensors: Document, family: Family) -> list[Entry]:
     ]
 
 
+def lacked_by(family: Family, rule: str | Document) -> str | None:
+    """Name a canonical tensor of the rule that the family does not have, if there is one."""
+    members = [rule] if isinstance(rule, str) else rule.get("fuse", [rule.get("is")])
+    names = (name for each in filter(None, members) for [name] in patterns.expand(each))
+    return next((name for name in names if name not in family.slots), None)
+
+
 def _parts(
     section: Document, place: _Place, library: Library, chosen: Mapping[str, str]
 ) -> Iterator[tuple[Document, _Place]]:
-    """The section, and then all that it includes. What comes earlier prevails."""
+    """Yield the section, and then all that it includes. What comes earlier prevails."""
     yield section, place
     for number, inclusion in enumerate(section.get("include", []), start=1):
         owner, name = inclusion.get("from", place.owner), inclusion["part"]
@@ -205,7 +208,7 @@ def _parts(
 
 
 def _of_a_kind(name: str, parts: Document, families: Families) -> tuple[str, ...]:
-    """This part, and then the others that are a whole model of the same kind."""
+    """Name this part, and then the others that are a whole model of the same kind."""
     kinds = {
         key: families.get(part["model"]).kind for key, part in parts.items() if "model" in part
     }
@@ -232,9 +235,8 @@ def _entries(tensors: Document, place: _Place, family: Family) -> Iterator[Entry
             rule = {"is": value} if isinstance(value, str) else value
             yield from _entry(place.under + pattern, rule, place, family)
         except Error as error:
-            kind = NoSuchTensorError if isinstance(error, NoSuchTensorError) else MistakeError
             keys = (*place.keys, "tensors", pattern)
-            raise kind(f"in the rule for {pattern!r}, {error}", keys) from None
+            raise MistakeError(f"in the rule for {pattern!r}, {error}", keys) from None
 
 
 def action_of(rule: Document, actions: tuple[str, ...]) -> str:
@@ -285,7 +287,7 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
         letters = sorted([*set(patterns.letters(each)), *filter(None, [stack])])
         for name in names:
             if name not in family.slots:
-                raise NoSuchTensorError(f"{name!r} is not a canonical tensor of a {family}")
+                raise Error(f"{name!r} is not a canonical tensor of a {family}")
             if "*" in each or names.count(name) > 1:
                 raise Error(f"the name cannot be written back from {name!r}")
             if letters != sorted(patterns.letters(name)):

@@ -15,7 +15,7 @@ _TOWER = re.compile(r"vis(ion|ual)")
 
 
 def telling(tensors: Sequence[Tensor], part: str) -> list[str]:
-    """The names to recognise the model by. A tower without rules could outnumber the rest."""
+    """List the names to recognise the model by. A tower without rules may outnumber the rest."""
     names = [tensor.name for tensor in tensors]
     others = [name for name in names if not _TOWER.search(name)]
     return others if part == "language" and others else names
@@ -24,7 +24,7 @@ def telling(tensors: Sequence[Tensor], part: str) -> list[str]:
 def take_part(
     tensors: Sequence[Tensor], table: Table, prefix: str, part: str, ledger: Ledger
 ) -> Iterator[Tensor]:
-    """A tensor without a rule stays if it lies among the part's, since it may well be needed."""
+    """Yield the part's tensors. One without a rule stays if it lies among them."""
     family = table.family
     # A tower with no rules leaves a source that looks like a lone language model.
     scope = "" if family.kind == part else f"{part}."
@@ -40,7 +40,7 @@ def take_part(
     root = _module_of(
         name
         for name, each in found.items()
-        if each and is_in[name] and isinstance(each[0], Rule) and not each[0].slots[0].shares
+        if each and is_in[name] and isinstance(each[0], Rule) and not each[0].slots[0].tied_to
     )
     others = tuple({_child(root, name) for name, inside in is_in.items() if not inside})
     for tensor in tensors:

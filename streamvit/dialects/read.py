@@ -24,9 +24,26 @@ class Tie:
 
 
 @dataclass(frozen=True)
+class Recognised:
+    """What names tell of their model, before any shape is looked at."""
+
+    names: Sequence[str]
+    is_edited: bool
+    closest: Sequence[Table]  # Those that know the most names, and of these miss the fewest.
+    prefix: str  # What comes before the tables' names.
+    names_known: int
+    is_known: bool  # They are close enough.
+
+    @property
+    def table(self) -> Table | None:
+        return self.closest[0] if self.is_known else None
+
+
+@dataclass(frozen=True)
 class Detected:
     """The model that a source holds, and how its names are read."""
 
+    recognised: Recognised
     table: Table
     prefix: str  # That DataParallel or a training harness put before the names.
     model: Model

@@ -1,17 +1,16 @@
 """A user's recipe: a dialect of their own, rules to add to every dialect, or rewrites."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from streamvit.dialects.catalogue import Catalogue, build_dialect, built_in, built_in_library
-from streamvit.dialects.parse import Library, NoSuchTensorError, loose_rules
+from streamvit.dialects.parse import Library, lacked_by, loose_rules
 from streamvit.dialects.rewrite import Rewrite, parse_rewrites
 from streamvit.dialects.syntax import Document, check_syntax
-from streamvit.dialects.table import Aside, Constant, Entry, Rule, Table
+from streamvit.dialects.table import Aside, Constant, Rule, Table
 from streamvit.errors import Error, choose
 from streamvit.io.files import File
 from streamvit.io.toml_documents import MistakeError, mistakes_in, read_toml, under
@@ -36,6 +35,10 @@ def read_recipe(path: Path) -> Recipe:
     document, text = read_toml(path, _MOST_BYTES, _LONGEST_LINE, role)
     with mistakes_in(role, text):
         check_syntax(document)
+        if runtime := document.get("runtime"):
+            with under("runtime"):  # Each target has a built-in dialect that names it.
+                runtimes = (each.runtime.lower() for each in built_in().values())
+                choose("runtime", runtime, list(filter(None, runtimes)))
         is_dialect = bool(document.keys() & _OF_A_DIALECT)
         if not (is_dialect or document.get("rewrite")):
             raise Error("it has no [rewrite], no [tensors], no [models] and no `extends`")
@@ -71,39 +74,36 @@ def _catalogue(name: str, document: Document) -> Catalogue:
 
 
 def _families(own: Document) -> Families:
-    """A later release may add a family of the same name, so the recipe's prevails."""
+    """Add the recipe's families. They prevail, as a later release may take the same name."""
     families = Families({**built_in_library().families.definitions, **own})
     for name in own:
         with under("families", name):
             family = families.get(name)
             for slot in family.slots.values():
-                if slot.shares not in (None, *family.slots):
-                    message = f"{slot.name!r} is tied to {slot.shares!r}, which has no shape"
+                if slot.tied_to not in (None, *family.slots):
+                    message = f"{slot.name!r} is tied to {slot.tied_to!r}, which has no shape"
                     raise MistakeError(message, ["families", name, "tied", slot.name])
     return families
 
 
 def _check_loose(tensors: Document, families: Families) -> None:
-    """Each must fit some family."""
-    names = sorted(families.definitions, key=lambda name: name != "vit")
-    for pattern, value in tensors.items():
-        misfits = []
-        for name in names:
-            try:
-                loose_rules({pattern: value}, families.get(name))
-                break
-            except NoSuchTensorError as error:
-                misfits.append(error)
-        else:
-            raise MistakeError(f"{misfits[0]}, or of any other model", ["tensors", pattern])
+    """Refuse a rule of the top level that fits no family."""
+    for pattern, rule in tensors.items():
+        with under("tensors", pattern):
+            known = map(families.get, families.definitions)
+            family = next((each for each in known if not lacked_by(each, rule)), None)
+            if family is None:
+                raise Error(
+                    f"in the rule for {pattern!r}, {lacked_by(families.get('vit'), rule)!r} is "
+                    "not a canonical tensor of a vit, or of any other model"
+                )
+            loose_rules({pattern: rule}, family)
 
 
 def _adding(tensors: Document, table: Table, first: bool) -> Table:
-    """Rules that come first also write. Otherwise they take only names that the table lacks."""
-    entries: list[Entry] = []
-    for pattern, value in tensors.items():
-        with suppress(NoSuchTensorError):
-            entries += loose_rules({pattern: value}, table.family)
+    """Add the rules that fit the table. Unless `first`, they only read names that it lacks."""
+    own = {name: rule for name, rule in tensors.items() if not lacked_by(table.family, rule)}
+    entries = loose_rules(own, table.family)
     rules = [entry for entry in entries if isinstance(entry, Rule)]
     return replace(
         table,
@@ -115,7 +115,7 @@ def _adding(tensors: Document, table: Table, first: bool) -> Table:
 
 
 def _merged(own: Any, base: Any, key: str = "") -> Any:
-    """What the recipe says comes first, and prevails."""
+    """Merge a recipe into the dialect that it extends. Its own keys come first, and prevail."""
     if isinstance(own, dict) and isinstance(base, dict):
         shared = (
             {} if key == "tensors" else {k: _merged(own[k], base[k], k) for k in own if k in base}

@@ -1,4 +1,4 @@
-"""Which tables a source's names may be of. Its config's `model_type` is believed first."""
+"""Find the tables that a source's names may be of. Its config's `model_type` is believed first."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 from streamvit.dialects.configs import Config, model_types, registry
-from streamvit.dialects.read import unwrap
+from streamvit.dialects.read import Recognised, unwrap
 from streamvit.dialects.table import Condition, Rule, Table
 from streamvit.errors import Error, listing, nearest
 from streamvit.models import patterns
@@ -24,17 +24,28 @@ _Merit = tuple[int, int, float, int]
 
 
 def recognise(
+    names: Sequence[str], tables: Sequence[Table], config: Config
+) -> tuple[Sequence[Table], str]:
+    found = recognise_names(names, tables, config)
+    if not found.is_known:
+        raise unknown_model_error(found, tables, WAY_OUT)
+    return found.closest, found.prefix
+
+
+def recognise_names(
     names: Sequence[str],
     tables: Sequence[Table],
     config: Config,
-    way_out: str = WAY_OUT,
+    earlier: Recognised | None = None,
     *,
     is_edited: bool = False,
-) -> tuple[list[Table], str]:
-    """The tables that know the most names and of those miss the least, and the names' prefix.
+) -> Recognised:
+    """Find the closest tables, unless `earlier` has them for the same names.
 
     With `is_edited`, what is left of the model may be of a plainer family than its config says.
     """
+    if earlier and (earlier.names, earlier.is_edited) == (names, is_edited):
+        return earlier
     config = model_types.resolved(registry.in_transformers_form(config))
     belief = cache(partial(_belief, config, is_edited))
     candidates, best_prefix, best = list[Table](), "", (-len(tables), -1, 0.0, 0)
@@ -52,11 +63,8 @@ def recognise(
             break
     ruled_out, names_known, share_of_rules, _ = best
     # Either is enough: a checkpoint may lack a whole part, or be mostly optimizer state.
-    if not ruled_out and (names_known > len(names) / 2 or share_of_rules > 1 / 2):
-        return candidates, best_prefix
-    if any(_is_body_of(table, names) for table in tables):
-        raise _headless_error(way_out)
-    raise _unknown_model_error(names, candidates, best_prefix, names_known, way_out)
+    is_known = not ruled_out and (names_known > len(names) / 2 or share_of_rules > 1 / 2)
+    return Recognised(names, is_edited, candidates, best_prefix, names_known, is_known)
 
 
 def _belief(config: Config, is_edited: bool, table: Table) -> tuple[int, int]:
@@ -81,7 +89,7 @@ def _merit(belief: _Belief, census: Census, table: Table) -> _Merit:
 
 
 def _prefixes(names: Sequence[str]) -> Iterator[str]:
-    """None, and then each that a third of the names have, the shortest first."""
+    """Yield the empty prefix, and then each that a third of the names have, shortest first."""
     yield ""
     names, common = [unwrap(name, "") for name in names], list[str]()
     for levels in range(1, _MOST_PREFIX_LEVELS + 1):
@@ -98,19 +106,17 @@ def _is_body_of(table: Table, names: Sequence[str]) -> bool:
     return is_possible and all(table.by_name.find(_BODY + name) for name in names)
 
 
-def _headless_error(way_out: str) -> Error:
-    return Error(
-        "These are the names of a language model that transformers saved without its head, as it "
-        "does an embedding model, and streamvit knows only the whole. If the head is tied to the "
-        f"embedding, add --rename '*={_BODY}*'. Or {way_out} to convert it with its "
-        "names unchanged."
-    )
-
-
-def _unknown_model_error(
-    names: Sequence[str], closest: Sequence[Table], prefix: str, names_known: int, way_out: str
-) -> Error:
-    table = closest[0]
+def unknown_model_error(found: Recognised, tables: Sequence[Table], way_out: str) -> Error:
+    """Say why the names fit none of the tables, and which comes closest."""
+    names, closest, prefix = found.names, found.closest, found.prefix
+    if any(_is_body_of(table, names) for table in tables):
+        return Error(
+            "These are the names of a language model that transformers saved without its head, as "
+            "it does an embedding model, and streamvit knows only the whole. If the head is tied "
+            f"to the embedding, add --rename '*={_BODY}*'. Or {way_out} to convert it with its "
+            "names unchanged."
+        )
+    table, names_known = closest[0], found.names_known
     if not names_known:  # Then all the tables are tied, and a likeness must decide.
         owners = {each: table for table in closest[::-1] for each in _examples(table)}
         table = owners.get(nearest(names[0], owners, cutoff=0) or "", table)

@@ -25,7 +25,7 @@ _AFTER_POOLING = ("head.weight", "pre_logits.weight", "pool_norm.weight", "proje
 
 
 def objections(model: Model, table: Table) -> Iterator[str]:
-    """The settings that are known to change the function, and have no place in the target."""
+    """Object to each setting that is known to change the function, and that the target lacks."""
     for fact, value in _settings(model):
         scope, name = split_fact(fact)
         if fact in table.fixed:
@@ -99,7 +99,7 @@ def warnings(model: Model, table: Table, *, configured: bool) -> Iterator[str]:
 
 
 def notes(model: Model, table: Table) -> Iterator[Note]:
-    """Those of the table's own notes that hold for this model, with their facts filled in."""
+    """Yield the table's notes that hold for this model, with their facts filled in."""
     for note in table.notes:
         is_due = not note.scope.startswith(model.absent) and note.condition.holds(model)
         if is_due and (text := _fill(note.text, note.scope, model, table)):
@@ -133,7 +133,7 @@ def _unstated_activations(model: Model, table: Table, configured: bool) -> Itera
 
 
 def _settings(model: Model) -> Iterator[tuple[str, Any]]:
-    """A library's own options come first, since those name another architecture."""
+    """Yield the facts that apply. A library's options come first: they name an architecture."""
     facts = sorted(model.facts, key=lambda fact: not fact.endswith("_options"))
     return ((fact, model.facts[fact]) for fact in facts if applies(model, fact))
 
@@ -154,7 +154,7 @@ def _is_unusual(model: Model, fact: str, value: object) -> bool:
 
 
 def _holds(table: Table, fact: str, value: object) -> bool:
-    """A table that lists no values of a setting holds them all, if it says how to set one."""
+    """Has the table a place for this value? If it lists none, a remedy stands for them all."""
     terms = [term for term in table.holds if term.partition("=")[0] == fact]
     return bool({fact, f"{fact}={value}"}.intersection(terms)) if terms else fact in table.remedies
 
@@ -173,7 +173,7 @@ def _shown(fact: str, value: object) -> str:
 
 
 def _fill(text: str, scope: str, model: Model, table: Table) -> str | None:
-    """None unless every fact that the text quotes is known."""
+    """Fill in the facts that a text quotes, or return None if one is not known."""
     facts = within(scope, model.facts)
     if not all(fact in facts for fact in QUOTED_FACT.findall(text)):
         return None

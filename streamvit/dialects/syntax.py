@@ -99,7 +99,7 @@ def check_syntax(document: Document) -> None:
 
 
 def _faults(value: Any, form: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
-    """Each is its path, what is wrong there, and perhaps a further key that shows its line."""
+    """Yield each fault as its path, what is wrong there, and perhaps a key that shows its line."""
     if isinstance(form, _Needed):
         form = form.value
     if isinstance(form, tuple):

@@ -16,7 +16,7 @@ from streamvit.models.positions import Positions
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """Each term is a canonical tensor's name, a fact's, or "fact=value".
+    """When a rule or a note applies. A term is a canonical tensor, a fact, or "fact=value".
 
     A term with a number, as "block.{i}.router", says in which blocks a tensor is needed.
     """
@@ -69,7 +69,7 @@ class Rule(Arrangement):
         return [patterns.spell(slot.name, numbers) for slot in self.slots]
 
     def places(self, model: Model) -> Iterator[Numbers]:
-        """The numbers of each tensor that the model needs by this rule."""
+        """Yield the numbers of each tensor that the model needs by this rule."""
         # A model lacks tensors long before a number reaches the count of all that it has.
         most, counts = len(model.headers) + 100, dict(self.slots[0].counts)
         for values in product(*(range(min(model.count(each), most)) for each in counts.values())):
@@ -146,7 +146,7 @@ class Table:
         return Matcher((entry.pattern, entry) for entry in entries)
 
     def best_variant(self, merit: Callable[["Table"], tuple[float, ...]]) -> "Table":
-        """Parts have no bearing on each other, so each is chosen in its turn."""
+        """Choose the parts with the most merit, one by one, as none bears on another."""
         best = self
         for scope, parts in self.choices.items():
             others = (self.vary({**best.chosen, scope: part}) for part in parts)
@@ -154,11 +154,11 @@ class Table:
         return best
 
     def edited(self, edit: Callable[["Table"], "Table"]) -> "Table":
-        """With this edit to it, and to each of its variants."""
+        """Apply an edit to the table, and to each of its variants."""
         return replace(edit(self), vary=lambda chosen: self.vary(chosen).edited(edit))
 
     def writers(self, model: Model) -> dict[str, Rule]:
-        """The rule that writes each slot of this model: the first whose condition holds."""
+        """Find the rule that writes each slot of this model: the first whose condition holds."""
         return {
             slot.name: rule
             for rule in reversed(self.rules)
@@ -167,7 +167,7 @@ class Table:
         }
 
     def missing(self, model: Model) -> Iterator[str]:
-        """This dialect's names for the tensors that it needs and the model lacks."""
+        """Yield this dialect's names for the tensors that it needs and the model lacks."""
         held = {header.slot.name for header in model.headers.values()}
         rules = [rule for rule in self.rules if rule.condition.holds(model)]
         groups = {rule.group for rule in rules if any(slot.name in held for slot in rule.slots)}
@@ -183,10 +183,11 @@ class Table:
                         yield patterns.spell(rule.pattern, numbers)
 
     def spelled(self, fact: str, value: Any) -> Any:
-        """A fact's value in this dialect's words."""
+        """Put a fact's value into this dialect's words."""
         return self._spellings_of(fact).get(str(value), [value])[0]
 
     def meant(self, fact: str, word: Any) -> Any:
+        """Find the value of a fact that this dialect's word stands for."""
         meanings = self._spellings_of(fact).items()
         return next((value for value, words in meanings if word in words), word)
 

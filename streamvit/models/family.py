@@ -30,11 +30,11 @@ class Slot:
     name: str
     sizes: tuple[str, ...]  # The facts that its shape states.
     counts: tuple[tuple[str, str], ...]  # The letter of each number, and the fact that counts it.
-    shares: str | None  # The tensor that it may be tied to.
+    tied_to: str | None  # The tensor that it may be tied to.
     scope: str = ""  # The prefix of its part, which its facts have too.
-    spare: bool = False
-    early: bool = False
-    follows: tuple[str, ...] = ()
+    spare: bool = False  # A target may have no place for it.
+    early: bool = False  # Outside the blocks, it goes to a pipeline's first stage.
+    follows: tuple[str, ...] = ()  # The tensors that it is left out with.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,17 +54,17 @@ class Family:
 
     @cached_property
     def members(self) -> dict[str, "Family"]:
-        """Itself, and its parts that are whole models, by prefix."""
+        """The family itself, and its parts that are whole models, by prefix."""
         return {"": self} | {prefix: part for prefix, part in self.parts.items() if part.kind}
 
     @cached_property
     def tower(self) -> str | None:
-        """The prefix of what takes the pictures."""
+        """The prefix of its vision tower, or None if it has none."""
         return next((at for at, each in self.members.items() if each.kind == "vision"), None)
 
     @cached_property
     def lineup(self) -> dict[str, tuple[str, frozenset[Slot]]]:
-        """Two families are the same where this is. A recipe's may have a built-in one's name."""
+        """Each member's name and slots. A name alone could be a recipe's or a built-in one's."""
         members = self.members.items()
         return {prefix: (each.name, frozenset(each.slots.values())) for prefix, each in members}
 
@@ -79,11 +79,11 @@ class Families:
 
     @property
     def whole(self) -> list[str]:
-        """The others are only pieces of these."""
+        """The names of the families that are whole models, and not only pieces of one."""
         return [name for name in self.definitions if self.get(name).kind]
 
     def get(self, name: str, parts: Mapping[str, str] = {}, nesting: int = 0) -> Family:
-        """`parts` names other families than its usual ones, by prefix."""
+        """Build a family, once. `parts` names other families than its usual ones, by prefix."""
         if name not in self.definitions:
             raise Error(f"there is no family {name!r}")
         if nesting > _MOST_NESTING:
@@ -141,7 +141,7 @@ def _under(prefix: str, slot: Slot, same: Mapping[str, str], stack: str) -> Slot
         name=prefix + slot.name,
         sizes=tuple(same.get(prefix + size, prefix + size) for size in slot.sizes),
         counts=tuple((letter, prefix + fact) for letter, fact in slot.counts),
-        shares=slot.shares and prefix + slot.shares,
+        tied_to=slot.tied_to and prefix + slot.tied_to,
         scope=prefix + slot.scope,
         early=slot.early and prefix == stack,
         follows=tuple(prefix + name for name in slot.follows),

@@ -22,7 +22,7 @@ def _has_frames(tensor: Tensor, names: Container[str] = _OF_LAVILA + _OF_THE_AUT
 def resize(
     tensors: Iterable[Tensor], frames: int | None, inflation: str | None, dtype: DType | None
 ) -> Iterator[Tensor]:
-    """`dtype` is what a later stage will cast to."""
+    """Cut or inflate each embedding that has frames. A later stage will cast to `dtype`."""
     for tensor in tensors:
         yield _fit(tensor, frames, inflation, dtype) if frames and _has_frames(tensor) else tensor
 

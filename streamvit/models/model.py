@@ -21,6 +21,8 @@ Facts = Mapping[str, Any]
 QUOTED_FACT = re.compile(r"\{([\w.]+)\}")
 
 _COUNTS = ("depth", "heads", "head_width", "width")
+# Where two witnesses disagree, an option is blamed before a config, and that before the tensors.
+_BLAME = (UsageError, ConfigError, DamagedError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,7 @@ class Model:
 
     @cached_property
     def truths(self) -> set[str]:
-        """What a condition may ask for: a tensor, a known fact, or a fact with its value."""
+        """The terms that hold in a condition: its tensors, its facts, and each "fact=value"."""
         plain = (each for each in self.facts.items() if isinstance(each[1], str | int | float))
         values = (f"{fact}={value}" for fact, value in plain)
         return {*self.headers, *self.facts, *values}
@@ -62,7 +64,7 @@ class Model:
 
     @cached_property
     def scopes(self) -> set[str]:
-        """Of the whole, and of the parts that it has tensors of."""
+        """The prefixes of the whole, and of the parts that it has tensors of."""
         return {"", *(header.slot.scope for header in self.headers.values())}
 
     @property
@@ -77,7 +79,7 @@ class Model:
         return labels if len(labels) == self.classes else ()
 
     def implied_pooling(self, scope: str) -> str:
-        """How a model with these tensors usually makes one vector of its tokens."""
+        """Tell how a model with these tensors usually makes one vector of its tokens."""
         signs = {"pool.latent": "map", "pool_norm.weight": "avg", "class_token": "token"}
         signs |= {"projection_bias": "last", "embedding": "argmax"}
         return next((each for name, each in signs.items() if scope + name in self.headers), "avg")
@@ -90,7 +92,7 @@ class Model:
         return count if type(count) is int else 1
 
     def of_tower(self, fact: str) -> Any:
-        """A fact of its ViT, or None."""
+        """Get a fact of its vision tower, or None."""
         return self.facts.get(f"{self.family.tower}{fact}")
 
     def knowing(self, facts: Facts) -> "Model":
@@ -98,7 +100,7 @@ class Model:
         return replace(self, facts={**self.facts, **facts}, guesses=guesses)
 
     def knowing_everywhere(self, facts: Facts) -> "Model":
-        """These hold for each of its parts."""
+        """Return the model with these facts, for the whole and for each of its parts."""
         scopes = self.family.scopes
         return self.knowing({each + fact: facts[fact] for each in scopes for fact in facts})
 
@@ -110,7 +112,7 @@ class Model:
         return replace(self, headers=kept)
 
     def part(self, prefix: str) -> "Model":
-        """One part as a model of its own."""
+        """Return one part as a model of its own."""
         family = self.family.parts[prefix]
         headers = {
             name: replace(header, slot=family.slots[header.slot.name.removeprefix(prefix)])
@@ -120,6 +122,7 @@ class Model:
 
 
 def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Take the entries whose names have the prefix, without it."""
     return {
         name.removeprefix(prefix): value
         for name, value in values.items()
@@ -128,7 +131,7 @@ def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def split_fact(fact: str) -> tuple[str, str]:
-    """Into the prefix of its part, and its own name."""
+    """Split a fact into the prefix of its part and its own name."""
     name = fact.rpartition(".")[2]
     return fact.removesuffix(name), name
 
@@ -140,22 +143,26 @@ class Geometry:
         self._family = family
         self._defaults = defaults
         self._facts: dict[str, Any] = {}
-        self._witnesses: dict[str, str] = {}
+        self._witnesses: dict[str, tuple[str, type[Error]]] = {}
         self._counts: dict[str, int] = {}
 
-    def learn(self, fact: str, value: Any, witness: str) -> None:
+    def learn(self, fact: str, value: Any, witness: str, blame: type[Error] = ConfigError) -> None:
+        """Enter a fact, or refuse one that is known to be otherwise.
+
+        `blame` is the error if this witness is wrong: by default it is a config.
+        """
         is_count = split_fact(fact)[1] in _COUNTS
         if is_count and isinstance(value, float) and value.is_integer():
             value = int(value)
         if is_count and not (type(value) is int and value > 0):
-            raise _error_class(witness)(
+            raise blame(
                 f"The model's {fact} is {value!r} according to {witness}, and must be a whole "
                 "number above zero. Check that it belongs to this model."
             )
         known = self._facts.setdefault(fact, value)
-        first_witness = self._witnesses.setdefault(fact, witness)
+        first_witness, first_blame = self._witnesses.setdefault(fact, (witness, blame))
         if known is not value and known != value:
-            raise _error_class(first_witness, witness)(
+            raise min(first_blame, blame, key=_BLAME.index)(
                 f"The model's {fact} is {known!r} according to {first_witness}, but {value!r} "
                 f"according to {witness}. Check that they belong to one model."
             )
@@ -173,17 +180,17 @@ class Geometry:
             )
         for axis, (size, value) in enumerate(zip(slot.sizes, header.shape, strict=True)):
             if axis != padded_axis:
-                self.learn(size, value, f"the shape of {header.origin!r}")
+                self.learn(size, value, f"the shape of {header.origin!r}", DamagedError)
         for letter, fact in slot.counts:
             self._counts[fact] = max(header.numbers[letter] + 1, self._counts.get(fact, 0))
 
     def count(self) -> None:
         """Learn how many blocks and experts there are, once all tensors are measured."""
         for fact, count in self._counts.items():
-            self.learn(fact, count, "its tensors")
+            self.learn(fact, count, "its tensors", DamagedError)
 
     def conclude(self, names: Collection[str]) -> Facts:
-        """What was learned, the dialect's own defaults, and what follows from both."""
+        """Return what was learned, the dialect's own defaults, and what follows from both."""
         for scope in self._family.scopes:
             self._divide_into_heads(scope)
         facts = {**self._defaults, **self._facts}
@@ -191,7 +198,7 @@ class Geometry:
             derived = _derived(within(scope, facts), f"{scope}block.0.gate.weight" in names)
             for fact, value in derived:
                 if self.get(scope + fact) not in (None, [value, value]):
-                    self.learn(scope + fact, value, "its tensors")
+                    self.learn(scope + fact, value, "its tensors", DamagedError)
                 facts[scope + fact] = value
             if f"{scope}experts" in self._counts:
                 blocks = range(min(self._counts.get(f"{scope}depth", 0), len(names)))
@@ -203,24 +210,16 @@ class Geometry:
         facts = within(scope, {**self._defaults, **self._facts})
         width = facts.get("query_width", facts.get("width"))
         if "heads" in facts and isinstance(width, int):
-            witness = self._witnesses.get(f"{scope}heads", "its dialect")
-            self.learn(f"{scope}heads", facts["heads"], witness)
+            witness, blame = self._witnesses.get(f"{scope}heads", ("its dialect", DamagedError))
+            self.learn(f"{scope}heads", facts["heads"], witness, blame)
             if width % facts["heads"]:
-                raise _error_class(witness)(
+                raise blame(
                     f"The model's {scope}width of {width} does not divide into {facts['heads']} "
                     f"heads, as {witness} has it. Check the number."
                 )
-            self.learn(f"{scope}head_width", width // facts["heads"], witness)
+            self.learn(f"{scope}head_width", width // facts["heads"], witness, blame)
         elif _divides(facts.get("head_width"), width):
             self._facts[f"{scope}heads"] = facts.get("query_width", width) // facts["head_width"]
-
-
-def _error_class(*witnesses: str) -> type[Error]:
-    """Whose fault it is, where these disagree."""
-    if any(each.startswith("--") for each in witnesses):
-        return UsageError
-    is_of_tensors = (each.startswith(("the shape of", "its ")) for each in witnesses)
-    return DamagedError if all(is_of_tensors) else ConfigError
 
 
 def _divides(part: object, whole: object) -> bool:
@@ -228,7 +227,7 @@ def _divides(part: object, whole: object) -> bool:
 
 
 def _derived(facts: Mapping[str, Any], is_gated: bool) -> Iterator[tuple[str, Any]]:
-    """The sizes again, in the forms that configs have."""
+    """Derive the facts that configs state in place of the sizes, such as `mlp_ratio`."""
     if "patch_height" in facts and "patch_width" in facts:
         yield "patch_size", square_or_pair(facts["patch_height"], facts["patch_width"])
     if _divides(facts.get("head_width"), facts.get("key_width")):

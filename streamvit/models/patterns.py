@@ -36,7 +36,7 @@ _MOST_VARIANTS = 64
 
 
 def check(pattern: str) -> None:
-    """For one whose lists are expanded."""
+    """Refuse a pattern whose syntax is wrong. Its {a,b} lists must be expanded first."""
     for spelling in spellings(pattern):
         if not spelling or _SYNTAX.search(_LETTER.sub("", spelling)):
             raise Error(
@@ -46,20 +46,20 @@ def check(pattern: str) -> None:
 
 
 def check_writable(pattern: str) -> None:
-    """Whichever alias is read, it must give all the numbers for the name that is written."""
+    """Refuse a pattern unless each alias gives all the numbers of the name that is written."""
     check(pattern)
     if any(sorted(letters(each)) != sorted(set(letters(pattern))) for each in spellings(pattern)):
         raise Error("the name must have each of its numbers once, in every alias")
 
 
 def runs_together(pattern: str) -> bool:
-    """As "fc1{i}" or "{i}{e}", in whose names nothing shows where a number starts."""
+    """Does a number touch another digit, as in "fc1{i}" or "{i}{e}"? It could not be read."""
     marked = (_LETTER.sub("\0", each) for each in spellings(pattern))
     return any(re.search(r"\0[0-9\0]|[0-9]\0", each) for each in marked)
 
 
 def expand(*patterns: str) -> list[tuple[str, ...]]:
-    """The patterns once for each word of their lists."""
+    """Repeat the patterns once for each word of their lists."""
     if not any("," in pattern for pattern in patterns):
         return [patterns]
     pieces = [_WORDS.split(pattern) for pattern in patterns]
@@ -69,17 +69,17 @@ def expand(*patterns: str) -> list[tuple[str, ...]]:
 
 
 def expand_first(pattern: str) -> list[str]:
-    """The pattern once for each word of its first list alone."""
+    """Repeat the pattern once for each word of its first list alone."""
     return _variants(_WORDS.split(pattern, maxsplit=1), ",")
 
 
 def spellings(pattern: str) -> list[str]:
-    """The pattern with each choice of its aliases."""
+    """List the pattern with each choice of its aliases."""
     return _variants(_ALIASES.split(pattern), "|") if "|" in pattern else [pattern]
 
 
 def _variants(pieces: list[str], separator: str) -> list[str]:
-    """Every second piece is a list of choices."""
+    """Join the pieces in every way. Every second one is a list of choices."""
     if len(pieces) == 1:
         return pieces
     choices = [
@@ -96,7 +96,7 @@ def letters(pattern: str) -> list[str]:
 
 
 def spell(pattern: str, numbers: Numbers) -> str:
-    """The name to write. A number that is not given is 0."""
+    """Make the name to write, in its first alias. A number that is not given is 0."""
     return _LETTER.sub(lambda letter: str(numbers.get(letter[1], 0)), _first_spelling(pattern))
 
 
@@ -106,6 +106,7 @@ def _first_spelling(pattern: str) -> str:
 
 
 def census_of(names: Iterable[str]) -> Census:
+    """Group names by the text around their numbers, so that a table meets each text once."""
     census = defaultdict(list)
     for pieces in map(_NUMBER.split, names):
         census[tuple(pieces[::2])].append(pieces[1::2])
@@ -129,14 +130,14 @@ class Matcher(Generic[T]):
             rivals.sort(key=lambda rival: sum(not field.isdigit() for field in rival[0]))
 
     def find(self, name: str) -> tuple[T, Numbers] | None:
-        """The pattern's entry, and the numbers in the name."""
+        """Find the entry of the pattern that fits, and the numbers in the name."""
         pieces = _NUMBER.split(name)
         if found := self._find_exact(tuple(pieces[::2]), pieces[1::2]):
             return found
         return next(((each, {}) for glob, each in self._globs if _glob(glob).match(name)), None)
 
     def meet(self, census: Census) -> Iterator[T]:
-        """The entry for each name that a pattern without a `*` fits."""
+        """Yield the entry for each name that a pattern without a `*` fits."""
         for outline in self._exact.keys() & census.keys():
             found = (self._find_exact(outline, numbers) for numbers in census[outline])
             yield from (each[0] for each in found if each)
@@ -153,5 +154,5 @@ class Matcher(Generic[T]):
 
 @lru_cache(maxsize=1024)
 def _glob(spelling: str) -> re.Pattern[str]:
-    """fnmatch's expressions take linear time, where plain ones would backtrack."""
+    """Compile a pattern with a `*`, by fnmatch, whose expressions do not backtrack."""
     return re.compile(fnmatch.translate(_LETTER.sub("\0", spelling)).replace("\0", _DIGITS))

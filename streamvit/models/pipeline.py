@@ -30,7 +30,7 @@ class Partition:
     blocks: Sequence[int]
 
     def device_map(self) -> dict[str, int]:
-        """In accelerate's form: the stage of each largest module that lies on one."""
+        """Map each largest module that lies on one stage to that stage, as accelerate takes it."""
         stage_of = {each.name: number for number, stage in enumerate(self.stages) for each in stage}
         spread = _spread(stage_of)
         return {
@@ -42,7 +42,7 @@ class Partition:
 def partition(
     tensors: Sequence[Tensor], find_block: BlockOf, depth: int, division: Division
 ) -> Partition:
-    """What comes before the blocks goes with the first of them, and the rest with the last."""
+    """Divide tensors among stages. Those outside the blocks go to the first or to the last."""
     found = {tensor.name: find_block(tensor.name) for tensor in tensors}
     block_of = {name: block for name, block in found.items() if block is not None}
     # A tensor without a rule stays with the nearest block that has one, or else its name decides.
@@ -73,7 +73,7 @@ def depth_of(model: Model) -> int:
 
 
 def numbered_blocks(tensors: Sequence[Tensor]) -> tuple[BlockOf, int]:
-    """For a model without rules: its main series of numbered modules, and how long that is."""
+    """Take the main series of numbered modules for the blocks of a model that has no rules."""
     sizes, numbers = Counter[str](), defaultdict(set)
     for tensor in tensors:
         if found := _NUMBERED.match(tensor.name):
@@ -112,7 +112,7 @@ def _blocks(division: Division, sizes: Sequence[int]) -> list[int]:
 
 
 def balance(sizes: Sequence[int], count: int) -> Iterator[int]:
-    """The lengths of `count` runs, such that the largest sum is the least possible."""
+    """Yield the lengths of `count` runs, such that the largest sum is the least possible."""
     totals = list(accumulate(sizes, initial=0))
 
     def reach(start: int, capacity: int) -> int:
@@ -140,7 +140,7 @@ def _modules(name: str) -> Iterator[str]:
 
 
 def _spread(places: Mapping[str, int]) -> Mapping[str, set[int]]:
-    """For each module, the places that its tensors have."""
+    """Collect, for each module, the places that its tensors have."""
     spread = defaultdict(set)
     for name, place in places.items():
         for module in _modules(name):

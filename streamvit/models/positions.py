@@ -55,6 +55,7 @@ def with_grid(model: Model, convention: Positions, given: Pair | None) -> Model:
 
 
 def at_image_size(model: Model, image: Pair) -> Model:
+    """Give the model the grid for pictures of this size, or refuse the size."""
     if not _has_positions(model):
         raise UsageError(f"This {model.family} has no position embeddings. Leave --image-size out.")
     old = model.of_tower("grid")
@@ -98,7 +99,7 @@ def resized_names(before: Model, after: Model) -> list[str]:
 def widen(
     tensors: Iterable[Tensor], before: Model, after: Model, dtype: DType | None
 ) -> Iterator[Tensor]:
-    """The stage before the two below, for the tensors that they will do arithmetic on."""
+    """Widen the tensors that `resize` and `move_prefix_rows` will do arithmetic on."""
     names = resized_names(before, after)
     if (after.of_tower("prefix_rows") or 0) < (before.of_tower("prefix_rows") or 0):
         names += [*_token_rows(after), f"{after.family.tower}positions"]
@@ -114,7 +115,7 @@ def resize(tensors: Iterable[Tensor], before: Model, after: Model, method: str) 
 
 
 def conformed(model: Model, source: Positions, target: Positions, dialect: str) -> Model:
-    """With the prefix rows that the target expects. The function stays the same."""
+    """Give the model the prefix rows that the target expects. Its function stays the same."""
     if not _has_positions(model):
         return model
     grid = model.of_tower("grid")
@@ -140,7 +141,7 @@ def with_prefix_rows(model: Model, wanted: int) -> Model:
 
 
 def move_prefix_rows(tensors: Iterable[Tensor], before: Model, after: Model) -> Iterator[Tensor]:
-    """A token that takes over its rows waits for the positions, and the rest keep their order."""
+    """Add zero rows to the positions, or move rows into their tokens, which wait for them."""
     rows, wanted = before.of_tower("prefix_rows"), after.of_tower("prefix_rows")
     if wanted in (None, rows):
         yield from tensors
@@ -164,7 +165,7 @@ def _with_rows(positions: Tensor, rows: int, wanted: int) -> Tensor:
     if wanted > rows:
         kept.insert(1, in_memory.filled(0, positions.dtype, (wanted - rows, positions.shape[1])))
         reason = "given zero rows for the tokens before the patches"
-    return positions.altered(Joined(tuple(part for part in kept if part.shape[0]), axis=0), reason)
+    return positions.altered(Joined(tuple(each for each in kept if each.shape[0]), axis=0), reason)
 
 
 def _plus(token: Tensor, rows: Tensor) -> Tensor:
@@ -207,7 +208,7 @@ def _with_more_rows(model: Model, name: str, added: int) -> Model:
 
 
 def _token_rows(model: Model) -> dict[str, range]:
-    """The tokens before the patches, each with the rows that it has where all have some."""
+    """Find the tokens before the patches, each with the rows that it has where all have some."""
     found, start = {}, 0
     for name in (f"{model.family.tower}{each}" for each in _PREFIX_TOKENS):
         if name in model.headers:

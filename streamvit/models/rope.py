@@ -16,7 +16,7 @@ _ROTATED = re.compile(r"(.*)block\.\d+\.[qk]\.(weight|bias)")
 
 
 def deinterleaved(tensor: Tensor, model: Model) -> Tensor:
-    """The canonical tensor with its rows in halves, or as it is if they need no reordering."""
+    """Put the rows of each head of Q or K into halves, if the model has them interleaved."""
     found = _ROTATED.fullmatch(tensor.name)
     if not (found and (share := model.facts.get(found[1] + INTERLEAVED))):
         return tensor
@@ -25,6 +25,6 @@ def deinterleaved(tensor: Tensor, model: Model) -> Tensor:
     heads = tensor.array.reshape((tensor.shape[0] // width, width, *tensor.shape[1:]))
     count, rows, *rest = boxes.whole(heads.shape)
     rotated = int(width * share)
-    parts = (rows[0:rotated:2], rows[1:rotated:2], rows[rotated:])
-    array = Joined(tuple(heads.crop((count, each, *rest)) for each in parts if each), axis=1)
+    runs = (rows[0:rotated:2], rows[1:rotated:2], rows[rotated:])
+    array = Joined(tuple(heads.crop((count, each, *rest)) for each in runs if each), axis=1)
     return tensor.altered(array.reshape(tensor.shape), "reordered, as rope_traditional was set")

@@ -1,19 +1,16 @@
 """Tell from the headers which model the source is, and how the target will hold it."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.documents import documents_of
 from streamvit.dialects import settings
 from streamvit.dialects.catalogue import Dialect, built_in
-from streamvit.dialects.configs import (
-    Documents,
-    registry,
-)
-from streamvit.dialects.detect import detect_model, wrappers_of
+from streamvit.dialects.configs import Documents, registry
+from streamvit.dialects.detect import find_model, wrappers_of
 from streamvit.dialects.fit import Fit, fit_target, holds
+from streamvit.dialects.misfit import Misfit, required
 from streamvit.dialects.read import Detected
 from streamvit.errors import Error, UsageError, listing
 from streamvit.ledger import Ledger
@@ -41,7 +38,7 @@ def detect(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoi
         fit = _survey(checkpoint, options, ledger)
     if fit and not fit.keeps_names:
         doubt_row_order(checkpoint, fit.source.table, ledger)
-        fit = replace(fit, omits_head=ties.omits_head(checkpoint, fit, options))
+        fit = ties.with_tie(checkpoint, fit, options)
     return replace(checkpoint, fit=fit, packed=packed)
 
 
@@ -57,12 +54,11 @@ def _survey(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Fit | N
         return None
 
     documents = documents_of(checkpoint, ledger)
-    try:
-        found = _detected(replace(checkpoint, tensors=tensors), documents, options)
-    except Error as error:
-        if target or options.image_size or error.kind == "usage":
-            raise
-        return None  # Stages need only the numbers of the blocks.
+    found = _detected(replace(checkpoint, tensors=tensors), documents, options)
+    if isinstance(found, Misfit):
+        if target or options.image_size or found.refusal.kind == "usage":
+            raise found.refusal
+        return None  # A pipeline needs only the numbers of the blocks.
     if target:
         fit = _fit(found, target, options, ledger)
         _enter_losses(checkpoint, fit, options, ledger)
@@ -73,42 +69,37 @@ def _survey(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Fit | N
     ledger.warn(*_idle(options, fit))
 
     model = fit.model.knowing(registry.translation_of(documents.config).facts(documents.config))
-    table = fit.table
-    if target and f"{model.family.stack}head" in model.headers:
-        model = model.knowing({f"{model.family.stack}tied": fit.is_tied})
     if options.image_size:
         model = positions.at_image_size(model, options.image_size)
         if steps := model.of_tower("preprocessing"):
             resized = replace(steps, size=options.image_size)
             model = model.knowing({f"{model.family.tower}preprocessing": resized})
     if target:
-        model = positions.conformed(model, found.table.positions, table.positions, table.dialect)
+        model = positions.conformed(model, found.table.positions, fit.table.positions, target.name)
     return replace(fit, model=model)
 
 
-def _detected(checkpoint: Checkpoint, documents: Documents, options: Options) -> Detected:
+def _detected(checkpoint: Checkpoint, documents: Documents, options: Options) -> Detected | Misfit:
     """Find the model. With --unmapped, a target may take the plainer family that it extends."""
     tensors, target = checkpoint.tensors, checkpoint.target
     tables, hints = tables_for(checkpoint, options), hints_for(checkpoint, documents, options)
-    found = detect_model(tensors, tables, hints)
-    if (
-        target
-        and hints.allow_unmapped
-        and not options.part
-        and not holds(target, found.model.family)
-    ):
-        held = [replace(each, choices={}) for each in tables if holds(target, each.family)]
-        with suppress(Error):
-            plainer = detect_model(tensors, held or tables, replace(hints, as_plainer_family=True))
-            return plainer if plainer.model.family.kind == found.model.family.kind else found
-    return found
+    found = find_model(tensors, tables, hints)
+    if isinstance(found, Misfit) or not target or options.part or not hints.allow_unmapped:
+        return found
+    if holds(target, family := found.model.family):
+        return found
+    held = [replace(each, choices={}) for each in tables if holds(target, each.family)]
+    hints = replace(hints, as_plainer_family=True, recognised=None)
+    plainer = find_model(tensors, held or tables, hints)
+    is_alike = isinstance(plainer, Detected) and plainer.model.family.kind == family.kind
+    return plainer if is_alike else found
 
 
 def _fit(found: Detected, target: Dialect, options: Options, ledger: Ledger) -> Fit:
     flags = {"frames": options.frames, "global_pool": options.global_pool}
     given = {**target.default_settings, **options.set}
     given |= {name: value for name, value in flags.items() if value}
-    fit = fit_target(found, target, given, options.catalogue, whole=bool(options.part))
+    fit = required(fit_target(found, target, given, options.catalogue, whole=bool(options.part)))
     for objection in settings.objections(fit.model, fit.table):
         if target.runtime or target.name in built_in():
             raise Error(objection + target.advice_for(fit.model.family))

@@ -6,7 +6,8 @@ from streamvit.checkpoint import Checkpoint
 from streamvit.dialects.catalogue import tables_of
 from streamvit.dialects.configs import Documents
 from streamvit.dialects.detect import Hints
-from streamvit.dialects.recognise import WAY_OUT
+from streamvit.dialects.read import Recognised
+from streamvit.dialects.recognise import WAY_OUT, recognise_names
 from streamvit.dialects.table import Table
 from streamvit.options import Options
 from streamvit.targets.registry import target_of
@@ -18,6 +19,14 @@ def tables_for(checkpoint: Checkpoint, options: Options) -> Sequence[Table]:
     return checkpoint.tables or given or tables_of(options.catalogue, checkpoint.tensors)
 
 
+def recognise(
+    source: Checkpoint, tables: Sequence[Table], *, is_edited: bool = False
+) -> Recognised:
+    """Recognise the source's names. If they are the same, that is what it carries already."""
+    names, config = [tensor.name for tensor in source.tensors], source.side_files.config
+    return recognise_names(names, tables, config, source.recognised, is_edited=is_edited)
+
+
 def hints_for(checkpoint: Checkpoint, documents: Documents, options: Options) -> Hints:
     return Hints(
         documents,
@@ -26,12 +35,13 @@ def hints_for(checkpoint: Checkpoint, documents: Documents, options: Options) ->
         allow_unmapped=options.unmapped in ("keep", "drop") or not checkpoint.target,
         allow_absent_parts=bool(options.only or options.drop or options.part),
         is_edited=bool(options.only or options.drop),
-        way_out=_way_out(checkpoint, options),
+        way_out=way_out(checkpoint, options),
         allow_keeping=target_of(checkpoint.target).keeps_unmapped,
+        recognised=checkpoint.recognised,
     )
 
 
-def _way_out(checkpoint: Checkpoint, options: Options) -> str:
+def way_out(checkpoint: Checkpoint, options: Options) -> str:
     """Say what a user must change in the command, to do without knowing the model."""
     target = checkpoint.target
     is_named = options.target is not None and not options.target.is_implied

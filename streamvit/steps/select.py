@@ -5,12 +5,14 @@ from dataclasses import replace
 from streamvit.checkpoint import Checkpoint, names, weights
 from streamvit.checkpoint.documents import documents_of
 from streamvit.dialects import parts
-from streamvit.dialects.detect import candidates_for, naming_the_model
+from streamvit.dialects.detect import naming_the_model
+from streamvit.dialects.recognise import recognise_names, unknown_model_error
 from streamvit.dialects.rewrite import rewrite
+from streamvit.errors import Error
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.steps import ties
-from streamvit.steps.hints import hints_for, tables_for
+from streamvit.steps.hints import tables_for, way_out
 from streamvit.tensor import stages
 
 
@@ -31,13 +33,18 @@ def select(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoi
 
 def _part_of(checkpoint: Checkpoint, part: str, options: Options, ledger: Ledger) -> Checkpoint:
     """Take one part of a composition. Without a --target, it stays in its dialect if it can."""
-    documents, tensors = documents_of(checkpoint, ledger), checkpoint.tensors
-    hints = hints_for(checkpoint, documents, options)
-    with naming_the_model(documents, hints.way_out, always=True):
-        telling = parts.telling(tensors, part)
-        tables, prefix = candidates_for(telling, tables_for(checkpoint, options), hints)
-        chosen = list(parts.take_part(tensors, tables[0], prefix, part, ledger))
-    own = options.catalogue[tables[0].dialect]
+    tensors, config = checkpoint.tensors, checkpoint.side_files.config
+    tables, remedy = tables_for(checkpoint, options), way_out(checkpoint, options)
+    telling, is_edited = parts.telling(tensors, part), bool(options.only or options.drop)
+    try:
+        found = recognise_names(telling, tables, config, checkpoint.recognised, is_edited=is_edited)
+        if found.table is None:
+            raise unknown_model_error(found, tables, remedy)
+        chosen = list(parts.take_part(tensors, found.table, found.prefix, part, ledger))
+    except Error as error:
+        raise naming_the_model(error, documents_of(checkpoint, ledger), remedy) from None
+    own = options.catalogue[found.table.dialect]
     implied = replace(own if own.is_target else options.catalogue["hf"], is_implied=True)
     # The part alone may fit other dialects too, which say less of it, so the tables are kept.
-    return replace(checkpoint, tensors=chosen, tables=tables, target=checkpoint.target or implied)
+    checkpoint = replace(checkpoint, tensors=chosen, tables=found.closest, recognised=found)
+    return replace(checkpoint, target=checkpoint.target or implied)

@@ -2,6 +2,9 @@
 
 A config's word is not enough: a trainer or an adapter may part the two tables and leave the config
 as it was. transformers then loads both, so they are tied only if every value agrees.
+
+After `tie`, the checkpoint itself shows the decision: a tied model has one table, and one with two
+has a config that says so. `Fit.is_tied` only reads that off, and the targets follow the fit.
 """
 
 import re
@@ -19,7 +22,7 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.model import within
 from streamvit.options import Options
-from streamvit.steps.hints import tables_for
+from streamvit.steps.hints import recognise, tables_for
 from streamvit.targets.registry import target_of
 from streamvit.tensor import Tensor
 from streamvit.tensor.equality import are_equal
@@ -36,12 +39,18 @@ def tie(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
     """Settle the tie for a target or an adapter. With no target, a stored head stays as it is."""
     if not (checkpoint.target or options.lora):
         return checkpoint
-    drop = bool(checkpoint.target or ledger.made)
-    return settle(checkpoint, tables_for(checkpoint, options), ledger, drop=drop)
+    drop, is_edited = bool(checkpoint.target or ledger.made), bool(options.only or options.drop)
+    tables = tables_for(checkpoint, options)
+    return settle(checkpoint, tables, ledger, drop=drop, is_edited=is_edited)
 
 
 def settle(
-    source: Checkpoint, tables: Sequence[Table], ledger: Ledger, *, drop: bool
+    source: Checkpoint,
+    tables: Sequence[Table],
+    ledger: Ledger,
+    *,
+    drop: bool,
+    is_edited: bool = False,
 ) -> Checkpoint:
     """Compare the two tables of a source that holds both, and whose config ties them.
 
@@ -50,7 +59,9 @@ def settle(
     config = source.side_files.config
     if not any(_statements(config)):
         return source
-    names = Names.of(source.tensors, tables, config)
+    found = recognise(source, tables, is_edited=is_edited)
+    source = replace(source, recognised=found)
+    names = Names.by_table(source.tensors, found.table, found.prefix)
     pair = tied_pair(config, names) or ()
     held = {tensor.name: tensor for tensor in source.tensors if tensor.name in pair}
     if len(held) < 2 or not can_untie(config, names):
@@ -68,13 +79,13 @@ def settle(
 
 
 def untied(source: Checkpoint) -> Checkpoint:
-    """The source with a config which says that its head is not tied."""
+    """Return the source with a config which says that its head is not tied."""
     side = source.side_files.edited(lambda config: stating(config, is_tied=False))
     return replace(source, side_files=side)
 
 
 def tied_pair(config: Config, names: Names) -> tuple[str, str] | None:
-    """The names of an embedding and a head that may be tied, of which the source may lack one."""
+    """Name an embedding and a head that may be tied, of which the source may lack one."""
     pair = _pair_of_family(names.table, names) if names.table else _likely_pair(config, names)
     if pair is None:
         return None
@@ -88,7 +99,7 @@ def can_untie(config: Config, names: Names) -> bool:
 
 
 def _statements(given: Config) -> list[object]:
-    """What the config and its language model's say of the tie, or else their defaults."""
+    """List what the config and its language model's say of the tie, or else their defaults."""
     config = model_types.resolved(registry.in_transformers_form(given))
     nodes = model_types.language_nodes(config).values()
     return [node.get(TIED, model_types.defaults_of(node).get(TIED)) for node in nodes if node]
@@ -97,9 +108,9 @@ def _statements(given: Config) -> list[object]:
 def _pair_of_family(table: Table, names: Names) -> tuple[str, str] | None:
     spelled = {rule.slots[0].name: patterns.spell(rule.pattern, {}) for rule in table.rules}
     for slot in table.family.slots.values():
-        if slot.shares and slot.name in spelled:
+        if slot.tied_to and slot.name in spelled:
             embedding, head = (
-                names.by_canonical.get((each,), spelled[each]) for each in (slot.shares, slot.name)
+                names.by_canonical.get((each,), spelled[each]) for each in (slot.tied_to, slot.name)
             )
             return embedding, head
     return None
@@ -109,6 +120,14 @@ def _likely_pair(config: Config, names: Names) -> tuple[str, str] | None:
     embedding = next(filter(_EMBEDDING.fullmatch, names.own.values()), None)
     has_head = _WITH_HEAD.search(str(config.get("architectures")))
     return (embedding, names.find(USUAL_HEAD) or USUAL_HEAD) if embedding and has_head else None
+
+
+def with_tie(checkpoint: Checkpoint, fit: Fit, options: Options) -> Fit:
+    """Tell the target's model whether it is tied, and whether its head is to be left out."""
+    scope, model = fit.model.family.stack, fit.model
+    if f"{scope}head" in model.headers:
+        model = model.knowing({f"{scope}tied": fit.is_tied})
+    return replace(fit, model=model, omits_head=omits_head(checkpoint, fit, options))
 
 
 def omits_head(checkpoint: Checkpoint, fit: Fit, options: Options) -> bool:
@@ -122,6 +141,7 @@ def omits_head(checkpoint: Checkpoint, fit: Fit, options: Options) -> bool:
             f"{head.origin!r} is not tied to it. Choose another target."
         )
     # transformers ties by the config. Each stage of a pipeline loads its own shard, without that.
+    # Of the loader of a recipe that extends `hf`, nothing is known, so that gets a copy.
     is_whole = bool(fit.source.documents.config) and not fit.model.absent
     by_config = (
         fit.table.dialect == "hf" and is_whole and options.to_folder and not options.pipeline

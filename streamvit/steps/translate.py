@@ -59,5 +59,5 @@ def edited_values(checkpoint: Checkpoint, options: Options) -> Iterator[Tensor]:
 
 
 def _precision(checkpoint: Checkpoint, options: Options) -> DType | None:
-    """The type that arithmetic must be wide enough for, so that the target's cast rounds once."""
+    """Get the type that arithmetic must be wide enough for, so that `finish` rounds once."""
     return target_of(checkpoint.target).precision or options.dtype_for(checkpoint.target)

@@ -1,7 +1,6 @@
-"""The configs of a folder, and the kinds of side file that still hold for its model."""
+"""Settle the configs of a folder, and the kinds of side file that still hold for its model."""
 
 from collections.abc import Callable, Sequence, Set
-from contextlib import suppress
 from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint, side_files
@@ -21,9 +20,11 @@ from streamvit.dialects.configs import (
 )
 from streamvit.dialects.configs.rope import TRADITIONAL
 from streamvit.dialects.configs.template import overlaid
-from streamvit.dialects.detect import Hints, detect_model
+from streamvit.dialects.detect import Hints, find_model
 from streamvit.dialects.fit import Fit, fit_target
-from streamvit.errors import ConfigError, Error, UsageError
+from streamvit.dialects.misfit import Misfit
+from streamvit.dialects.read import Recognised
+from streamvit.errors import ConfigError, UsageError
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model
 from streamvit.options import Options
@@ -45,7 +46,7 @@ def configs_for(
     fit = source.fit
     documents = fit.source.documents if fit else documents_of(source, ledger)
     if fit is None or fit.keeps_names:
-        beside = _with_names_unchanged(documents, fit, options, ledger)
+        beside = _with_names_unchanged(source, documents, options, ledger)
     else:
         beside = _for_table(documents, fit, options, ledger)
         is_carried = registry.form_for(fit.table) is registry.form_of(documents.config)
@@ -68,8 +69,9 @@ def configs_for(
 
 
 def _with_names_unchanged(
-    documents: Documents, fit: Fit | None, options: Options, ledger: Ledger
+    source: Checkpoint, documents: Documents, options: Options, ledger: Ledger
 ) -> Beside:
+    """Keep the source's config, write it anew for what is left of the model, or leave it out."""
     if not documents.config:
         return Beside(roles=_ALL)
     if documents.is_supplied and _are_wrapped(ledger.written):
@@ -82,14 +84,10 @@ def _with_names_unchanged(
     is_edited = any(
         [options.only, options.drop, options.rename, options.rewrites, options.image_size]
     )
-    try:
-        own = _fit_as_it_is(ledger.written, documents, options) if not options.image_size else fit
-    except ConfigError as error:
-        if documents.is_supplied:
-            raise
-        if not model_types.is_foreign(documents.config):  # Its fields may mean something else.
-            ledger.warn(str(error))
-        own = None
+    own = source.fit
+    if not options.image_size:
+        recognised = own.source.recognised if own else source.recognised
+        own = _fit_as_it_is(documents, recognised, options, ledger)
     runtime = options.catalogue[own.table.dialect].runtime if own else ""
     if runtime and options.dequantize and not options.target:
         ledger.warn(f"The output keeps {runtime}'s layout. For transformers, add --target hf.")
@@ -114,30 +112,37 @@ def _with_names_unchanged(
     return Beside(roles=ALWAYS | {"tokenizer"}, reason="it may not fit the edited model")
 
 
-def _fit_as_it_is(tensors: Sequence[Tensor], documents: Documents, options: Options) -> Fit | None:
-    """Fit tensors into their own dialect, if they make a whole model. A wrong config is raised."""
+def _fit_as_it_is(
+    documents: Documents, recognised: Recognised | None, options: Options, ledger: Ledger
+) -> Fit | None:
+    """Fit the written tensors into their own dialect, if they make a whole model.
+
+    A config that contradicts them is refused if it is from --config, and otherwise a warning.
+    """
+    tensors, is_foreign = ledger.written, model_types.is_foreign(documents.config)
     is_edited = bool(options.only or options.drop)
     hints = Hints(
         documents,
         options.heads,
         options.grid,
         # An unknown model with names of its own may mean something else by its config's fields too.
-        allow_unmapped=not model_types.is_foreign(documents.config),
+        allow_unmapped=not is_foreign,
         allow_absent_parts=is_edited,
         is_edited=is_edited,
         keep_padding=True,
+        recognised=recognised,
     )
-    try:
-        found = detect_model(tensors, tables_of(options.catalogue, tensors), hints)
-    except ConfigError:
-        raise
-    except Error:
+    found = find_model(tensors, tables_of(options.catalogue, tensors), hints)
+    if isinstance(found, Misfit):
+        if isinstance(found.refusal, ConfigError) and documents.is_supplied:
+            raise found.refusal
+        if isinstance(found.refusal, ConfigError) and not is_foreign:
+            ledger.warn(str(found.refusal))
         return None
-    with suppress(Error):
-        fit = fit_target(found, options.catalogue[found.table.dialect], {}, options.catalogue)
-        changes = (found.prefix, found.unmapped, fit.part, fit.dropped, fit.generated)
-        return None if any(changes) else fit
-    return None
+    fit = fit_target(found, options.catalogue[found.table.dialect], {}, options.catalogue)
+    if isinstance(fit, Misfit) or found.prefix or found.unmapped:
+        return None
+    return None if fit.part or fit.dropped or fit.generated else fit
 
 
 def _are_wrapped(tensors: Sequence[Tensor]) -> bool:
@@ -146,6 +151,7 @@ def _are_wrapped(tensors: Sequence[Tensor]) -> bool:
 
 
 def _as_it_is(documents: Documents) -> Beside:
+    """Carry the config over, under the name that its library looks for."""
     config, form = documents.config, registry.form_of(documents.config)
     if documents.name == _ADAPTER:
         return Beside({_ADAPTER: config}, _ALL, weights_stem="adapter_model")
@@ -159,6 +165,7 @@ def _as_it_is(documents: Documents) -> Beside:
 
 
 def _for_table(documents: Documents, fit: Fit, options: Options, ledger: Ledger) -> Beside:
+    """Write the configs of the fit's dialect, if it has any and they can be known."""
     model, table = fit.model, fit.table
     if (form := registry.form_for(table)) is None:
         return Beside(reason=f"{table.dialect} has no place for it")
@@ -209,7 +216,7 @@ def _roles(model: Model, form: registry.Form, *, is_whole: bool) -> Set[str]:
 
 
 def _following_tensors(config: Config, fit: Fit) -> Config:
-    """The config with what reading the tensors has settled: their tie, and their rotary order."""
+    """Make the config say what reading the tensors has settled: their tie and rope order."""
     nodes = model_types.language_nodes(config).items()
     in_halves = {(*path, TRADITIONAL): False for path, node in nodes if node.get(TRADITIONAL)}
     config = overlaid(config, in_halves)
