@@ -144,7 +144,7 @@ class WorkFolder:
         return path.is_symlink() and path.readlink() == Path(self.path.name, "current", path.name)
 
     def _settle_version_1(self) -> None:
-        """Settle a swap of the first release's, which left links or a list of renames."""
+        """Settle a swap of the first release: it left links, or a list of renames."""
         home, record = self.path.parent, self.path / "swap.json"
         if record.exists():
             leaving, arriving = json.loads(record.read_text())
