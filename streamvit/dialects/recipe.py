@@ -37,8 +37,8 @@ def read_recipe(path: Path) -> Recipe:
         check_syntax(document)
         if runtime := document.get("runtime"):
             with under("runtime"):  # Each target has a built-in dialect that names it.
-                runtimes = (each.runtime.lower() for each in built_in().values())
-                choose("runtime", runtime, list(filter(None, runtimes)))
+                known = {d.runtime.lower(): d.runtime for d in built_in().values() if d.runtime}
+                document["runtime"] = known[choose("runtime", runtime, known)]
         is_dialect = bool(document.keys() & _OF_A_DIALECT)
         if not (is_dialect or document.get("rewrite")):
             raise Error("it has no [rewrite], no [tensors], no [models] and no `extends`")
