@@ -1,3 +1,6 @@
+import gc
+import os
+import sys
 from contextlib import closing
 
 import pytest
@@ -10,6 +13,14 @@ pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+gc.set_threshold(20_000)  # The frameworks' imports make many objects, and little garbage.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its idle threads would spin on the other workers' cores.
+
 
 @pytest.fixture(autouse=True)
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
@@ -21,6 +32,12 @@ def _never_the_real_s3(monkeypatch):
     """A test that names a bucket by mistake must reach neither Amazon nor a metadata service."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut shows a sync: see `support/faults.py`. A test's children sync in earnest."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture

@@ -1,10 +1,7 @@
 """Kills at seeded steps of every kind of job. `make kills` makes 100."""
 
-import json
 import random
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -59,24 +56,20 @@ def test_a_kill_leaves_a_whole_output_and_the_rerun_gives_the_same_bytes(kind, r
         streamvit.convert(**job | {"source": older_source, "cluster": None, "lora": None})
         return visible()
 
-    def killed_at(step):
-        command = [sys.executable, faults.__file__, "kill", str(step), json.dumps(job)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=200)
-
-    older, steps, newer = start(), json.loads(killed_at(0).stdout), visible()
+    older, steps, newer = start(), faults.steps_of(job), visible()
     assert newer != older
     chance, kills = random.Random(kind), 0
     while kills < request.config.getoption("--kills"):
         assert start() == older
         # Half of them in the last steps, which publish. A cluster's steps vary in number.
         step = chance.randrange(len(steps) * 3 // 4 if kills % 2 else 1, len(steps))
-        kills += killed_at(step).returncode == -signal.SIGKILL
+        kills += faults.run_with("kill", step, job) == -signal.SIGKILL
         found = visible()
         if s3 and found not in (older, newer):  # S3 changes one object at a time.
             assert "model.safetensors.index.json" not in found, step
             assert found.items() <= older.items() or found.items() <= newer.items(), step
         else:
             assert found in (older, newer), step
-        assert killed_at(0).stderr == ""
+        assert faults.steps_of(job)
         assert visible() == newer, step
         assert not (s3.open_uploads() if s3 else list(Path().glob("out/.*"))), step

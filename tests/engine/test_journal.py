@@ -6,7 +6,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,13 +53,6 @@ def visible(output):
     }
 
 
-def with_fault(fault, step, keywords):
-    command = [sys.executable, faults.__file__, fault, str(step), json.dumps(keywords)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stderr == ""
-    return result
-
-
 def older_output(keywords):
     shutil.rmtree("out", ignore_errors=True)
     older = save(filled({"a": (200, 200), "x": (200, 200), "y": (3,)}), "older.safetensors")
@@ -73,8 +65,8 @@ def older_output(keywords):
 def break_and_resume(keywords, fault, step, after):
     """Returns the bytes that the second run did not have to write."""
     before = older_output(keywords)
-    result = with_fault(fault, step, keywords | {"threads": 1 + step % 2})
-    assert result.returncode == (-signal.SIGKILL if fault in ("kill", "power cut") else 0)
+    status = faults.run_with(fault, step, keywords | {"threads": 1 + step % 2})
+    assert status == (-signal.SIGKILL if fault in ("kill", "power cut") else 0)
     assert visible(keywords["output"]) in (before, after), (fault, step)
     report = streamvit.convert(**keywords, threads=3)
     assert visible(keywords["output"]) == after, (fault, step)
@@ -86,7 +78,7 @@ def break_and_resume(keywords, fault, step, after):
 def unbroken(keywords):
     """The steps of a run that replaces an older output, and what it gives."""
     older_output(keywords)
-    return json.loads(with_fault("kill", 0, keywords).stdout), visible(keywords["output"])
+    return faults.steps_of(keywords), visible(keywords["output"])
 
 
 @pytest.mark.slow
@@ -120,10 +112,10 @@ def test_a_folder_is_one_whole_checkpoint_at_every_step_of_its_swap(output):
 def test_a_swap_that_is_undone_keeps_the_work_and_a_batch_goes_on():
     Path("out").mkdir()
     keywords = {"source": str(save(weights())), "output": "out/", "format": "orbax"}
-    steps = json.loads(with_fault("kill", 0, keywords).stdout)
+    steps = faults.steps_of(keywords)
     shutil.rmtree("out")
     Path("out").mkdir()
-    with_fault("kill", steps.index("exchange") + 1, keywords)
+    faults.run_with("kill", steps.index("exchange") + 1, keywords)
     [job] = batch(write_jobs([keywords]))["jobs"]
     assert job["report"]["bytes_resumed"] > 400_000
     assert_same(read("out"), read("in.safetensors"))
@@ -132,9 +124,9 @@ def test_a_swap_that_is_undone_keeps_the_work_and_a_batch_goes_on():
 @pytest.mark.usefixtures("small_units")
 def test_a_new_folder_that_was_published_just_before_the_kill():
     keywords = {"source": str(save(weights())), "output": "out/", "overwrite": True}
-    steps = json.loads(with_fault("kill", 0, keywords).stdout)
+    steps = faults.steps_of(keywords)
     shutil.rmtree("out")
-    with_fault("kill", steps.index("replace") + 2, keywords)
+    faults.run_with("kill", steps.index("replace") + 2, keywords)
     assert list(Path().glob(".streamvit*"))
     streamvit.convert(**keywords)
     assert sorted(os.listdir()) == ["in.safetensors", "out"]

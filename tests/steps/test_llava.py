@@ -4,8 +4,6 @@ import json
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 from copy import deepcopy
 from pathlib import Path
 
@@ -149,7 +147,8 @@ def test_a_stored_tower_under_other_names(released):
     tower = {f"eyes.{name}": each.numpy() for name, each in released.tower.state_dict().items()}
     save(read(WHOLE) | tower, "other.safetensors")
     renaming = {"eyes.": "model.vision_tower.vision_tower."}
-    assert read("other.safetensors", target="hf", rename=renaming, heads=2)
+    found = read("other.safetensors", target="hf", rename=renaming, heads=2)
+    assert_same(found, read(WHOLE, target="hf", add="clip"))
 
 
 def test_what_was_trained_takes_the_place_of_the_base(released):
@@ -324,14 +323,10 @@ def test_it_resumes_after_a_kill(form):
     with_rows(8000, folder=source)
     job = {"source": source, "target": "hf", "threads": 1, **options}
 
-    def run(step, output):
-        keywords = json.dumps(job | {"output": output})
-        arguments = [sys.executable, faults.__file__, "kill", str(step), keywords]
-        return subprocess.run(arguments, capture_output=True)
-
-    steps = json.loads(run(0, "unbroken/").stdout)
+    steps = faults.steps_of(job | {"output": "unbroken/"})
     writes = [number for number, name in enumerate(steps) if name == "pwrite"]
-    assert run(writes[len(writes) // 2], "out/").returncode == -signal.SIGKILL
+    status = faults.run_with("kill", writes[len(writes) // 2], job | {"output": "out/"})
+    assert status == -signal.SIGKILL
     assert streamvit.convert(**job, output="out/").bytes_resumed
     assert files_in("out") == files_in("unbroken")
 

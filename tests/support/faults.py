@@ -1,26 +1,82 @@
-"""Run one conversion in this process, and let something go wrong at its n-th call to the system.
+"""Conversions in which something goes wrong at the n-th call to the system.
 
-    python faults.py FAULT STEP KEYWORDS_AS_JSON
-
-It prints the number of steps that it took, if it lives. Units are made small, to suit small files.
+Each has a process of its own, forked from one that has done the imports and built the tables.
+Units are made small, to suit small files.
 """
 
+import atexit
 import errno
+import gc
 import json
 import os
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 
 import streamvit
+from streamvit.dialects.catalogue import built_in, tables_of
 from streamvit.engine import budget, plan, shares
 from streamvit.io import system
 
 SMALL_UNIT = 1 << 16
 CALLS = ["pwrite", "fsync", "ftruncate", "rename", "replace", "symlink", "mkdir", "unlink", "rmdir"]
 WRITES = ["pwrite", "fsync", "ftruncate", "mkdir", "symlink"]
+
+
+def steps_of(job):
+    """Run the job, which is `convert`'s keywords, unharmed. Returns the names of its calls."""
+    status, printed = _forked("kill", 0, job)
+    assert status == 0
+    return json.loads(printed)
+
+
+def run_with(fault, step, job):
+    """Run the job with a "kill", a "power cut" or an errno at a step. Returns its exit status."""
+    return _forked(fault, step, job)[0]
+
+
+def _forked(*arguments):
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as errors:
+        request = [os.getcwd(), dict(os.environ), out.name, errors.name, arguments]
+        print(json.dumps(request), file=_server().stdin, flush=True)
+        status, complaints = int(_server().stdout.readline()), errors.read()
+        assert not complaints, complaints
+        return status, out.read()
+
+
+@cache
+def _server():
+    command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = subprocess.Popen(command, cwd=root, text=True, **pipes)
+    atexit.register(server.communicate)
+    return server
+
+
+def _serve():
+    """Fork for each line of input, and print the exit status. A child leaves as a script does."""
+    import_module("streamvit.api")
+    tables_of(built_in())
+    gc.freeze()
+    for line in sys.stdin:
+        if child := os.fork():
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+            continue
+        folder, environment, out, errors, arguments = json.loads(line)
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        os.dup2(os.open(out, os.O_WRONLY), 1)
+        os.dup2(os.open(errors, os.O_WRONLY), 2)
+        signal.alarm(200)
+        return main(*arguments)
 
 
 def main(fault, step, keywords):
@@ -70,4 +126,4 @@ def main(fault, step, keywords):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])) if sys.argv[1:] else _serve()
