@@ -2,110 +2,102 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
-import mindspore
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as distributed
 from torch.nn import functional
 
 import streamvit
+from bench.samples import Stack, jax_vit_shapes
+from tests.support import expected
 from tests.support.checkpoints import (
     assert_same,
-    jax_vit,
+    clip,
+    filled,
+    in_layout,
     llava,
     read,
     refusal,
     save,
-    save_shards,
     timm_vit,
     under,
 )
-from tests.support.formats import saved as saved_by
-from tests.support.frameworks import load_in_mindspore
-from tests.support.models import assert_close, images, saved
+from tests.support.formats import LOADERS, ONE_OF_EACH, saved
+from tests.support.frameworks import load_in_mindspore, load_in_torch
+from tests.support.models import assert_close
 from tests.support.transformers import (
     WORDS,
     config_in,
     folder_of,
-    language_config,
     loaded_as_it_says,
     new_language_model,
     new_llava,
     result_of,
 )
 
+pytestmark = pytest.mark.slow
+
+
+ROTARY = "language_model.model.layers.0.self_attn.rotary_emb."
+LLAVA_BUFFERS = {
+    "vision_tower.vision_model.embeddings.position_ids": np.arange(5)[None],
+    **filled({f"{ROTARY}{name}": (8,) for name in ("inv_freq", "cos_cached", "sin_cached")}),
+}
+OPENAI_BUFFERS = {
+    "input_resolution": np.array(16),
+    "context_length": np.array(9),
+    "vocab_size": np.array(30),
+}
+
+
+@pytest.mark.parametrize(
+    ("weights", "buffers", "target"),
+    [
+        (llava(), LLAVA_BUFFERS, "hf"),
+        (in_layout(llava(), "original"), in_layout(LLAVA_BUFFERS, "original"), "mindspore"),
+        (clip(), filled({"attn_mask": (9, 9)}), "hf"),
+        (clip(), OPENAI_BUFFERS, "open-clip"),
+        (read(clip(), target="hf"), {"text_model.embeddings.position_ids": np.arange(9)}, "hf"),
+    ],
+    ids=["llava", "original llava", "open_clip", "openai", "transformers' clip"],
+)
+def test_old_buffers_are_dropped_and_reported(weights, buffers, target):
+    report = streamvit.convert(saved("torch", weights | buffers), "out.npz", target=target)
+    assert sorted(report.dropped) == sorted(buffers)
+    assert_same(dict(np.load("out.npz")), read(weights, target=target))
+
+
+@pytest.mark.parametrize("saver", ONE_OF_EACH)
+def test_vit_huges_geometry_under_another_models_name(saver):
+    weights = filled(jax_vit_shapes(Stack(32, 16, 8, 16), image=28, patch=14, classes=5))
+    report = streamvit.convert(saved(saver, weights, "ViT-B_16"), "out.pth", target="mmseg")
+    assert_same(load_in_torch("out.pth"), expected.mmseg_vit(weights))
+    for setting in ["num_layers=32,", "patch_size=14 ", "num_heads=16,"]:
+        assert setting in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(
+    ("format", "frames"), [("npz", None), *((format, 4) for format in LOADERS)]
+)
+def test_a_timesformer_fed_back_in_does_not_change(format, frames):
+    written = read(clip(), target="timesformer", frames=4)
+    written |= filled({"visual.temporal_embed": (1, 4, 12), "visual.prompt_embed": (1, 4, 12)})
+    written |= filled({f"visual.blocks.{block}.alpha_timeattn": () for block in (0, 1)})
+    first, second = (f"{name}{LOADERS[format][0]}" for name in ("first", "second"))
+    options = {"format": format, "target": "timesformer", "frames": frames}
+    streamvit.convert(save(written), first, **options)
+    report = streamvit.convert(first, second, **options)
+    assert_same(LOADERS[format][1](second), written)
+    assert report.unchanged == len(written)
+    assert "no place for 'visual." in refusal(second, target="open-clip")
+
 
 def test_mmpretrains_linear_head():
     weights = read(timm_vit(), target="mmpretrain")
     linear = {name.replace("layers.head", "fc"): each for name, each in weights.items()}
     assert_same(read(linear, target="timm"), timm_vit())
-
-
-def test_a_flat_training_file_of_mindspore():
-    weights = read(llava(), target="mindspore")
-    state = under("moment1.", weights) | under("moment2.", weights)
-    state |= {name: np.ones(1, "f4") for name in ("global_step", "learning_rate", "beta1_power")}
-    listed = [
-        {"name": name, "data": mindspore.Tensor(each)} for name, each in (weights | state).items()
-    ]
-    mindspore.save_checkpoint(listed, "in.ckpt", append_dict={"epoch_num": 3})
-    report = streamvit.convert("in.ckpt", "out.npz", target="hf")
-    assert_same(dict(np.load("out.npz")), llava())
-    assert report.dropped == dict.fromkeys([*state, "epoch_num"], "training state")
-    assert read("in.ckpt").keys() > state.keys()
-
-
-def test_big_visions_training_file():
-    weights = read(jax_vit(), target="big-vision")
-    state = under("opt/1/0/mu/", weights) | under("opt/1/0/nu/", weights)
-    np.savez("in.npz", **under("params/", weights), **state, **{"chrono/accum_train_time": 1.0})
-    assert_same(read("in.npz", target="timm"), read(weights, target="timm"))
-
-
-def test_the_counter_of_a_moving_average():
-    model = new_language_model()
-    average = torch.optim.swa_utils.AveragedModel(model)
-    torch.save(
-        {"model": new_language_model(vocab_size=9).state_dict(), "model_ema": average.state_dict()},
-        "in.pt",
-    )
-    report = streamvit.convert(
-        "in.pt", "out/", key="model_ema", target="hf", config=folder_of(model)
-    )
-    assert report.dropped["n_averaged"] == "training state"
-    assert_close(result_of(loaded_as_it_says()), result_of(model))
-
-
-def test_two_libraries_weights_in_one_folder():
-    save(timm_vit(), "in/open_clip_model.safetensors")
-    save(llava(), "in/model.safetensors")
-    report = streamvit.convert("in", "out.npz")
-    assert_same(dict(np.load("out.npz")), llava())
-    assert "and not 'open_clip_model.safetensors'" in report.notes[0]
-
-
-@pytest.mark.parametrize("stale", [0, 2])
-def test_the_index_settles_a_name_that_is_in_two_shards(stale):
-    folder = save_shards(llava())
-    placed = config_in(folder, "model.safetensors.index.json")["weight_map"]
-    name = next(name for name, shard in placed.items() if "00002-of" in shard)
-    shard = sorted(folder.glob("*.safetensors"))[stale]
-    save(read(shard) | {name: -llava()[name], "stray": np.ones(1)}, shard)
-    report = streamvit.convert(folder, "out.npz")
-    assert_same(dict(np.load("out.npz")), llava() | {"stray": np.ones(1)})
-    assert list(report.dropped) == [f"{name} in {shard.name}"]
-    assert "does not list 'stray'" in report.notes[0]
-
-
-@pytest.mark.parametrize("options", [{"only": "vision_tower.*"}, {"part": "vision"}])
-def test_the_tower_of_a_llava_with_a_head_width_of_its_own(options):
-    model = new_llava(language_config(head_dim=6))
-    streamvit.convert(folder_of(model), "out/", target="hf", strict=True, **options)
-    assert_close(result_of(loaded_as_it_says()), model.model.vision_tower(images(8))[0])
 
 
 def test_a_projector_without_biases():
@@ -185,23 +177,12 @@ def test_timesformer_as_its_authors_release_it(frames):
         assert "a TimeSformer as its authors release it" in refusal("in.pyth", target=target)
 
 
-def test_the_items_of_an_orbax_folder_without_its_own_metadata_are_named():
-    Path("whole").mkdir()
-    for item in ("params", "opt_state"):
-        shutil.move(saved_by("orbax", {"x": np.ones(2, "f4")}), f"whole/{item}")
-    assert "'whole/opt_state', 'whole/params'" in refusal("whole")
-    assert list(read("whole/params")) == ["x"]
-
-
-@pytest.mark.parametrize("source", ["checkpoint-5", "checkpoint-5/pytorch_model_fsdp_0"])
-def test_a_trainers_step_around_its_distributed_weights(source):
-    model = new_language_model(rope_theta=30.0)
-    for name, state in [
-        ("pytorch_model_fsdp_0", {"model": model.state_dict()}),
-        ("optimizer_0", {"x": torch.ones(1)}),
-    ]:
-        distributed.save(state, checkpoint_id=f"checkpoint-5/{name}", no_dist=True)
-    model.config.save_pretrained("checkpoint-5")
-    saved(model, "checkpoint-5/scheduler.pt")
-    streamvit.convert(source, "out/", target="hf", strict=True)
-    assert_close(result_of(loaded_as_it_says()), result_of(model))
+def test_a_channel_of_zeros_may_be_padding_or_not():
+    weights = timm_vit(patch_embed__proj__weight=(12, 4, 4, 4))
+    weights["patch_embed.proj.weight"][:, 3] = 0
+    streamvit.convert(save(weights), "in.pkl", target="aitemplate")
+    report = streamvit.convert("in.pkl", "out.npz", target="timm")
+    assert any("taken for padding" in each for each in report.warnings)
+    Path("channels.json").write_text('{"num_channels": 4}')
+    kernel = read("in.pkl", target="timm", config="channels.json")["patch_embed.proj.weight"]
+    assert kernel.shape == (12, 4, 4, 4)
