@@ -46,7 +46,7 @@ def test_the_config_has_the_dtype_of_the_matrices(there, back, expected):
 
 def test_a_rope_strength_is_a_doubt_unless_it_goes_with_long_factors():
     streamvit.convert(folder_of(language("phi3, longrope")), "long.gguf")
-    streamvit.convert("long.gguf", "out/", strict=True)
+    assert "attn_factor" not in str(streamvit.convert("long.gguf", "out/").warnings)
     streamvit.convert(folder_of(language("llama"), "plain"), "m.gguf")
     source = with_keys("m.gguf", {"llama.rope.scaling.attn_factor": 1.2})
     assert "attn_factor" in accepting("lost-settings", source, "back/")[0]
