@@ -18,14 +18,14 @@ _MOST_CRASHES = 20
 
 
 def tally(folder: Path) -> tuple[int, float]:
-    """Executions and CPU seconds so far."""
+    """Add up the executions and CPU seconds so far."""
     path = folder / "tally"
     rows = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
     return sum(int(count) for count, _ in rows), sum(float(seconds) for _, seconds in rows)
 
 
 def fuzz(folder: Path, seconds: float) -> bool:
-    """A crash or too much memory ends a worker, and another then takes over."""
+    """Fuzz one target. A crash or too much memory ends a worker, and another takes over."""
     with (folder / "log").open("a") as log:
         for _ in range(_MOST_CRASHES):
             if (left := seconds - tally(folder)[1]) <= 0:

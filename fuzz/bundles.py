@@ -14,9 +14,9 @@ def pack(files: Mapping[str, bytes]) -> bytes:
 
 
 def unpack(bundle: bytes) -> dict[str, bytes]:
-    """Only files with plain names, which stay inside a folder."""
-    parts = (part.partition(b"\n") for part in bundle.split(MARK))
-    return {name.decode(): content for name, _, content in parts if _NAME.fullmatch(name)}
+    """Split a bundle into its files. Only plain names are kept, which stay inside a folder."""
+    files = (piece.partition(b"\n") for piece in bundle.split(MARK))
+    return {name.decode(): content for name, _, content in files if _NAME.fullmatch(name)}
 
 
 def of_folder(folder: Path) -> bytes:

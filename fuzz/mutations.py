@@ -36,7 +36,7 @@ _PICKLE = _Language(
 
 
 def swapped(data: bytes, seed: int) -> bytes | None:
-    """None for about half of the seeds, and where the input has no values to swap."""
+    """Swap values in the input. None for about half of the seeds, and where it has none."""
     generator = random.Random(seed)
     language = generator.choice([_JSON_AND_TOML, _PICKLE if b"\x80" in data else _JSON_AND_TOML])
     values = list(language.value.finditer(data)) if generator.random() < 0.5 else []

@@ -36,7 +36,7 @@ _TABLES = Path(streamvit.__file__).parent / "dialects" / "tables"
 
 
 def _taken(location: Path | str) -> bytes:
-    """The file, or a bundle of the folder. Its path is then free for the next."""
+    """Read a file, or a folder as a bundle, and free its path for the next."""
     path = Path(location)
     content = bundles.of_folder(path) if path.is_dir() else path.read_bytes()
     (shutil.rmtree if path.is_dir() else Path.unlink)(path)

@@ -27,7 +27,7 @@ def file(data: bytes, folder: Path) -> None:
 
 
 def archive(data: bytes, folder: Path) -> None:
-    """A zip archive as it is, or a bundle of its members."""
+    """Read a zip archive as it is, or one made from a bundle of its members."""
     if data.startswith(bundles.MARK):
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as writer:
@@ -82,7 +82,7 @@ def tiny_vit() -> dict[str, np.ndarray]:
 
 
 def _read(tensors: Iterable[streamvit.Tensor]) -> bool:
-    """False if some were too large to read."""
+    """Read the tensors, and return False if some were too large for that."""
     total = 0
     for tensor in tensors:
         total += tensor.nbytes
@@ -92,7 +92,7 @@ def _read(tensors: Iterable[streamvit.Tensor]) -> bool:
 
 
 def _without_crcs(data: bytes) -> bytes:
-    """A CRC of 0 is not checked, so that a changed member reaches its parser."""
+    """Zero an archive's CRCs, which are then not checked, so a changed member is parsed."""
     return _CENTRAL_CRC.sub(rb"\1\0\0\0\0", data)
 
 
@@ -108,7 +108,7 @@ def _unpacked(bundle: bytes, folder: Path) -> Path:
 
 
 def _with_length(content: bytes) -> bytes:
-    """A safetensors header may end with a null byte instead of starting with its length."""
+    """Put its length before a safetensors header that ends with a null byte instead."""
     header, null, data = content.partition(b"\0")
     if not (header.startswith(b'{"') and null):
         return content

@@ -33,7 +33,7 @@ _TALLY_SECONDS = 5
 
 
 class Hang(BaseException):
-    """No parser's `except` can swallow this."""
+    """An input has taken too long. No parser's `except` can swallow this."""
 
 
 def _interrupt(*_: object) -> NoReturn:
@@ -92,7 +92,7 @@ def _mutate(data: bytes, longest: int, seed: int) -> bytes:
 
 
 def _dictionary(target: str) -> str:
-    """The words that the parsers look for."""
+    """List the words that the parsers look for."""
     package = Path(streamvit.__file__).parent / ("dialects" if target == "recipe" else "formats")
     source = "".join(path.read_text() for path in sorted(package.rglob("*.py")))
     return "\n".join(sorted(set(re.findall(r'"[\w.{}-]{2,40}"', source, re.ASCII))))

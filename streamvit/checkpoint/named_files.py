@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from streamvit.checkpoint import side_files
+from streamvit.checkpoint import pooling, side_files
 from streamvit.checkpoint.side_files import Config
 from streamvit.errors import DamagedError
-from streamvit.io import documents, json_documents, limits
+from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location, is_listed
 from streamvit.sizes import MIB
 
-_MODULES, _ROUTES = "modules.json", "router_config.json"
+_ROUTES = "router_config.json"
 # What sentence-transformers reads in a module's folder, beside a model's usual side files.
 _OF_A_MODULE = re.compile(
     r"(lstm|cnn|wordembedding|(whitespace|phrase)tokenizer)_config\.json|idf\.json"
@@ -48,11 +48,11 @@ def named_by(files: Mapping[str, Location], home: Location | None = None) -> Nam
     for name, path in files.items():
         folders = [path.parent, home] if home else [path.parent]
         if _NAMING_CODE.fullmatch(name):
-            named.needed.update(code_for(_fields(path, _KEYS), folders))
-        elif name == _MODULES:
+            named.needed.update(code_for(_config(path), folders))
+        elif name == pooling.MODULES:
             modules = _modules_in(path)
-            named.needed.update(_code((kind for _, kind in modules), folders))
-            _add_modules(named, path.parent, [place for place, _ in modules])
+            named.needed.update(_code((kind for kind, _ in modules), folders))
+            _add_modules(named, path.parent, [place for _, place in modules])
     return named
 
 
@@ -86,25 +86,19 @@ def _code(classes: Iterable[str], folders: Sequence[Location]) -> dict[str, Loca
     return found
 
 
-def _fields(path: Location, keys: Sequence[str]) -> Config:
+def _config(path: Location) -> Config:
     with suppress(DamagedError):
-        fields = json_documents.read_fields(File.at(path), keys)
-        return {key: json_documents.whole(value) for key, value in fields.items()}
+        return side_files.read(path)
     return {}
 
 
-def _modules_in(listing: Location) -> list[tuple[str, str]]:
-    """Read the folder and the class of each module."""
+def _modules_in(path: Location) -> list[tuple[str, PurePosixPath]]:
     with suppress(DamagedError):
-        modules = json_documents.read_value(File.at(listing))
-        if isinstance(modules, list):
-            entries = (each for each in modules if isinstance(each, dict))
-            return [(str(each.get("path", "")), str(each.get("type"))) for each in entries]
+        return pooling.modules_in(File.at(path))
     return []
 
 
-def _add_modules(named: Named, root: Location, places: Iterable[str]) -> None:
-    waiting = [*map(PurePosixPath, places)]
+def _add_modules(named: Named, root: Location, waiting: list[PurePosixPath]) -> None:
     seen: set[PurePosixPath] = set()
     while waiting:
         place = waiting.pop()
@@ -115,21 +109,21 @@ def _add_modules(named: Named, root: Location, places: Iterable[str]) -> None:
         files = _files_of_module(root / str(place)) if place.parts else {}
         read = {name: path for name, path in files.items() if _is_read_in_a_module(name)}
         for name in filter(_NAMING_CODE.fullmatch, list(read)):
-            read |= code_for(_fields(read[name], _KEYS), [root / str(place)])
+            read |= code_for(_config(read[name]), [root / str(place)])
         named.needed.update({f"{place}/{name}": path for name, path in read.items()})
         named.others.update(f"{place}/{name}" for name in files.keys() - read)
         waiting += (place / route for route in _routes_in(root / str(place)))
 
 
 def _files_of_module(folder: Location) -> dict[str, Location]:
-    """A web server lists nothing, so it is asked for the usual ones."""
+    """List a module's files. A web server lists nothing, so it is asked for the usual ones."""
     usual = ("config.json", _ROUTES, "model.safetensors", "pytorch_model.bin")
     listed = side_files.files_of(folder)
     return listed or {name: folder / name for name in usual if (folder / name).is_file()}
 
 
 def _is_inside(place: PurePosixPath) -> bool:
-    is_hidden = any(part.startswith(".") for part in place.parts)  # So is "..".
+    is_hidden = any(name.startswith(".") for name in place.parts)  # So is "..".
     return str(place).isprintable() and not (place.is_absolute() or is_hidden)
 
 
@@ -140,5 +134,5 @@ def _is_read_in_a_module(name: str) -> bool:
 def _routes_in(folder: Location) -> list[str]:
     """List the modules within a Router's folder. An older one has them in its config.json."""
     path = next(filter(is_listed, (folder / _ROUTES, folder / "config.json")), None)
-    routes = _fields(path, ["types"]).get("types") if path else None
+    routes = _config(path).get("types") if path else None
     return list(routes) if isinstance(routes, dict) else []

@@ -22,17 +22,17 @@ _SWITCHES = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 _FOLDER = re.compile(r"\w[\w.-]*")
-_HELD = ("Transformer", "Pooling", "Normalize")  # llama.cpp normalises unless it is told not to.
+_HELD = ("Transformer", "Pooling", "Normalize")  # llama.cpp normalizes unless it is told not to.
 
 
 def type_for_gguf(side: SideFiles, ledger: Ledger) -> int | None:
-    """llama.cpp's number for the folder's pooling. What it cannot compute is a doubt."""
+    """Find llama.cpp's number for the folder's pooling. What it cannot compute is a doubt."""
     if MODULES not in side.entries:
         return None
-    path, number = side.entries[MODULES], None
-    modules = _modules(file := File.at(path))
+    file, number = File.at(path := side.entries[MODULES]), None
+    modules = [(kind.rpartition(".")[2], folder) for kind, folder in modules_in(file)]
     lost = [f"a module {kind}" for kind, _ in modules if kind not in _HELD]
-    for folder in (folder for kind, folder in modules if kind == "Pooling"):
+    for folder in (str(folder) for kind, folder in modules if kind == "Pooling"):
         if not _FOLDER.fullmatch(folder):
             raise file.damaged(f"its module {folder!r:.80} is no folder beside it")
         config = side_files.read(path.parent / folder / "config.json")
@@ -51,7 +51,7 @@ def type_for_gguf(side: SideFiles, ledger: Ledger) -> int | None:
 
 
 def for_folder(side: SideFiles) -> dict[str, bytes]:
-    """The files of sentence-transformers for a GGUF's pooling, unless --config has them."""
+    """Make the files of sentence-transformers for a GGUF's pooling, unless --config has them."""
     prefix = f"{side.metadata.get('general.architecture')}."
     number, width = (side.embedded.get(prefix + key) for key in (KEY, "embedding_length"))
     if MODULES in side.entries or number not in _TYPES.values():
@@ -66,15 +66,12 @@ def for_folder(side: SideFiles) -> dict[str, bytes]:
     return {MODULES: json_file(modules)[0], f"{folders[1]}/config.json": json_file(config)[0]}
 
 
-def _modules(file: File) -> list[tuple[str, str]]:
-    """The class and the folder of each."""
-    data = json_documents.in_utf8(FileBytes.whole(file))
-    listed = json_documents.whole(json_documents.Unread(data))
+def modules_in(file: File) -> list[tuple[str, PurePosixPath]]:
+    """Read from modules.json the class and the folder of each module."""
+    listed = json_documents.read_value(FileBytes.whole(file))
     try:
-        return [
-            (each["type"].rpartition(".")[2], str(PurePosixPath(each["path"]))) for each in listed
-        ]
-    except (AttributeError, LookupError, TypeError):
+        return [(str(each["type"]), PurePosixPath(each["path"])) for each in listed]
+    except (LookupError, TypeError):
         raise file.damaged("it is no list of modules, each with a type and a path") from None
 
 

@@ -8,7 +8,7 @@ from streamvit.tensor import Tensor
 
 
 def shards_by_size(tensors: Sequence[Tensor], max_shard_size: int) -> list[list[Tensor]]:
-    """A tensor past the size gets a shard to itself."""
+    """Group tensors into shards, in order. One that is past the size gets a shard to itself."""
     shards: list[list[Tensor]] = []
     filled = 0
     for tensor in tensors:

@@ -20,12 +20,13 @@ from streamvit.tensor.dtypes import DType
 
 Config = Mapping[str, Any]
 
+ADAPTER_CONFIG = "adapter_config.json"
 # Each config, by how the name of its weights starts. A folder may hold several such pairs.
 CONFIGS = {
     "config.json": ("model", "pytorch_model"),
     "open_clip_config.json": ("open_clip",),
     "params.json": ("consolidated",),
-    "adapter_config.json": ("adapter",),
+    ADAPTER_CONFIG: ("adapter",),
 }
 # The names that loaders know. A web server lists nothing, so it is asked for each of these.
 _NAMES = {
@@ -67,13 +68,16 @@ def role_of(name: str) -> str | None:
 
 
 def is_of_its_kind(path: Location) -> bool:
-    """Is it a file, or a folder, as a loader expects one of its name to be?"""
+    """Tell whether it is a file, or a folder, as a loader expects one of its name to be."""
     return role_of(path.name) is not None and path.is_dir() == (path.name == _TEMPLATES)
 
 
 @dataclass(frozen=True)
 class SideFiles:
-    """Each is read when it is wanted, so that a damaged one stops no job that can do without."""
+    """The files beside a checkpoint's weights, and the changes that steps have made to them.
+
+    Each is read when it is wanted, so that a damaged one stops no job that can do without.
+    """
 
     folder: Location | None = None  # The source's own, if it is a model folder.
     weights: str = ""  # The name of its first file of weights.
@@ -86,6 +90,7 @@ class SideFiles:
     taken: Mapping[str, Location] = field(default_factory=dict)  # From those other sources.
     outdated: Mapping[str, str] = field(default_factory=dict)  # Each with the reason.
     written: Mapping[str, Config] = field(default_factory=dict)  # Anew, in place of any such file.
+    texts: Mapping[str, str] = field(default_factory=dict)  # The same, for what is not JSON.
 
     def edited(self, edit: Callable[[Config], Config]) -> Self:
         return replace(self, edits=(*self.edits, edit))
@@ -94,7 +99,7 @@ class SideFiles:
         return replace(self, written={**self.written, **files})
 
     def document(self, name: str) -> Config:
-        """A JSON file as it stands now. One that is absent is empty."""
+        """Read a JSON file as it stands now. One that is absent is empty."""
         if name in self.written:
             return self.written[name]
         return read(self.entries[name]) if name in self.entries else {}
@@ -105,7 +110,7 @@ class SideFiles:
 
     @cached_property
     def entries(self) -> Mapping[str, Location]:
-        """The source's own, and from --config those whose role the source has no file for."""
+        """The files by name: the source's, and those of --config in the roles that it lacks."""
         own = _entries(self.folder) if self.folder else {}
         roles = {role_of(name) for name in own}
         offered = _entries(self._supplied_folder) if self._supplied_folder else {}
@@ -122,7 +127,7 @@ class SideFiles:
 
     @cached_property
     def config_path(self) -> Location | None:
-        """A file that --config names takes the place of the source's own."""
+        """The config's file. One that --config names takes the place of the source's own."""
         if self.supplied and not self.supplied.is_dir():
             File.at(self.supplied)  # It must exist, even where no step reads it.
             return self.supplied
@@ -152,10 +157,10 @@ def read(path: Location) -> Config:
 
 
 def config_in(folder: Location, weights: str) -> Location | None:
-    """The one that goes with weights of this name, or else one that may describe any."""
+    """Find the config that goes with weights of this name, or else one that may go with any."""
     own = [name for name, stems in CONFIGS.items() if weights.startswith(stems)]
     # An adapter has no model's config, and a params.json may as well be a trainer's.
-    others = [] if own == ["adapter_config.json"] else ["config.json", "open_clip_config.json"]
+    others = [] if own == [ADAPTER_CONFIG] else ["config.json", "open_clip_config.json"]
     paths = (folder / name for name in dict.fromkeys([*own, *others]))
     return next(filter(is_listed, paths), None)
 
@@ -169,7 +174,7 @@ def _entries(folder: Location) -> dict[str, Location]:
 
 
 def copies(entries: Mapping[str, Location]) -> Files:
-    """They are streamed as any tensor is."""
+    """Lay out copies of these files, which are streamed as any tensor is."""
     files = {name: File.at(path) for name, path in files_in(entries.items())}
     return {name: [_as_data(name, file)] if file.size else [] for name, file in files.items()}
 

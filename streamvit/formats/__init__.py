@@ -43,7 +43,7 @@ class Share:
     ranks: int = 1  # There were at least so many.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes three times as long to make, and there may be 100,000.
 class Entry:
     """Something that a checkpoint holds, under one key for each level of nesting."""
 
@@ -128,7 +128,7 @@ Tree = dict[str, "Tree | Tensor"]
 
 
 def build_tree(tensors: Sequence[Tensor]) -> Tree:
-    """From the names, for the formats whose nesting is written as "/"."""
+    """Nest tensors by their names, for the formats whose nesting is written as "/"."""
     root: Tree = {}
     for tensor in tensors:
         *parents, last = tensor.name.split("/")

@@ -38,7 +38,7 @@ def read(file: File) -> list[Entry]:
 def _entries(file: File, keys: Keys, node: Any) -> Iterator[Entry]:
     is_array = isinstance(node, msgpack.Extension) and node.kind in (_ARRAY, _SCALAR)
     if is_array or (isinstance(node, dict) and _CHUNKED in node):
-        yield Entry(keys, partial(_describe, file, "/".join(keys), node))
+        yield Entry(keys, partial(_array_of, file, "/".join(keys), node))
     elif isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _entries(file, (*keys, str(key)), child)
@@ -46,7 +46,7 @@ def _entries(file: File, keys: Keys, node: Any) -> Iterator[Entry]:
         yield Entry(keys, None)
 
 
-def _describe(file: File, name: str, node: Any) -> Array:
+def _array_of(file: File, name: str, node: Any) -> Array:
     if isinstance(node, dict):
         shape = _numbered(file, name, node.get("shape"))
         chunks = [_unpack(file, name, chunk) for chunk in _numbered(file, name, node.get("chunks"))]
@@ -67,7 +67,7 @@ def _unpack(file: File, name: str, node: Any) -> tuple[list[Any], DType, FileByt
 
 
 def _numbered(file: File, name: str, node: Any) -> list[Any]:
-    """Flax writes a list as a map from "0", "1" and so on."""
+    """Read a list, which Flax writes as a map from "0", "1" and so on."""
     if not (isinstance(node, dict) and all(str(index) in node for index in range(len(node)))):
         raise _invalid(file, name)
     return [node[str(index)] for index in range(len(node))]
@@ -108,7 +108,7 @@ def _segments(node: Tree | Tensor) -> Iterator[Segment]:
 
 
 def _array(tensor: Tensor, shape: Sequence[int]) -> Iterator[Segment]:
-    """The tensor's next elements, as an array of this shape."""
+    """Lay out the tensor's next elements as an array of this shape."""
     size = prod(shape) * tensor.dtype.size
     head = (
         msgpack.list_head(3) + msgpack.list_head(len(shape)) + b"".join(map(msgpack.count, shape))

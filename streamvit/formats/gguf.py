@@ -72,7 +72,7 @@ class Items:
         return cls(_TEXT, count, stream.getvalue())
 
     def __eq__(self, other: object) -> bool:
-        """Are the items the same, wherever they lie?"""
+        """Compare the items, wherever they lie."""
         if not isinstance(other, Items) or (self.kind, self.count) != (other.kind, other.count):
             return False
         return self.data is other.data or self.load() == other.load()
@@ -155,9 +155,9 @@ def _entry(
     if blocks and (not shape or shape[-1] % blocks.values):
         raise whole.file.damaged(f"the rows of {name!r} are no whole blocks of {blocks.name}")
     dtype, shape = (DType.UINT8, blocks.shape_of_bytes(shape)) if blocks else (_DTYPES[code], shape)
-    data = whole.part(position, prod(shape) * dtype.size)
-    describe = partial(headers.dense, name, dtype, shape, data)
-    return Entry((name,), describe, blocks=blocks), data.size
+    data = whole.section(position, prod(shape) * dtype.size)
+    make_array = partial(headers.dense, name, dtype, shape, data)
+    return Entry((name,), make_array, blocks=blocks), data.size
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class _Parser:
     def text(self) -> str:
         [length] = self.unpack("<Q")
         if length > limits.MOST_NAME_BYTES:  # Damage is likelier than so long a text.
-            self.whole.part(self.stream.tell(), length)
+            self.whole.section(self.stream.tell(), length)
         self.held.add(length)
         return self.take(length).decode(errors="replace")
 
@@ -202,7 +202,7 @@ class _Parser:
                 self.stream.seek(min(end, self.whole.size))
         else:
             end += count * self._dtype(kind).itemsize
-        data = self.whole.part(start, end - start)
+        data = self.whole.section(start, end - start)
         limits.check_limit(self.whole.file, "bytes of header", end, limits.MOST_HEADER_BYTES)
         self.stream.seek(end)
         return Items(kind, count, data)

@@ -77,8 +77,8 @@ def read(file: File) -> Iterator[Entry]:
 
         for name, group in groupby(_slices(file, stream, end), key=lambda entry: entry.name):
             slices = list(group)
-            describe = partial(_join, file, slices, checksum)
-            yield Entry((name,), None if slices[0].dtype == "str" else describe)
+            make_array = partial(_join, file, slices, checksum)
+            yield Entry((name,), None if slices[0].dtype == "str" else make_array)
 
 
 def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
@@ -98,7 +98,7 @@ def _slices(file: File, stream: BinaryIO, end: int) -> Iterator[_Slice]:
 
 
 def _check_count(file: File, stream: BinaryIO, end: int) -> None:
-    """It is far quicker to step over the entries than to read them, which reports any damage."""
+    """Refuse too many entries by stepping over them. Damage is left to the slower reading."""
     with suppress(protobuf.WireError):
         entries = islice(protobuf.fields(stream, range(end)), limits.MOST_ENTRIES + 1)
         count = sum(1 for _ in takewhile(lambda entry: entry[0] == 1, entries))
@@ -163,7 +163,7 @@ def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
 
 
 def _entry_head(tensor: Tensor, size: int) -> bytes:
-    """All of an entry that comes before its `size` bytes of data."""
+    """Encode all of an entry that comes before its `size` bytes of data."""
     description = (
         b"".join(protobuf.number_field(1, length) for length in tensor.shape)
         + protobuf.delimited_field(2, _LOADABLE[tensor.dtype].encode())

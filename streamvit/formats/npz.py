@@ -31,10 +31,10 @@ def recognise(head: bytes) -> bool:
 def read(file: File) -> Iterator[Entry]:
     for member_name, member in zip.members(FileBytes.whole(file)).items():
         name = member_name.removesuffix(_SUFFIX)
-        yield Entry((name,), partial(_describe, name, member))
+        yield Entry((name,), partial(_array_of, name, member))
 
 
-def _describe(name: str, member: FileBytes | Encoded) -> Array:
+def _array_of(name: str, member: FileBytes | Encoded) -> Array:
     file, npy = member.file, np.lib.format
     first = documents.head(member, _USUAL_HEADER_BYTES)
     is_whole = 12 + int.from_bytes(first[8:10], "little") <= _USUAL_HEADER_BYTES

@@ -35,6 +35,7 @@ _MANIFEST = "manifest.ocdbt"
 _METADATA = "_METADATA"
 _STEP_METADATA = "_CHECKPOINT_METADATA"
 _COMMITTED = "commit_success.txt"
+_TREE = "tree_metadata"
 _ALL_CHUNKS_STORED = "store_array_data_equal_to_fill_value"
 _STEP = re.compile(r"(?!.*-tmp)(?:.+_)?([0-9]+)")  # An unfinished step has "-tmp" in its name.
 _OWN_FILES = re.compile(
@@ -56,7 +57,7 @@ def _is_tree(folder: Location) -> bool:
 
 
 def _items(folder: Location) -> list[Location]:
-    """The trees of one checkpoint: the folder itself, or those in a manager's step."""
+    """List the trees of one checkpoint: the folder itself, or those in a manager's step."""
     if _is_tree(folder):
         return [folder]
     return list(filter(_is_tree, _sorted(folder))) if _is_step(folder) else []
@@ -90,9 +91,10 @@ def choose_step(folder: Location, ledger: Ledger) -> Location:
 
 
 def _latest(steps: Mapping[int, Location], ledger: Ledger) -> Location:
-    """On an object store a step has its name from the start, and a last file commits it.
+    """Choose the latest step that is finished.
 
-    A folder may have been copied to or from one, so its own steps tell whether that file is due.
+    On an object store a step has its name from the start, and a last file commits it. A folder may
+    have been copied to or from one, so its own steps tell whether that file is due.
     """
     newest_first = [steps[number] for number in sorted(steps, reverse=True)]
     latest = next((step for step in newest_first if (step / _COMMITTED).is_file()), newest_first[0])
@@ -127,7 +129,7 @@ def _read_tree(folder: Location, chunks: zarr.Chunks) -> Iterator[Entry]:
     def entry(keys: Keys, store: zarr.KeyValues, listed_by: File, all_stored: bool) -> Entry:
         array = zarr.Listed(store, ".".join(keys), listed_by, all_stored, count_stored)
         chunks.arrays.append(array)
-        return Entry(keys, partial(zarr.describe, array, chunks))
+        return Entry(keys, partial(zarr.array_of, array, chunks))
 
     if values is not None and not (folder / _METADATA).exists():  # Older releases wrote none.
         manifest = File.at(folder / _MANIFEST)
@@ -138,11 +140,11 @@ def _read_tree(folder: Location, chunks: zarr.Chunks) -> Iterator[Entry]:
         return
 
     file = File.at(folder / _METADATA)
-    metadata = _read_metadata(file)
+    metadata = _settings(file)
     if values is None and metadata.get("use_ocdbt"):
         raise file.damaged(f"the {_MANIFEST} that should be beside it is missing")
     store = _plain_store(folder, file) if values is None else values.get
-    for keys, value in _leaves(file, metadata):
+    for keys, value in _leaves(file):
         if value["value_type"] in _NOT_ARRAYS:
             yield Entry(keys, None)
         elif value.get("skip_deserialize"):
@@ -157,16 +159,17 @@ def _count_files(path: Location, levels: int) -> int:
     return 1
 
 
-def _read_metadata(file: File) -> dict[str, Any]:
-    return json_documents.read_fields(file, ("tree_metadata", "use_ocdbt", _ALL_CHUNKS_STORED))
+def _settings(file: File) -> dict[str, Any]:
+    members = json_documents.members(FileBytes.whole(file), _TREE)
+    found = {key: each for key, each in members if key in (_TREE, "use_ocdbt", _ALL_CHUNKS_STORED)}
+    if not isinstance(found.pop(_TREE, None), Iterator):
+        raise file.damaged(f"it has no {_TREE}")
+    return found
 
 
-def _leaves(file: File, metadata: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
-    leaves: Any = metadata.get("tree_metadata")
-    if not json_documents.is_object(leaves):
-        raise file.damaged("it has no tree_metadata")
-    for _, leaf in json_documents.members(leaves):
-        match json_documents.whole(leaf):
+def _leaves(file: File) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
+    for _, leaf in json_documents.members_under(FileBytes.whole(file), _TREE):
+        match leaf:
             case {"key_metadata": list(steps), "value_metadata": {"value_type": _} as value}:
                 yield tuple(_key(file, step) for step in steps), value
             case _:
@@ -197,7 +200,7 @@ def _plain_store(folder: Location, listed_by: File) -> zarr.KeyValues:
 
 
 def _ocdbt_values(folder: Location) -> dict[str, Seekable]:
-    """Where each value lies, as tensorstore finds it.
+    """Have tensorstore find where each value of an OCDBT store lies.
 
     Reading is left to us: its own reads take threads and copies, cannot give a size, and would
     need their own way to each kind of server. So it sees one node at a time, in memory.
@@ -211,7 +214,7 @@ def _ocdbt_values(folder: Location) -> dict[str, Seekable]:
 
     def locate(location: str) -> FileBytes:
         _, base, relative, offset, size = map(unquote, location.split(":"))
-        return FileBytes.whole(open_data(base + relative)).part(int(offset), int(size))
+        return FileBytes.whole(open_data(base + relative)).section(int(offset), int(size))
 
     def walk(location: str, depth: int) -> Iterator[tuple[bytes, Seekable]]:
         limits.check_depth(manifest, depth)
@@ -288,7 +291,7 @@ def older(folder: Location) -> list[Location]:
         data = {_OCDBT_DATA}
     else:
         file = File.at(folder / _METADATA)
-        data = {".".join(keys) for keys, _ in _leaves(file, _read_metadata(file))}
+        data = {".".join(keys) for keys, _ in _leaves(file)}
     found = [
         path for path in folder.iterdir() if path.name in data or _OWN_FILES.fullmatch(path.name)
     ]

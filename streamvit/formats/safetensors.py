@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from io import BytesIO
-from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,9 @@ from typing import Any
 from streamvit.errors import Error
 from streamvit.formats import Entry, FileFormat, Piece, Segment, Share
 from streamvit.formats.common import headers
-from streamvit.formats.common.named_checksum import NamedChecksum, NamedPart
+from streamvit.formats.common.named_checksum import NamedChecksum, NamedSpan
 from streamvit.io import documents, json_documents, limits
 from streamvit.io.files import Checksum, File, FileBytes, HeldBytes
-from streamvit.io.json_documents import Unread
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
@@ -67,99 +65,101 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> Iterator[Entry]:
-    return read_part(FileBytes.whole(file))
+    return read_within(FileBytes.whole(file))
 
 
-def read_part(whole: FileBytes) -> Iterator[Entry]:
+def read_within(whole: FileBytes) -> Iterator[Entry]:
     file, header = whole.file, _header(whole)
-    if header.data.size > _SHORTEST_ENTRY * limits.MOST_ENTRIES:
+    if header.size > _SHORTEST_ENTRY * limits.MOST_ENTRIES:
         _count(header, limits.Tally(file, "tensors", limits.MOST_ENTRIES))
     metadata: dict[str, Any] = {}
     spans = []
-    for batch in json_documents.batches(header):
-        if _METADATA in batch:
-            metadata = _metadata(file, batch.pop(_METADATA))
-        spans += [_span(file, name, entry) for name, entry in batch.items()]
+    for name, value in json_documents.members(header, _METADATA):
+        if name != _METADATA:
+            spans.append(_span(file, name, value))
+        elif isinstance(value, Iterator):
+            metadata = _metadata(file, value)
     limits.check_limit(file, "tensors", len(spans), limits.MOST_ENTRIES)
-    spans.sort(key=itemgetter(0, 1, 2), reverse=True)
+    spans.sort(reverse=True)
 
-    data = whole.after(_LENGTH.size + header.data.size)
+    data = whole.after(_LENGTH.size + header.size)
     # A file that is cut short should say how long all of it would be.
-    data_size = data.part(0, max(map(itemgetter(1), spans), default=0)).size
+    data_size = data.section(0, max(map(itemgetter(1), spans), default=0)).size
     if data.size > data_size:
         raise file.damaged(f"{data.size - data_size:,} bytes follow its last tensor")
     if metadata.get("format") == "ms" and _CRC in metadata:
         data = replace(data, checksum=_mindspore_checksum(data, spans, metadata.pop(_CRC)))
 
-    text = metadata.get(_CORNERS)
-    corners = cache(partial(_corners, file, text))
-    start, position = data.offset, 0
+    corners = cache(partial(_corners, header)) if metadata.get(_CORNERS) else None
+    start, position, sizes = data.offset, 0, dict[int, int]()
     while spans:
         begin, end, name, code, shape = spans.pop()
         if begin != position:
             raise file.damaged(f"the data of {name!r} does not start where the last tensor's ends")
         if metadata.get(name) == _INT4:
             code = metadata.pop(name)
-        describe = _Stored(name, code, shape, data, start + begin, *_shared(end - begin))
-        share = partial(_share, file, name, describe, corners) if text else None
-        yield Entry((name,), describe, share)
+        size = sizes.setdefault(end - begin, end - begin)  # One object for all that are equal.
+        make_array = _Stored(name, code, shape, data, start + begin, size)
+        share = partial(_share, file, name, make_array, corners) if corners else None
+        yield Entry((name,), make_array, share)
         position = end
     yield from (Entry((key,), None) for key in metadata if key != "format")
 
 
 def check_shards(source: object, files: Iterable[File]) -> None:
-    """Meet the limits on a whole checkpoint before any shard's entries take their memory."""
+    """Check a whole checkpoint's limits before any shard's entries take their memory."""
     found = [
         _header(whole)
         for whole in map(FileBytes.whole, files)
         if recognise(documents.head(whole, 16))
     ]
-    size = sum(each.data.size for each in found)
+    size = sum(each.size for each in found)
     entries, letters = headers.tallies(source)
     if size > _SHORTEST_ENTRY * entries.limit:
         for header in found:
             _count(header, entries)
     if size > letters.limit:
-        for batch in chain.from_iterable(map(json_documents.batches, found)):
-            letters.add(sum(len(name) + 1 for name in batch if name != _METADATA))
+        for header in found:
+            names = (name for name, _ in json_documents.outline(header) if name != _METADATA)
+            letters.add(sum(len(name) + 1 for name in names))
 
 
-def _header(whole: FileBytes) -> Unread:
+def _header(whole: FileBytes) -> FileBytes:
     [length] = _LENGTH.unpack(documents.head(whole, _LENGTH.size))
     limits.check_limit(whole.file, "bytes of header", length, limits.MOST_HEADER_BYTES)
-    return Unread(whole.part(_LENGTH.size, length))
+    return whole.section(_LENGTH.size, length)
 
 
-def _count(header: Unread, tensors: limits.Tally) -> None:
-    tensors.add(-json_documents.mentions(header, _METADATA))
-    json_documents.count_members(header, tensors)
+def _count(header: FileBytes, tensors: limits.Tally) -> None:
+    for name, keys in json_documents.outline(header):
+        if name == _METADATA:
+            limits.check_limit(header.file, "keys of metadata", keys, limits.MOST_ENTRIES)
+        else:
+            tensors.add(1)
 
 
-def _metadata(file: File, value: Any) -> dict[str, Any]:
-    """Its keys, with the few values that say how to read the tensors."""
-    if not json_documents.is_object(value):
-        return {}
-    keys = limits.Tally(file, "keys of metadata", limits.MOST_ENTRIES)
-    json_documents.count_members(value, keys)
-    return {
-        key: text if key in ("format", _CORNERS, _CRC) or text == _INT4 else None
-        for key, text in json_documents.members(value)
-    }
+def _metadata(file: File, members: json_documents.Members) -> dict[str, Any]:
+    """Collect the metadata's keys, with the few values that say how to read the tensors."""
+    found, keys = {}, limits.Tally(file, "keys of metadata", limits.MOST_ENTRIES)
+    for key, text in members:
+        keys.add(1)
+        found[key] = text if key in ("format", _CRC) or text == _INT4 else bool(text)
+    return found
 
 
 def _mindspore_checksum(data: FileBytes, spans: Sequence[_Span], stated: object) -> Checksum:
     if not (isinstance(stated, str) and re.fullmatch("[0-9]{1,10}", stated)):
         raise data.file.damaged(f"its {_CRC} is not a number")
-    parts = tuple(
-        NamedPart(name, data.offset + begin, end - begin, not shape and code[:1] in ("I", "U"))
+    named = tuple(
+        NamedSpan(name, data.offset + begin, end - begin, not shape and code[:1] in ("I", "U"))
         for begin, end, name, code, shape in sorted(spans, key=itemgetter(2))
     )
-    return NamedChecksum(data.file, data.offset, data.size, int(stated), "its data", parts)
+    return NamedChecksum(data.file, data.offset, data.size, int(stated), "its data", named)
 
 
 @dataclass(slots=True)
 class _Stored:
-    """A partial would take four times the memory, and there may be 100,000."""
+    """Makes a tensor's array when called. A partial would take four times the memory."""
 
     name: str
     code: str
@@ -175,15 +175,17 @@ class _Stored:
         return headers.dense(self.name, _DTYPES[self.code], self.shape, own)
 
 
-def _corners(file: File, text: Any) -> dict[str, Any]:
-    raw = str(json_documents.whole(text)).encode(errors="replace")
-    return json_documents.read_object(HeldBytes(file, raw))
+def _corners(header: FileBytes) -> dict[str, Any]:
+    """Read where each piece belongs. That text may be so long that the first pass skipped it."""
+    metadata = json_documents.members_under(header, _METADATA, longest=header.size)
+    text = next((text for key, text in metadata if key == _CORNERS), "")
+    return json_documents.read_object(HeldBytes(header.file, str(text).encode(errors="replace")))
 
 
 def _share(
-    file: File, name: str, describe: Callable[[], Array], corners: Callable[[], dict[str, Any]]
+    file: File, name: str, make_array: Callable[[], Array], corners: Callable[[], dict[str, Any]]
 ) -> Share:
-    array = describe()
+    array = make_array()
     # A tool that adds a tensor may keep the metadata of the rest.
     match corners().get(name, {"saved_offsets": [0] * len(array.shape)}):
         case {"saved_offsets": list(corner)} if all(map(headers.is_count, corner)):
@@ -192,7 +194,6 @@ def _share(
 
 
 def _span(file: File, name: str, entry: Any) -> _Span:
-    entry = json_documents.whole(entry)
     # A match statement would take as long as all the parsing.
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
@@ -205,7 +206,7 @@ def _span(file: File, name: str, entry: Any) -> _Span:
 
 @lru_cache(maxsize=1024, typed=True)
 def _shared(*sizes: Any) -> tuple[Any, ...]:
-    """Tensors mostly repeat these, and need no copy each."""
+    """Return one tuple for all equal shapes, since tensors mostly repeat them."""
     return sizes
 
 

@@ -45,7 +45,7 @@ class Contents:
         return pickled_entries(self.storages, self.root, self.scripted)
 
     def tensor(self, node: Any, name: str) -> Array:
-        return pickled_tensors.describe_tensor(self.storages, node, name)
+        return pickled_tensors.torch_array(self.storages, node, name)
 
 
 def recognise(head: bytes) -> bool:
@@ -86,7 +86,7 @@ def _under(prefix: str, members: Mapping[str, Blob]) -> dict[str, Blob]:
 
 
 def _scripted_classes(members: Mapping[str, Blob]) -> dict[str, Collection[str]]:
-    """Only the code says which of a module's tensors are weights. It is searched, never run."""
+    """Find in a TorchScript archive's code which tensors are weights. It is searched, never run."""
     classes: dict[str, Collection[str]] = {}
     for path, code in _under("code/", members).items():
         if path.endswith(".py"):
@@ -118,8 +118,8 @@ def _open_legacy(data: FileBytes) -> Contents:
     for key in keys.value:
         if not (isinstance(key, str) and key in element_sizes):
             raise file.damaged("it lists a storage that no tensor uses")
-        count = int.from_bytes(documents.load(data.part(position, 8)), "little")
-        storages[key] = data.part(position + 8, count * element_sizes[key])
+        count = int.from_bytes(documents.load(data.section(position, 8)), "little")
+        storages[key] = data.section(position + 8, count * element_sizes[key])
         position += 8 + storages[key].size
     return Contents(Storages(file, storages), contents.value, {})
 

@@ -52,7 +52,7 @@ class _Ranks:
         return FileBytes.whole(self.open(path)).after(offset)
 
     def _read_safetensors(self, path: str, offset: int) -> dict[Keys, Entry]:
-        return {entry.keys: entry for entry in safetensors.read_part(self._from(path, offset))}
+        return {entry.keys: entry for entry in safetensors.read_within(self._from(path, offset))}
 
 
 def read(folder: Location) -> Iterator[Entry]:
@@ -81,12 +81,12 @@ def read(folder: Location) -> Iterator[Entry]:
     _check_apart(file, ranks, (place for chunks in places.values() for place in chunks.values()))
     for name, listed in descriptions.items():
         is_tensor = all(isinstance(x, Instance) and isinstance(x.state, dict) for x in listed)
-        describe = partial(_describe, files, ranks, name, listed, places[name])
-        yield Entry(keys[name], describe if is_tensor else None)
+        make_array = partial(_array_of, files, ranks, name, listed, places[name])
+        yield Entry(keys[name], make_array if is_tensor else None)
 
 
 def _metadata_files(folder: Location) -> list[Location]:
-    """With `use_collectives=False` each rank writes its own, which lists only its chunks."""
+    """List the metadata files. With `use_collectives=False` each rank has one for its chunks."""
     found = [each for path in folder.iterdir() if (each := _OF_A_RANK.fullmatch(path.name))]
     if (folder / _METADATA).is_file() or not any(each[2] == _METADATA for each in found):
         return [folder / _METADATA]
@@ -110,7 +110,7 @@ def _load(file: File) -> dict[Any, Any]:
 
 
 def _saved_as(state: Mapping[Any, Any]) -> str | None:
-    """The name of the folder, which is all that tells one step's files from another's."""
+    """Return the folder's name at saving, which alone tells one step's files from another's."""
     match state.get("storage_meta"):
         case Instance(state={"checkpoint_id": str(path) | Instance(arguments=[*_, str(path)])}):
             return posixpath.basename(path.rstrip("/"))
@@ -127,7 +127,7 @@ def _span(place: Any) -> tuple[str, int, int] | None:
 
 
 def _check_apart(file: File, ranks: _Ranks, places: Iterable[Any]) -> None:
-    """Or one large archive could be parsed any number of times."""
+    """Refuse chunks that overlap, or one large archive could be parsed any number of times."""
     spans = sorted(filter(None, map(_span, places)))
     for (path, offset, size), (next_path, next_offset, _) in pairwise(spans):
         if path != next_path or offset + size <= next_offset:
@@ -154,7 +154,7 @@ def _size(file: File, size: Any) -> Shape:
     raise file.damaged("it has a size that is not valid")
 
 
-def _describe(
+def _array_of(
     files: Sequence[File],
     ranks: _Ranks,
     name: str,
@@ -223,10 +223,10 @@ def _read_chunk(file: File, ranks: _Ranks, name: str, corner: Shape, place: Any)
                 return piece.array
         else:
             match torch.open_archive(
-                FileBytes.whole(ranks.open(path)).part(offset, size)
+                FileBytes.whole(ranks.open(path)).section(offset, size)
             ).entries():
-                case [Entry((), describe)] if describe:
-                    return describe()
+                case [Entry((), make_array)] if make_array:
+                    return make_array()
     raise file.damaged(f"a chunk of {name!r} is missing")
 
 

@@ -132,7 +132,7 @@ def _unzstd(window: int, stream: BinaryIO) -> Iterator[bytes]:
 
 
 def latin1_text(data: Seekable, name: str, size: int) -> Encoded:
-    """Pickle's protocol 2 has no bytes: it stores each as a character, in UTF-8."""
+    """Decode bytes that pickle's protocol 2 has stored as a character each, in UTF-8."""
     _check_ratio(data, name, size, 1)
     return Encoded(data, _characters_as_bytes, _BUFFERS, name, size)
 

@@ -16,7 +16,7 @@ class Extents:
 
     @classmethod
     def of(cls, pieces: Iterable[tuple[int, int]]) -> Self:
-        """From each piece's offset in the file, and its length."""
+        """Make them from each piece's offset in the file, and its length."""
         offsets, lengths = zip(*pieces, strict=True)
         return cls(offsets, tuple(accumulate(lengths)))
 
@@ -29,7 +29,7 @@ class Extents:
         return self.ends[-1]
 
     def locate(self, start: int, length: int) -> Iterator[tuple[int, slice]]:
-        """For a stretch of the sequence: each file offset, and the part that lies there."""
+        """Yield each file offset of a stretch of the sequence, with the slice that lies there."""
         piece = bisect_right(self.ends, start)
         done = 0
         while done < length:
@@ -40,12 +40,12 @@ class Extents:
             piece += 1
 
     def spans(self, start: int, length: int) -> Iterator[range]:
-        """The same, as ranges of the file."""
-        for offset, part in self.locate(start, length):
-            yield range(offset, offset + part.stop - part.start)
+        """Yield the ranges of the file that a stretch of the sequence lies in."""
+        for offset, piece in self.locate(start, length):
+            yield range(offset, offset + piece.stop - piece.start)
 
     def locate_rows(self, starts: range, length: int) -> range | None:
-        """The file offsets of evenly spaced rows, if they all lie in one piece."""
+        """Find the file offsets of evenly spaced rows, if they all lie in one piece."""
         span = starts[-1] + length - starts[0]
-        offset, part = next(self.locate(starts[0], span))
-        return range(offset, offset + span, starts.step) if part.stop == span else None
+        offset, piece = next(self.locate(starts[0], span))
+        return range(offset, offset + span, starts.step) if piece.stop == span else None

@@ -49,7 +49,7 @@ class Descriptor:
 
 @dataclass(frozen=True, slots=True)
 class _Status:
-    """A write moves the time of status change, even if it puts that of modification back."""
+    """What shows that a file was written, even if its time of modification was put back."""
 
     changed: int
     inode: int
@@ -61,7 +61,7 @@ class _Status:
         return cls(status.st_ctime_ns, status.st_ino, attributes)
 
     def explains(self, later: os.stat_result) -> bool:
-        """A new hard link, mode or owner moves that time too, and touches no byte."""
+        """Tell whether a new link, mode or owner moved the time of change, and so no write."""
         now = self.of(later)
         return now.inode == self.inode and now.attributes != self.attributes
 
@@ -101,7 +101,7 @@ class File:
 
     @contextmanager
     def open(self, fetcher: Fetcher | None = None) -> Iterator[ReadAt]:
-        """Without a fetcher, what is read of a remote file counts as its header."""
+        """Open it for reading. Without a fetcher, a remote file's reads count as its header."""
         if isinstance(self.path, RemotePath):
             yield partial(fetcher.read, self.path) if fetcher else self.path.read_header
             return
@@ -121,7 +121,7 @@ class File:
             raise changed_error(self)
 
     def window(self, span: range) -> memoryview | None:
-        """These bytes, mapped. Only the kernel may touch them. None where they must be read."""
+        """Map these bytes, which only the kernel may touch. None where they must be read."""
         with self.open() as read:
             # The kernel reads ahead of a long pread, and not of a window.
             if isinstance(read, Descriptor) and is_cached(read.number, span[-1]):
@@ -129,13 +129,13 @@ class File:
             return None
 
     def expect_headers(self, offsets: Iterable[int]) -> None:
-        """A hint, in rising order, that spares a remote file a round trip for each."""
+        """Fetch a remote file's headers at these rising offsets, to spare a round trip each."""
         if isinstance(self.path, RemotePath):
-            parts = (range(each, min(each + HEADER_READ, self.size)) for each in offsets)
-            self.path.fetch_headers(parts)
+            spans = (range(each, min(each + HEADER_READ, self.size)) for each in offsets)
+            self.path.fetch_headers(spans)
 
     def stamp(self) -> str:
-        """Differs after any write, even one that puts the time of modification back."""
+        """Make a text that differs after any write, even one that puts the file's time back."""
         if isinstance(self.path, RemotePath):
             return self.path.stamp()
         with explaining(f"read {self}"):
@@ -184,7 +184,7 @@ class Checksum:
     def verify(
         self, give_up: Callable[[], bool] = lambda: False, fetcher: Fetcher | None = None
     ) -> None:
-        """A fetcher knows the CRCs of what it has read, so give it one after the reads."""
+        """Refuse bytes that do not match. A fetcher knows the CRCs of what it has read."""
         if self.compute(give_up, fetcher) not in (None, self.expected):
             raise self.file.damaged(f"the checksum of {self.covers} does not match")
 
@@ -229,19 +229,19 @@ class FileBytes:
 
     @property
     def offset(self) -> int:
-        """Only for bytes that lie in one piece, as is `part`."""
+        """Where they start in the file. Like `section`, it is for bytes in one piece."""
         [offset] = self.extents.offsets
         return offset
 
-    def part(self, start: int, size: int) -> "FileBytes":
+    def section(self, start: int, size: int) -> "FileBytes":
         is_the_tail = self.offset + self.size == self.file.size
         if is_the_tail and start + size > self.size:
             raise self.file.truncated(self.offset + start + size)
-        _check_part(self, start, size)
+        _check_section(self, start, size)
         return FileBytes(self.file, self.offset + start, size, self.checksum)
 
     def after(self, count: int) -> "FileBytes":
-        return self.part(count, self.size - count)
+        return self.section(count, self.size - count)
 
     def storages(self) -> Iterator[Storage]:
         yield self
@@ -258,8 +258,8 @@ class FileBytes:
             yield io.BufferedReader(_Stream(partial(self._read, read), self.size), buffer)
 
     def _read(self, read: ReadAt, start: int, out: memoryview) -> None:
-        for offset, part in self.extents.locate(start, len(out)):
-            read(offset, out[part])
+        for offset, piece in self.extents.locate(start, len(out)):
+            read(offset, out[piece])
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,8 +293,8 @@ class HeldBytes:
     def size(self) -> int:
         return len(self.content)
 
-    def part(self, start: int, size: int) -> "HeldBytes":
-        _check_part(self, start, size)
+    def section(self, start: int, size: int) -> "HeldBytes":
+        _check_section(self, start, size)
         return HeldBytes(self.file, self.content[start : start + size])
 
     def storages(self) -> Iterator[Storage]:
@@ -315,7 +315,7 @@ Seekable = FileBytes | HeldBytes
 
 
 def checksums_of(storages: Iterable[Storage]) -> list[Checksum]:
-    """Each once, although many tensors may be views of the bytes that it covers."""
+    """List the checksums that cover these storages, each once however many views it has."""
     found = (storage.checksum for storage in storages if isinstance(storage, FileBytes))
     return list(dict.fromkeys(filter(None, found)))
 
@@ -330,7 +330,7 @@ def are_remote(storages: Iterable[Storage]) -> bool:
     return any(isinstance(each, FileBytes) and each.file.is_remote for each in storages)
 
 
-def _check_part(data: Seekable, start: int, size: int) -> None:
+def _check_section(data: Seekable, start: int, size: int) -> None:
     if not 0 <= start <= start + size <= data.size:
         raise data.file.damaged("one of its parts lies outside the bytes that should hold it")
 

@@ -63,7 +63,7 @@ def write_at(descriptor: int, offset: int, data: bytes | memoryview) -> None:
 
 
 def read_ahead(descriptor: int, offset: int, size: int) -> None:
-    """A hint. Linux cuts each one short, at about the most that its disk reads at a time."""
+    """Hint that these bytes are wanted soon. Linux cuts that to about one read of its disk."""
     with suppress(AttributeError, OSError):
         for start in range(offset, offset + size, _READ_AHEAD):
             os.posix_fadvise(descriptor, start, _READ_AHEAD, os.POSIX_FADV_WILLNEED)
@@ -84,7 +84,7 @@ def write_rows(descriptor: int, offsets: range, rows: "NDArray[Any]") -> None:
 
 
 def map_window(descriptor: int, span: range) -> memoryview | None:
-    """A stretch of a file, mapped until the last view of it is gone. None where that fails."""
+    """Map a stretch of a file until the last view of it is gone. None where that fails."""
     skipped = span.start % mmap.ALLOCATIONGRANULARITY
     flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
     try:
@@ -97,7 +97,7 @@ def map_window(descriptor: int, span: range) -> memoryview | None:
 
 
 def is_cached(descriptor: int, offset: int) -> bool:
-    """Can this byte be read without waiting for the disk? True where the system will not say."""
+    """Tell whether this byte can be read without the disk. True where the system will not say."""
     try:
         os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
     except (AttributeError, OSError) as error:
@@ -106,7 +106,7 @@ def is_cached(descriptor: int, offset: int) -> bool:
 
 
 def scratch_file(folder: Path | None) -> IO[bytes]:
-    """In `folder`, or the system's own."""
+    """Open a temporary file in `folder`, or else in the system's own."""
     return tempfile.TemporaryFile(dir=folder)
 
 
@@ -142,7 +142,7 @@ def exchange(one: Path, other: Path) -> bool:
 
 
 def try_lock(descriptor: int) -> bool:
-    """False if another holds it. It lasts until the file is closed, or the process dies."""
+    """Lock a file until it is closed or the process dies. False if another holds the lock."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -221,7 +221,7 @@ def address_space_error(limit: int) -> Error:
 
 @cache
 def keep_free_memory() -> None:
-    """Or a kernel's temporaries would go back to the system, and be faulted in for each piece.
+    """Have glibc keep a kernel's temporaries, which would else be faulted in for each piece.
 
     glibc learns from a freed block: it then keeps smaller ones, up to twice its size in all.
     """
@@ -274,7 +274,7 @@ def container_memory() -> int | None:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The process's group and all above it. Inside a container, only the top one may exist."""
+    """Yield the process's cgroup and all above it. In a container, only the top one may exist."""
     with suppress(OSError, ValueError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -1,6 +1,5 @@
 """TOML: our own tables, and the files that users write, whose mistakes are told by their line."""
 
-import json
 import re
 import tomllib
 from bisect import bisect_left
@@ -10,7 +9,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from streamvit.errors import Error, UsageError
+from streamvit.errors import Error, ExternalError, UsageError
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
 
@@ -23,7 +22,7 @@ _TOML_TOKEN = re.compile(
 
 
 def read_packaged(folder: Traversable) -> dict[str, Any]:
-    """Our own TOML files by name, in order. A folder counts as one file of all that it holds."""
+    """Parse our own TOML files by name, in order. A folder counts as one file of all it holds."""
     found = {}
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if entry.is_dir():
@@ -37,7 +36,7 @@ def read_packaged(folder: Traversable) -> dict[str, Any]:
 
 
 class MistakeError(Error):
-    """In a user's TOML file, under these keys."""
+    """A mistake in a user's TOML file, under these keys."""
 
     def __init__(self, message: str, keys: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -47,18 +46,18 @@ class MistakeError(Error):
 def read_toml(
     path: Path, most_bytes: int, longest_line: int, role: str
 ) -> tuple[dict[str, Any], str]:
-    """With its text. Lines are limited, as tomllib's time is the square of a key's length."""
+    """Parse a user's TOML file, and return its text too.
+
+    Lines are limited, as tomllib's time is the square of a key's length.
+    """
     file = File.at(path)
     limits.check_limit(file, "bytes", file.size, most_bytes)
-    raw = documents.load(FileBytes.whole(file))
     with mistakes_in(role):
+        text = documents.read_text(FileBytes.whole(file))
+        if max(map(len, text.split("\n"))) > longest_line:
+            raise Error(f"it has a line of more than {longest_line} characters")
         try:
-            text = raw.decode(json.detect_encoding(raw))  # The encodings that JSON may have.
-            if max(map(len, text.split("\n"))) > longest_line:
-                raise Error(f"it has a line of more than {longest_line} characters")
             return tomllib.loads(text), text
-        except UnicodeError:
-            raise Error("it is not in UTF-8") from None
         except RecursionError:
             raise Error("it is nested too deeply") from None
         except ValueError as error:
@@ -67,7 +66,7 @@ def read_toml(
 
 @contextmanager
 def under(*keys: str) -> Iterator[None]:
-    """An error in here is a mistake at these keys."""
+    """Treat an error in the block as a mistake at these keys."""
     try:
         yield
     except Error as error:
@@ -80,6 +79,8 @@ def mistakes_in(role: str, text: str = "") -> Iterator[None]:
     """Say which file an error is about, and where in its text. `role` starts the sentence."""
     try:
         yield
+    except ExternalError:
+        raise
     except Error as error:
         line = line_of(error.keys, text) if isinstance(error, MistakeError) else None
         place = f" on line {line}" if line else ""
@@ -87,7 +88,7 @@ def mistakes_in(role: str, text: str = "") -> Iterator[None]:
 
 
 def line_of(keys: Sequence[str], text: str) -> int | None:
-    """Of the last of these keys that the TOML has. In a list, a key is a number from 1.
+    """Find the line of the last of these keys that the TOML has. A list's keys count from 1.
 
     tomllib keeps no places, so this seeks the fewest lines in which it finds as many of them.
     """
@@ -103,7 +104,7 @@ def line_of(keys: Sequence[str], text: str) -> int | None:
 
 
 def _cuts(text: str) -> Iterator[tuple[int, str]]:
-    """Each start of a line outside a string, with the brackets that would close what is open."""
+    """Yield each start of a line outside a string, with the brackets that would close there."""
     closing = ""
     yield 0, closing
     for token in _TOML_TOKEN.finditer(text):

@@ -29,7 +29,7 @@ class Workspace:
     fetcher: Fetcher | None = None
 
     def carve(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Buffer, "Workspace"]:
-        """An array from the front of the memory, and the workspace that is left."""
+        """Take an array from the front of the memory, and return the remaining workspace too."""
         size = prod(shape) * dtype.itemsize
         rest = Workspace(self.memory[size + -size % _ALIGNMENT :], self.decoder, self.fetcher)
         return self.memory[:size].view(dtype).reshape(shape), rest
@@ -52,7 +52,7 @@ class Storage(Protocol):
     def reader(self, workspace: Workspace) -> AbstractContextManager[Read]: ...
 
     def storages(self) -> Iterator["Storage"]:
-        """The storages that hold or decode its bytes, which may be this one alone."""
+        """Yield the storages that hold or decode its bytes, which may be this one alone."""
 
 
 def allocate(size: int) -> Buffer:
@@ -68,7 +68,7 @@ class Forward(Protocol):
     def size(self) -> int: ...
 
     def pieces(self, fetcher: Fetcher | None) -> Generator[bytes, None, None]:
-        """Exactly `size` bytes, or an error. Its last checks come after the last piece."""
+        """Yield exactly `size` bytes, or raise. The last checks come after the last piece."""
 
 
 class _Cursor:

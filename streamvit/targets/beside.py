@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 
-from streamvit import tokenizer
 from streamvit.checkpoint import Checkpoint, folders, links, named_files, pooling, side_files
 from streamvit.checkpoint.shards import json_file
 from streamvit.dialects.configs import Configs
 from streamvit.formats import Files
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
+from streamvit.tokenizer import to_folder
 
 ALWAYS = frozenset({"licence"})  # The roles of side files that hold for any model.
 
@@ -50,7 +50,7 @@ def files_beside(beside: Beside, source: Checkpoint, ledger: Ledger) -> Files:
     copied |= _named(copied, beside, side, ledger)
     written = {name: json_file(config) for name, config in configs.items()}
     if side.metadata and "tokenizer" in beside.roles:
-        made = {**tokenizer.for_folder(side, ledger), **pooling.for_folder(side)}
+        made = {**to_folder.files_for(side, ledger), **pooling.for_folder(side)}
         written |= {name: [content] for name, content in made.items()}
         for name in made.keys() & copied.keys():
             ledger.side_files[name] = "rewritten"

@@ -8,8 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from streamvit import tokenizer
-from streamvit.checkpoint.side_files import CONFIGS, SideFiles
+from streamvit.checkpoint.side_files import CONFIGS, Config, SideFiles
 from streamvit.dialects.configs import behaviour, model_types, without
 from streamvit.dialects.configs.gguf import ARCHITECTURE
 from streamvit.dialects.fit import Fit
@@ -17,7 +16,8 @@ from streamvit.errors import Error
 from streamvit.formats import Files
 from streamvit.ledger import Ledger, Trait
 from streamvit.tokenizer import templates
-from streamvit.tokenizer.special import VOCABULARIES
+from streamvit.tokenizer.added_tokens import VOCABULARIES
+from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.tokens import unless_damaged
 
 # Those of a GGUF's keys that a folder has in other words, beside the architecture's own.
@@ -54,24 +54,24 @@ def omit_keys(source: SideFiles, ledger: Ledger) -> None:
 
 
 def in_planned_files(files: Files, source: SideFiles) -> SideFiles:
-    """The files beside a folder's weights, as a loader will find them once they are written."""
-    copied, written = {}, {}
+    """Give the files beside a folder's weights as a loader will find them once written."""
+    copied, written, texts = {}, dict[str, Config](), {}
     for name, segments in files.items():
         literal = next((each for each in segments if isinstance(each, bytes)), None)
         if literal is None and (top := name.partition("/")[0]) in source.entries:
             copied[top] = source.entries[top]
-        elif literal and name == templates.FILE:  # Only JSON can be held, and it has a form too.
-            written[templates.LEGACY_FILE] = {templates.FIELD: literal.decode()}
+        elif literal and name == templates.FILE:
+            texts[name] = literal.decode()
         elif literal and name.endswith(".json") and name not in VOCABULARIES:
             written[name] = json.loads(literal)
     config = next((written[name] for name in CONFIGS if name in written), {})
-    return SideFiles(taken=copied, written=written, embedded=config)
+    return SideFiles(taken=copied, written=written, texts=texts, embedded=config)
 
 
 def _pairs(
     source: SideFiles, output: SideFiles, fit: Fit | None
 ) -> Iterator[tuple[Trait, object, object]]:
-    """Each trait of the source that the output has a place for, with its value in both."""
+    """Yield each trait of the source that the output has a place for, with both its values."""
     if not output.config:
         return
     # The model may have been cut down to one of its parts, even with its names unchanged.
@@ -90,10 +90,10 @@ def _pairs(
                 yield Trait("setting", fact), fit.model.facts.get(fact, value), value
     if not (has_language or output.metadata):
         return
-    stops, chat = tokenizer.stop_ids(output), tokenizer.chat_templates(output)
-    for number in sorted(tokenizer.stop_ids(source)):
-        yield Trait("stop token", str(number)), True, number in stops or None
-    for name, text in tokenizer.chat_templates(source).items():
-        yield Trait("chat template", name), text, chat.get(name)
+    before, after = Tokenizer(source), Tokenizer(output)
+    for number in sorted(before.stop_ids):
+        yield Trait("stop token", str(number)), True, number in after.stop_ids or None
+    for name, text in before.chat_templates.items():
+        yield Trait("chat template", name), text, after.chat_templates.get(name)
     for key, value in source.metadata.items() if output.metadata else ():
         yield Trait("key", key), value, output.metadata.get(key)

@@ -1,9 +1,19 @@
-"""A tokenizer, from the files of transformers to GGUF's metadata and back."""
+"""The names under which the GGUF target still imports the tokenizer."""
 
-from streamvit.tokenizer.from_gguf import for_folder
+from collections.abc import Set
+
+from streamvit.checkpoint.side_files import SideFiles
+from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.generation import sampling_keys
-from streamvit.tokenizer.stops import stop_ids
-from streamvit.tokenizer.templates import chat_templates
-from streamvit.tokenizer.to_gguf import for_gguf
+from streamvit.tokenizer.templates import Templates
+from streamvit.tokenizer.to_gguf import keys_of as for_gguf
 
-__all__ = ["chat_templates", "for_folder", "for_gguf", "sampling_keys", "stop_ids"]
+__all__ = ["chat_templates", "for_gguf", "sampling_keys", "stop_ids"]
+
+
+def chat_templates(side: SideFiles) -> Templates:
+    return Tokenizer(side).chat_templates
+
+
+def stop_ids(side: SideFiles) -> Set[int]:
+    return Tokenizer(side).stop_ids

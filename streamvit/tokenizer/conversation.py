@@ -3,7 +3,9 @@
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import Config, Configs, without
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import generation, special, stops, templates
+from streamvit.tokenizer import generation, stops, templates
+from streamvit.tokenizer.added_tokens import CONFIG
+from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.tokens import unless_damaged
 
 
@@ -19,13 +21,13 @@ def over_supplied(side: SideFiles, ledger: Ledger) -> SideFiles:
 
 
 def _with_own_templates(side: SideFiles, own: SideFiles, ledger: Ledger) -> SideFiles:
-    offered = templates.chat_templates(SideFiles(supplied=side.supplied))
-    chat = templates.chat_templates(own)
+    offered = Tokenizer(SideFiles(supplied=side.supplied)).chat_templates
+    chat = Tokenizer(own).chat_templates
     if not offered or offered == chat:
         return side
     if not chat:
-        is_taken = templates.chat_templates(side) == offered
-        return side if is_taken else templates.stating(offered, special.CONFIG, side)
+        is_taken = Tokenizer(side).chat_templates == offered
+        return side if is_taken else templates.stating(offered, CONFIG, side)
     if side.metadata:  # All of a GGUF's tokenizer gives way to files.
         ledger.warn(
             f"Took the chat template of --config {side.supplied}, and not the GGUF's own, which "
@@ -37,7 +39,7 @@ def _with_own_templates(side: SideFiles, own: SideFiles, ledger: Ledger) -> Side
         "which differs. For that one, put it in the place of the source's."
     )
     for name in sorted(side.entries.keys() - own.entries.keys()):
-        if name in (templates.LEGACY_FILE, templates.PROCESSOR, special.CONFIG):
+        if name in (templates.LEGACY_FILE, templates.PROCESSOR, CONFIG):
             side = (
                 templates.stating(chat, name, side)
                 if templates.FIELD in side.document(name)
@@ -50,9 +52,9 @@ def _with_own_templates(side: SideFiles, own: SideFiles, ledger: Ledger) -> Side
 
 def _with_own_stops(side: SideFiles, own: SideFiles) -> SideFiles:
     if own.metadata:
-        ids = stops.stop_ids(own)
+        ids = Tokenizer(own).stop_ids
     else:  # A file that --config names takes the place of the config, and so of its stops.
-        ids = set(stops.in_generate(own) if side.config_path == own.config_path else ())
+        ids = frozenset(stops.in_generate(own) if side.config_path == own.config_path else ())
     if ids <= set(stops.in_generate(side)):
         return side
     return side.writing({stops.GENERATION: generation.stopping_at(side, ids)})
@@ -63,7 +65,7 @@ def without_processor(side: SideFiles, ledger: Ledger) -> SideFiles:
     with unless_damaged():
         own, whole = templates.of_tokenizer(side), templates.in_files(side)
         if whole and not own:
-            return templates.stating(whole, special.CONFIG, side)
+            return templates.stating(whole, CONFIG, side)
         if own != whole:
             reason = "it is the processor's, and the tokenizer has its own"
             for name in (each for each in whole if own.get(each) != whole[each]):
@@ -74,7 +76,7 @@ def without_processor(side: SideFiles, ledger: Ledger) -> SideFiles:
 
 
 def keeping_stops(side: SideFiles, config: Config) -> Configs:
-    """A generation config, where the output's `config` would not stop as the source's does."""
+    """Make a generation config, if the output's `config` would not stop as the source's does."""
     with unless_damaged():
         ids = set(stops.in_generate(side))
         stated = stops.ids_in(side.document(stops.GENERATION), stops.FIELD)

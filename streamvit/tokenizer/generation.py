@@ -12,7 +12,7 @@ from streamvit.tokenizer.tokens import id_in
 
 _KEY = "general.sampling."
 # By key: the field and the key's type. transformers has only the first five of the fields. The
-# others are those that llama.cpp's converter reads.
+# others are those that llama.cpp's gguf-py/gguf/metadata.py reads.
 _SAMPLING: dict[str, tuple[str, type]] = {
     "temp": ("temperature", float),
     "top_k": ("top_k", np.int32),
@@ -29,7 +29,7 @@ _TOKENS = {"bos": "bos_token_id", "eos": FIELD, "padding": "pad_token_id"}
 
 
 def sampling_keys(side: SideFiles) -> Metadata:
-    """A GGUF's keys for the sampling that generation_config.json asks for."""
+    """Make a GGUF's keys for the sampling that generation_config.json asks for."""
     config = dict(side.document(GENERATION))
     config.setdefault("repetition_penalty", config.get("penalty_repeat"))
     if config.get("do_sample") is False:
@@ -48,7 +48,7 @@ def _fits(value: object, kind: type) -> bool:
 
 
 def stopping_at(side: SideFiles, ids: Set[int]) -> Config:
-    """The generation config, with these ids among its stops. It is made where there is none."""
+    """Return the generation config with these ids among its stops, or make one that has them."""
     if GENERATION in side.entries or GENERATION in side.written:
         config = dict(side.document(GENERATION))
         config.pop("_from_model_config", None)  # With it, transformers 4 may go by config.json.

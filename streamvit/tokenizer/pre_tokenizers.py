@@ -1,14 +1,12 @@
-"""How a text is cut before its pieces are merged. llama.cpp has these built in, by name."""
+"""The pre-tokenizers that llama.cpp has built in, and how to tell them in a tokenizer.json.
+
+Their names and patterns are those of its src/llama-vocab.cpp.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from streamvit.ledger import Ledger
-from streamvit.tokenizer.tokens import SPACE, SpacePrefix, unknown
-
-Step = Mapping[str, Any]  # Of a normaliser, a pre-tokenizer or the like, as tokenizer.json has it.
+from streamvit.tokenizer.tokens import SPACE, PreTokenizer, SpacePrefix, Step, unknown
 
 NFC = {"type": "NFC"}
 PREPEND = {"type": "Prepend", "prepend": SPACE}
@@ -26,17 +24,8 @@ _BY_CASE = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _SIGNS, _SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# Gemma's. It cuts nothing, since the normaliser has left no space.
+# Gemma's. It cuts nothing, since the normalizer has left no space.
 _AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
-
-
-@dataclass(frozen=True)
-class Splitter:
-    steps: Sequence[Step]
-    ignores_merges: bool = False  # A piece that is a token is taken whole.
-    adds_bos: bool = False  # Where a GGUF does not say.
-    is_by_case: bool = False
-    normaliser: Step | None = None  # That its models have in transformers.
 
 
 def _split(*choices: str) -> list[Step]:
@@ -47,29 +36,33 @@ def _isolate(pattern: str) -> Step:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-SPLITTERS = {
-    "gpt-2": Splitter([BYTES]),
-    "smollm": Splitter([_SINGLE_DIGITS, BYTES]),
-    "deepseek-coder": Splitter(
+_KNOWN = [
+    PreTokenizer("gpt-2", [BYTES]),
+    PreTokenizer("smollm", [_SINGLE_DIGITS, BYTES]),
+    PreTokenizer(
+        "deepseek-coder",
         [
             *map(_isolate, [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN]),
             *(_SINGLE_DIGITS, _ONLY_BYTES),
-        ]
+        ],
     ),
-    "llama-bpe": Splitter(_split(_WORDS, _DIGITS, _SIGNS), ignores_merges=True, adds_bos=True),
-    "smaug-bpe": Splitter(_split(_WORDS, _DIGITS, _SIGNS)),
-    "qwen2": Splitter(_split(_WORDS, _DIGIT, _SIGNS), normaliser=NFC),
-    "tekken": Splitter(
+    PreTokenizer("llama-bpe", _split(_WORDS, _DIGITS, _SIGNS), ignores_merges=True, adds_bos=True),
+    PreTokenizer("smaug-bpe", _split(_WORDS, _DIGITS, _SIGNS)),
+    PreTokenizer("qwen2", _split(_WORDS, _DIGIT, _SIGNS), normalizer=NFC),
+    PreTokenizer(
+        "tekken",
         _split(*_BY_CASE, _DIGIT, _SIGNS_AND_SLASHES),
         ignores_merges=True,
         adds_bos=True,
         is_by_case=True,
     ),
-    "gpt-4o": Splitter(
+    PreTokenizer(
+        "gpt-4o",
         _split(*(f"{each}{_ENDINGS}?" for each in _BY_CASE), _DIGITS, _SIGNS_AND_SLASHES),
         is_by_case=True,
     ),
-}
+]
+BY_NAME = {each.name: each for each in _KNOWN}
 # Other names that llama.cpp treats in the same way.
 ALIASES = {
     **dict.fromkeys(["llama3", "llama-v3", "falcon3", "pixtral"], "llama-bpe"),
@@ -80,7 +73,7 @@ ALIASES = {
 
 
 def steps_of(node: Step | None) -> list[Step]:
-    """With each sequence spelled out."""
+    """List the steps of a normalizer or the like, with each sequence spelled out."""
     if node is None:
         return []
     if node["type"] != "Sequence":
@@ -89,38 +82,20 @@ def steps_of(node: Step | None) -> list[Step]:
     return [step for member in members for step in steps_of(member)]
 
 
-def name_of(source: object, document: Step, ledger: Ledger) -> str:
-    """That of a byte-level tokenizer's splitter."""
+def recognise(source: object, document: Step) -> PreTokenizer:
+    """Find a byte-level tokenizer's among the known ones, and give it the file's own settings."""
     steps = list(map(_plain, steps_of(document.get("pre_tokenizer"))))
-    ignores_merges = bool(document["model"].get("ignore_merges"))
-    names = [name for name, each in SPLITTERS.items() if each.steps == steps]
-    if not names:
+    if not (alike := [each for each in _KNOWN if each.steps == steps]):
         raise _unknown_step(source, document, "pre_tokenizer")
-    name = min(names, key=lambda name: SPLITTERS[name].ignores_merges != ignores_merges)
-    normalisers = steps_of(document.get("normalizer"))
-    if normalisers not in ([], [NFC]):
+    if (normalizers := steps_of(document.get("normalizer"))) not in ([], [NFC]):
         raise _unknown_step(source, document, "normalizer")
-
-    if normalisers:
-        ledger.note(
-            "llama.cpp does not compose accents (NFC) as this tokenizer does, so a letter with a "
-            "separate accent gets other ids."
-        )
-    if SPLITTERS[name].is_by_case:
-        ledger.note(
-            "llama.cpp cuts words by letter case only for A to Z, and cuts them at combining "
-            "marks, so such words may get other ids."
-        )
-    if SPLITTERS[name].ignores_merges != ignores_merges:
-        ledger.warn(
-            f"llama.cpp's {name} tokenizer has the opposite of this one's ignore_merges, so some "
-            "words may get other ids."
-        )
-    return name
+    ignores_merges = bool(document["model"].get("ignore_merges"))
+    closest = min(alike, key=lambda each: each.ignores_merges != ignores_merges)
+    return replace(closest, ignores_merges=ignores_merges, normalizer=NFC if normalizers else None)
 
 
 def _plain(step: Step) -> Step:
-    """One spelling for steps that cut alike."""
+    """Respell a step, so that those which cut alike are equal."""
     if step["type"] == "ByteLevel":
         return {key: step.get(key, True) for key in BYTES}
     if step["type"] != "Split" or "Regex" not in step["pattern"]:
@@ -134,16 +109,16 @@ def _plain(step: Step) -> Step:
 
 
 def space_prefix(source: object, document: Step) -> SpacePrefix:
-    """Of a SentencePiece tokenizer, which llama.cpp does not cut at all."""
-    normalisers = steps_of(document.get("normalizer"))
-    if normalisers not in ([], [REPLACE], [PREPEND, REPLACE]):
+    """Tell where a SentencePiece tokenizer adds a space. It must not cut the text at all."""
+    normalizers = steps_of(document.get("normalizer"))
+    if normalizers not in ([], [REPLACE], [PREPEND, REPLACE]):
         raise _unknown_step(source, document, "normalizer")
     match steps_of(document.get("pre_tokenizer")):
         case [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
-            scheme = "always" if PREPEND in normalisers else step.get("prepend_scheme")
+            scheme = "always" if PREPEND in normalizers else step.get("prepend_scheme")
             return "first" if scheme == "first" else "never" if scheme == "never" else "always"
-        case steps if normalisers and steps in ([], [_AT_SPACES | {"invert": False}]):
-            return "always" if PREPEND in normalisers else "never"
+        case steps if normalizers and steps in ([], [_AT_SPACES | {"invert": False}]):
+            return "always" if PREPEND in normalizers else "never"
     raise _unknown_step(source, document, "pre_tokenizer")
 
 

@@ -1,6 +1,6 @@
 """Phi-3's turn tokens take up the white space that follows them, and no key of a GGUF says so.
 
-llama.cpp goes by the model's name, which makes that a part of the tokenizer.
+llama.cpp's src/llama-vocab.cpp goes by the model's name, which so belongs to the tokenizer.
 """
 
 import re
@@ -19,7 +19,7 @@ _STRIPS = {b"</s>": True, b"<unk>": False, b"<s>": False, b"<|endoftext|>": Fals
 
 
 def in_llama_cpp(metadata: Metadata, tokens: Tokens) -> set[int]:
-    """The ids of the tokens that strip in a file with these keys."""
+    """Find the ids of the tokens that strip in a file with these keys."""
     return _under_the_mark(tokens) if _MARK.search(str(metadata.get(NAME))) else set()
 
 
@@ -31,7 +31,7 @@ def _under_the_mark(tokens: Tokens) -> set[int]:
 
 
 def name_for(wanted: Set[int], tokens: Tokens, chat: bytes, name: str, ledger: Ledger) -> str:
-    """A name like the given one, under which llama.cpp comes closest to stripping after `wanted`.
+    """Alter a name so that llama.cpp comes closest to stripping after the `wanted` tokens.
 
     The tokens that the `chat` templates use count first.
     """

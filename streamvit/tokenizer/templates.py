@@ -1,6 +1,5 @@
-"""Chat templates, which both sides keep by name."""
+"""Chat templates, which a folder and a GGUF both keep by name."""
 
-import json
 from collections.abc import Iterator, Mapping
 
 from streamvit.checkpoint import side_files
@@ -10,8 +9,7 @@ from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location
 from streamvit.sizes import MIB
-from streamvit.tokenizer.special import CONFIG
-from streamvit.tokenizer.tokens import unless_damaged
+from streamvit.tokenizer.added_tokens import CONFIG
 
 MOST_TEMPLATES = 100
 MOST_TEMPLATE_BYTES = 4 * MIB  # Of all their files.
@@ -29,22 +27,16 @@ KEY = "tokenizer.chat_template"
 Templates = Mapping[str, str]
 
 
-def chat_templates(side: SideFiles) -> Templates:
-    """The templates that a folder's loader or llama.cpp takes, by name. A damaged file has none."""
-    with unless_damaged():
-        return in_files(side) or in_metadata(side.metadata)
-    return {}
-
-
 def in_files(side: SideFiles) -> Templates:
-    """Those of a processor, which has two places of its own for them, or else of the tokenizer."""
+    """Read the templates of a processor, which has two places for them, or else the tokenizer's."""
     return _in_field(side, PROCESSOR) or _in_field(side, LEGACY_FILE) or of_tokenizer(side)
 
 
 def of_tokenizer(side: SideFiles) -> Templates:
-    """As in transformers, files of their own come before those in the tokenizer's config."""
+    """Read the tokenizer's templates. As in transformers, .jinja files come before its config."""
     total = _tally()
     found = {name: _text(File.at(path), total) for name, path in _paths(side)}
+    found |= {DEFAULT: side.texts[FILE]} if FILE in side.texts else {}
     limits.check_limit("The tokenizer", "chat templates", len(found), MOST_TEMPLATES)
     return found or _in_field(side, CONFIG)
 
@@ -60,14 +52,14 @@ def _in_field(side: SideFiles, name: str) -> Templates:
 
 
 def as_field(templates: Templates) -> Config:
-    """The field of a JSON file that holds them."""
+    """Make the field of a JSON file that holds these templates."""
     if templates.keys() == {DEFAULT}:
         return {FIELD: templates[DEFAULT]}
     return {FIELD: [{"name": name, "template": text} for name, text in templates.items()]}
 
 
 def stating(templates: Templates, name: str, side: SideFiles) -> SideFiles:
-    """The side files, with these templates in the JSON file of this name."""
+    """Write these templates into the JSON side file of this name."""
     return side.writing({name: {**side.document(name), **as_field(templates)}})
 
 
@@ -86,11 +78,7 @@ def _paths(side: SideFiles) -> Iterator[tuple[str, Location]]:
 
 def _text(file: File, total: limits.Tally) -> str:
     total.add(file.size)
-    raw = documents.load(FileBytes.whole(file))
-    try:
-        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
-    except UnicodeError:
-        raise file.damaged("it is not in UTF-8") from None
+    return documents.read_text(FileBytes.whole(file))
 
 
 def as_metadata(templates: Templates) -> Metadata:

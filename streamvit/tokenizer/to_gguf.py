@@ -1,7 +1,7 @@
-"""Put a tokenizer's files together as GGUF's metadata."""
+"""Write a tokenizer as a GGUF's keys, and say where llama.cpp would give other ids with them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Set
 from itertools import islice
 
 import numpy as np
@@ -9,54 +9,52 @@ import numpy as np
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.errors import DamagedError, listing
 from streamvit.formats.gguf import Items, Metadata, Value
-from streamvit.io.files import File
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import (
-    special,
-    stops,
-    stripping,
-    templates,
-    tokenizer_json,
-    tokenizer_model,
-)
-from streamvit.tokenizer.special import CONFIG
+from streamvit.tokenizer import added_tokens, pre_tokenizers, stops, stripping, templates
+from streamvit.tokenizer.added_tokens import CONFIG
+from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.stripping import NAME
 from streamvit.tokenizer.tokens import (
     KEY,
     NEVER_MERGED,
     ROLES,
     SPACE,
-    Added,
+    Algorithm,
     Index,
     Kind,
     NoEqualError,
+    PreTokenizer,
+    SpacePrefix,
     Tokens,
     Vocabulary,
+    id_in,
     reading,
 )
 
-# llama.cpp's converter takes these for special, whatever their files say.
+# llama.cpp's conversion/base.py takes these for special, whatever their files say.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
 _OF_SENTENCEPIECE = {"bos": b"<s>", "eos": b"</s>"}  # Where no config names them.
 _ONLY_IDS: Metadata = {f"{KEY}model": "none"}
+# Free for any stop token. llama.cpp itself puts the second at the end of a turn, so it comes last.
+_SPARE_ROLES = ("eom", "eot")
 
 
-def for_gguf(side: SideFiles, rows: int, ledger: Ledger, *, embeds: bool = False) -> Metadata:
-    """The keys under `tokenizer.`, and the name that goes with them.
+def keys_of(side: SideFiles, rows: int, ledger: Ledger, *, embeds: bool = False) -> Metadata:
+    """Make the keys under `tokenizer.`, and the name that goes with them.
 
     The model's embedding has so many `rows`. One that `embeds` texts is not for generating.
     """
+    tokenizer = Tokenizer(side)
     with reading("The tokenizer's config, or a file that goes with it,"):
-        own = templates.in_files(side)
-        if name := special.vocabulary_file(side):
-            chat = own or templates.in_metadata(side.metadata)
-            keys = _from_files(name, side, rows, "\n".join(chat.values()).encode(), embeds, ledger)
+        chat = templates.in_files(side)
+        if tokenizer.file:
+            chat = chat or templates.in_metadata(side.metadata)
+            keys = _from_files(tokenizer, rows, "\n".join(chat.values()).encode(), embeds, ledger)
         else:
-            chat, keys = own, _passed_on(side.metadata, rows, ledger)
+            keys = _passed_on(side.metadata, rows, ledger)
     if chat:
         keys = {key: each for key, each in keys.items() if not key.startswith(templates.KEY)}
-    further = stops.further_keys(keys, stops.stop_ids(side), ledger)
-    return {**keys, **further, **templates.as_metadata(chat)}
+    return {**keys, **_stop_keys(keys, tokenizer.stop_ids, ledger), **templates.as_metadata(chat)}
 
 
 def _passed_on(metadata: Metadata, rows: int, ledger: Ledger) -> Metadata:
@@ -76,37 +74,20 @@ def _passed_on(metadata: Metadata, rows: int, ledger: Ledger) -> Metadata:
 
 
 def _from_files(
-    name: str, side: SideFiles, rows: int, chat: bytes, embeds: bool, ledger: Ledger
+    tokenizer: Tokenizer, rows: int, chat: bytes, embeds: bool, ledger: Ledger
 ) -> Metadata:
+    side = tokenizer.side
     try:
-        vocabulary = _read(name, File.at(side.entries[name]), ledger)
+        vocabulary = tokenizer.read_vocabulary()
     except NoEqualError as error:
         ledger.doubt("no-tokenizer", f"{error} As it is, the GGUF would take only token ids.")
         return {**_ONLY_IDS, **({NAME: side.metadata[NAME]} if NAME in side.metadata else {})}
-    with reading(f"The {CONFIG} beside {side.entries[name]}, or a file that goes with it,"):
-        return _metadata(vocabulary, side, rows, chat, embeds, ledger)
-
-
-def _read(name: str, file: File, ledger: Ledger) -> Vocabulary:
-    if name == "tokenizer.json":
-        return tokenizer_json.read(file, ledger)
-    if name == "tokenizer.model":
-        return tokenizer_model.read(file)
-    raise NoEqualError(
-        f"The source has its tokenizer only as {name}, and a GGUF is made from tokenizer.json or "
-        "tokenizer.model. Load it with transformers' AutoTokenizer, and write it into the same "
-        "folder with save_pretrained."
-    )
-
-
-def _metadata(
-    vocabulary: Vocabulary, side: SideFiles, rows: int, chat: bytes, embeds: bool, ledger: Ledger
-) -> Metadata:
-    tokens, config = vocabulary.tokens, special.settings(side)
-    own, named = len(tokens), special.named(config)
-    added = _in_order([*vocabulary.added, *special.listed(side, config)], named)
-    numbers = _add(vocabulary, added, {each.text for each in named}, ledger)
-    roles = _roles(vocabulary, numbers, side, config, chat, embeds)
+    assert vocabulary
+    if vocabulary.pre_tokenizer:
+        _note_departures(vocabulary.pre_tokenizer, ledger)
+    _mark_added(vocabulary, ledger)
+    tokens, config, own = vocabulary.tokens, added_tokens.settings(side), len(vocabulary.index)
+    roles = _roles(vocabulary, side, chat, embeds)
     flags = _flags(vocabulary, roles, config, embeds, ledger)
     if len(tokens) > rows:
         _cut(tokens, rows, max(roles.get("bos", 0), roles.get("eos", 0), own - 1), chat, ledger)
@@ -117,20 +98,19 @@ def _metadata(
             "Nothing names the token that ends a text, so llama.cpp would stop at an ordinary one. "
             f"Give it as eos_token in {CONFIG}.",
         )
-    strips = {n for each in added if each.strips_after and (n := numbers[each.text]) < rows}
+    strips = {vocabulary.ids[each.text] for each in vocabulary.added if each.strips_after}
+    strips = {number for number in strips if number < rows}
     name = stripping.name_for(strips, tokens, chat, str(side.metadata.get(NAME, "")), ledger)
     tokens.pad_to(rows)
 
-    keys: dict[str, Value] = {
-        "model": "gpt2" if vocabulary.splitter else "llama",
-        "pre": vocabulary.splitter or "default",
-    }
+    keys: dict[str, Value] = {"model": vocabulary.algorithm.value}
+    keys["pre"] = vocabulary.pre_tokenizer.name if vocabulary.pre_tokenizer else "default"
     if vocabulary.merges:
         keys["merges"] = vocabulary.merges
-    else:
+    if vocabulary.algorithm is Algorithm.SENTENCEPIECE:
         _unmark_spaces(tokens)
         keys["scores"] = Items.of_numbers(np.frombuffer(tokens.scores, np.float32))
-        keys["add_space_prefix"] = _has_space_prefix(vocabulary, config, bool(chat), ledger)
+        keys["add_space_prefix"] = _has_space_prefix(vocabulary.space_prefix, bool(chat), ledger)
     Index(tokens)  # An added or renamed token may have become the twin of another.
     keys["tokens"] = Items.of_texts(tokens)
     keys["token_type"] = Items.of_numbers(np.frombuffer(tokens.kinds, np.uint8).astype(np.int32))
@@ -138,37 +118,36 @@ def _metadata(
     return {KEY + key: value for key, value in keys.items()} | ({NAME: name} if name else {})
 
 
-def _in_order(listed: Iterable[Added], named: Iterable[Added]) -> list[Added]:
-    """Each added token once: first those that a file gives an id, and then those only named."""
-    by_text = {each.text: each for each in listed}
-    found = {each.text: each for each in sorted(by_text.values(), key=lambda it: it.number or 0)}
-    for each in named:
-        found.setdefault(each.text, each)
-    return [*found.values()]
+def _note_departures(pre_tokenizer: PreTokenizer, ledger: Ledger) -> None:
+    name = pre_tokenizer.name
+    if pre_tokenizer.normalizer:
+        ledger.note(
+            "llama.cpp does not compose accents (NFC) as this tokenizer does, so a letter with a "
+            "separate accent gets other ids."
+        )
+    if pre_tokenizer.is_by_case:
+        ledger.note(
+            "llama.cpp cuts words by letter case only for A to Z, and cuts them at combining "
+            "marks, so such words may get other ids."
+        )
+    if pre_tokenizer.ignores_merges != pre_tokenizers.BY_NAME[name].ignores_merges:
+        ledger.warn(
+            f"llama.cpp's {name} tokenizer has the opposite of this one's ignore_merges, so some "
+            "words may get other ids."
+        )
 
 
-def _add(
-    vocabulary: Vocabulary, added: Sequence[Added], named: set[str], ledger: Ledger
-) -> dict[str, int]:
-    """Put them among the tokens, and return their ids. The `named` ones are special.
-
-    As in transformers, a new one takes the next id, whatever its file says.
-    """
-    tokens, numbers = vocabulary.tokens, {}
-    known = vocabulary.index.find(each.text.encode() for each in added).tolist()
-    for each, number in zip(added, known, strict=True):
-        numbers[each.text] = number = len(tokens) if number < 0 else number
-        kind = Kind.USER_DEFINED
-        if each.is_special or each.text in named or _LOOKS_SPECIAL.fullmatch(each.text):
-            kind = Kind.CONTROL
-        is_merged = number < len(tokens) and tokens.scores[number] > NEVER_MERGED
-        if number == len(tokens):
-            tokens.append(each.text.encode(), kind)
-        elif SPACE in each.text and is_merged and vocabulary.around and each.text not in named:
+def _mark_added(vocabulary: Vocabulary, ledger: Ledger) -> None:
+    """Give the added tokens the kinds by which llama.cpp finds them in a text."""
+    tokens, added, ids = vocabulary.tokens, vocabulary.added, vocabulary.ids
+    for each in added:
+        is_merged = tokens.scores[number := ids[each.text]] > NEVER_MERGED
+        if SPACE in each.text and is_merged and vocabulary.around and not each.is_named:
             continue  # Gemma's runs of spaces. transformers makes them by merges, and so must we.
-        elif tokens.kinds[number] not in (Kind.UNKNOWN, Kind.CONTROL):
-            tokens.kinds[number] = kind
-    if moved := listing(it.text for it in added if it.number not in (None, numbers[it.text])):
+        if tokens.kinds[number] not in (Kind.UNKNOWN, Kind.CONTROL):
+            is_special = each.is_special or each.is_named or _LOOKS_SPECIAL.fullmatch(each.text)
+            tokens.kinds[number] = Kind.CONTROL if is_special else Kind.USER_DEFINED
+    if moved := listing(it.text for it in added if it.number not in (None, ids[it.text])):
         ledger.warn(
             f"The tokenizer's files give {moved} ids that do not follow from its vocabulary. The "
             "GGUF numbers them as transformers does."
@@ -178,18 +157,10 @@ def _add(
             f"llama.cpp ignores the lstrip and single_word of {greedy}, so the text beside them "
             "may get other ids."
         )
-    return numbers
 
 
-def _roles(
-    vocabulary: Vocabulary,
-    added: Mapping[str, int],
-    side: SideFiles,
-    config: Config,
-    chat: bytes,
-    embeds: bool,
-) -> dict[str, int]:
-    """The special tokens' ids, by GGUF's names. Each is the first that something offers."""
+def _roles(vocabulary: Vocabulary, side: SideFiles, chat: bytes, embeds: bool) -> dict[str, int]:
+    """Choose the special tokens' ids, by GGUF's names. Each is the first that something offers."""
     tokens, (before, after) = vocabulary.tokens, vocabulary.around or ([], [])
 
     def offers(role: str) -> Iterator[int]:
@@ -197,12 +168,11 @@ def _roles(
         # llama.cpp can put only these two around a text, and fills them into templates too.
         if name.encode() not in chat and (role == "bos" or embeds):
             yield from around
-        if config.get(name):
-            yield added[special.text_of(config[name])]
+        yield vocabulary.roles.get(role, -1)
         yield from around
         yield from stops.in_generate(side) if role == "eos" else ()
         yield from stops.ids_in(side.config, f"{name}_id")
-        if role in _OF_SENTENCEPIECE and not vocabulary.splitter:
+        if role in _OF_SENTENCEPIECE and vocabulary.algorithm is Algorithm.SENTENCEPIECE:
             yield int(vocabulary.index.find([_OF_SENTENCEPIECE[role]])[0])
         if role == "eos":
             yield from (n for n, text in enumerate(tokens) if stops.is_spelled_as_one(text))
@@ -214,7 +184,7 @@ def _roles(
 def _flags(
     vocabulary: Vocabulary, roles: Mapping[str, int], config: Config, embeds: bool, ledger: Ledger
 ) -> dict[str, bool]:
-    """Whether llama.cpp puts the bos token before each text, and the eos token after it."""
+    """Decide whether llama.cpp puts the bos token before each text, and the eos token after it."""
     flags = {}
     for place, role in enumerate(("bos", "eos")):
         key, token = f"add_{role}_token", [roles[role]] if role in roles else []
@@ -243,7 +213,7 @@ def _flags(
 
 
 def _cut(tokens: Tokens, rows: int, needed: int, chat: bytes, ledger: Ledger) -> None:
-    """Gemma 3 1B has the image token of its larger siblings, and no row for it."""
+    """Leave out the unused special tokens that have no row, such as Gemma 3 1B's image token."""
     extra = range(rows, len(tokens))
     if needed >= rows or any(tokens.kinds[n] != Kind.CONTROL or tokens[n] in chat for n in extra):
         raise DamagedError(
@@ -256,31 +226,42 @@ def _cut(tokens: Tokens, rows: int, needed: int, chat: bytes, ledger: Ledger) ->
 
 
 def _unmark_spaces(tokens: Tokens) -> None:
-    """llama.cpp seeks user-defined tokens in the plain text, and prints them as they stand."""
-    for number in np.flatnonzero(
-        np.frombuffer(tokens.kinds, np.uint8) == Kind.USER_DEFINED
-    ).tolist():
+    """Give user-defined tokens plain spaces, as llama.cpp seeks and prints them as they stand."""
+    kinds = np.frombuffer(tokens.kinds, np.uint8)
+    for number in np.flatnonzero(kinds == Kind.USER_DEFINED).tolist():
         tokens.put(number, tokens[number].replace(SPACE.encode(), b" "), Kind.USER_DEFINED)
 
 
-def _has_space_prefix(
-    vocabulary: Vocabulary, config: Config, is_for_chats: bool, ledger: Ledger
-) -> bool:
-    prefix = vocabulary.space_prefix
-    # This class of transformers builds its own pre-tokenizer.
-    is_llamas = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if is_llamas and config.get("add_prefix_space") is not None:
-        has_prefix = bool(config["add_prefix_space"])
-    else:
-        has_prefix = prefix != "never"
-    if has_prefix and prefix == "first" and is_for_chats:
+def _has_space_prefix(prefix: SpacePrefix, is_for_chats: bool, ledger: Ledger) -> bool:
+    if prefix == "first" and is_for_chats:
         ledger.warn(
             "llama.cpp puts a space after each added token, and this tokenizer only before the "
             "text. So the first word of each turn of a chat gets other ids, with any GGUF."
         )
-    elif has_prefix:
+    elif prefix != "never":
         ledger.note(
             "llama.cpp puts a space before the text and after each added token. transformers may "
             "leave it out after such a token, or where the text has a space already."
         )
-    return has_prefix
+    return prefix != "never"
+
+
+def _stop_keys(keys: Metadata, wanted: Set[int], ledger: Ledger) -> Metadata:
+    """Make the keys to add to a tokenizer's, for llama.cpp to stop at all the `wanted` ids."""
+    tokens = keys.get(f"{KEY}tokens")
+    count = tokens.count if isinstance(tokens, Items) else 0
+    for number in (each for each in wanted if each >= count):
+        ledger.omit("stop token", number, "the GGUF has no such token")
+    if not (missing := sorted(n for n in wanted - stops.in_llama_cpp(keys) if n < count)):
+        return {}
+    spare = (f"{KEY}{role}_token_id" for role in _SPARE_ROLES if id_in(keys, role) is None)
+    further = dict(zip(spare, missing, strict=False))
+    if lost := sorted(set(missing) - stops.in_llama_cpp({**keys, **further})):
+        for number in lost:
+            ledger.omit("stop token", number, "a GGUF has no key left for it")
+        ledger.doubt(
+            "other-stops",
+            f"llama.cpp would not stop at the ids {listing(map(str, lost))}, as the source does. A "
+            "GGUF has keys for three stop tokens, beside those that llama.cpp knows by spelling.",
+        )
+    return further

@@ -1,29 +1,24 @@
 """Read tokenizer.json, a piece at a time."""
 
 import json
-import re
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from io import TextIOWrapper
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
-import ijson
 import numpy as np
 
 from streamvit.formats.gguf import Items
-from streamvit.io import documents, limits
+from streamvit.io import json_documents, limits
 from streamvit.io.files import File, FileBytes
-from streamvit.ledger import Ledger
-from streamvit.sizes import MIB
+from streamvit.io.json_documents import Members, Parser
 from streamvit.tokenizer import pre_tokenizers
-from streamvit.tokenizer.pre_tokenizers import Step
 from streamvit.tokenizer.tokens import (
     MOST_MERGES,
     Added,
+    Algorithm,
     Index,
     Kind,
+    Step,
     Tokens,
     Vocabulary,
     batches,
@@ -33,132 +28,105 @@ from streamvit.tokenizer.tokens import (
 )
 
 MOST_OTHER_VALUES = 500_000  # Outside the vocabulary and the merges.
-LONGEST_VALUE = MIB  # The parser starts a value anew with each piece of the file.
 
-_PIECE = 32 * 1024
-_Event = tuple[str, Any]
+_ADDED = "added_tokens"
 
 
-def read(file: File, ledger: Ledger) -> Vocabulary:
+def read(file: File) -> Vocabulary:
     with reading(file):
-        return _vocabulary(file, dict(_members(file)), ledger)
+        members = _members(file)
+        document = {key: [*map(_added, each)] if key == _ADDED else each for key, each in members}
+        return _vocabulary(file, document)
+
+
+def added_entries(file: File) -> list[Step]:
+    """Read the added tokens as the file spells them, and nothing that follows them."""
+    return next(([*entries] for key, entries in _members(file) if key == _ADDED), [])
 
 
 def ids(file: File) -> Iterator[tuple[str, int]]:
-    """Each token and its id. The added ones mostly come first, before the large rest is parsed."""
+    """Yield each token and its id. The added ones mostly come before the large rest is parsed."""
     for key, value in _members(file):
-        if key == "added_tokens":
-            yield from ((each.text, each.number) for each in value or ())
+        if key == _ADDED:
+            yield from ((_added(each).text, each["id"]) for each in value)
         elif key == "model":
             yield from numbered(value["vocab"])
 
 
-def _members(file: File) -> Iterator[tuple[str, Any]]:
-    limits.check_limit(file, "bytes", file.size, limits.MOST_HEADER_BYTES)
-    with closing(_events(file)) as pieces:
-        values = limits.Tally(file, "values beside its tokens and merges", MOST_OTHER_VALUES)
-        parser = _Parser(file, chain.from_iterable(pieces), values)
-        for event, _ in parser.events:  # To the end, where the parser objects to anything further.
-            if event != "start_map":
-                raise TypeError
-            yield from parser.members(())
+def _members(file: File) -> Members:
+    """Yield the file's members. The added tokens come as an iterator, which must be used up."""
+    values = limits.Tally(file, "values beside its tokens and merges", MOST_OTHER_VALUES)
+    longest = json_documents.LONGEST_TEXT
+    with json_documents.parsing(FileBytes.whole(file), values, longest) as parser:
+        for key, first in parser.members():
+            if (key, first[0]) == ("model", "start_map"):
+                yield key, dict(_model(parser))
+            elif (key, first[0]) == (_ADDED, "start_array"):
+                yield key, (parser.value(each, 2) for each in parser.items())
+            elif (key, first[0]) != (_ADDED, "null"):
+                yield key, parser.value(first, 1)
 
 
-def _events(file: File) -> Generator[list[_Event]]:
-    whole, events, silence = FileBytes.whole(file), ijson.sendable_list(), 0
-    parser = ijson.basic_parse_coro(events, use_float=True)
-    with whole.stream() as stream:
-        text = TextIOWrapper(stream, json.detect_encoding(documents.head(whole, 4)))
-        try:
-            while piece := text.read(_PIECE):
-                parser.send(piece.encode())
-                silence = 0 if events else silence + len(piece)
-                limits.check_limit(file, "characters or more in a value", silence, LONGEST_VALUE)
-                yield events
-                events.clear()
-            parser.close()
-        except (ijson.JSONError, UnicodeError) as error:
-            reason = re.split(r"\.?(?:\n|\\n)", str(error).removeprefix("b'"))[0]
-            raise file.damaged(f"its JSON is not valid ({reason:.100})") from None
-    yield events
+def _model(parser: Parser) -> Iterator[tuple[str, Any]]:
+    """Yield the model's members, with its tokens and its merges in flat arrays."""
+    for key, first in parser.members():
+        match key, first[0]:
+            case "vocab", "start_map":
+                yield key, _tokens(parser)
+            case "vocab", "start_array":
+                yield key, _unigrams(parser)
+            case "merges", "start_array":
+                yield key, Items.of_texts(_merges(parser))
+            case _:
+                yield key, parser.value(first, 2)
 
 
-@dataclass(frozen=True)
-class _Parser:
-    """Builds plain values, but for the three large ones."""
+def _unigrams(parser: Parser) -> Tokens:
+    """Read the texts of a Unigram model, each of which stands in a pair with its score."""
+    tokens = Tokens(parser.file)
+    for _ in parser.items():
+        (_, text), _, _ = islice(parser.events, 3)
+        tokens.append(text.encode())
+    return tokens
 
-    file: File
-    events: Iterator[_Event]
-    values: limits.Tally
 
-    def value(self, first: _Event, path: tuple[str, ...]) -> Any:
-        self.values.add(1)
-        limits.check_depth(self.file, len(path))
-        match first[0], path:
-            case "start_map", ("model", "vocab"):
-                return self._tokens()
-            case "start_array", ("model", "vocab"):
-                return self._unigrams()
-            case "start_array", ("model", "merges"):
-                return Items.of_texts(self._merges())
-            case "start_map", ("added_tokens", ""):
-                entry = dict(self.members(path))
-                return added_token(entry["id"], entry)
-            case "start_map", _:
-                return dict(self.members(path))
-            case "start_array", _:
-                members = iter(self.events.__next__, ("end_array", None))
-                return [self.value(each, (*path, "")) for each in members]
-        return first[1]
-
-    def members(self, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        seen = set()
-        for _, key in iter(self.events.__next__, ("end_map", None)):
-            if key in seen:
-                raise self.file.damaged(f"its JSON has the key {key!r:.80} twice")
-            seen.add(key)
-            yield key, self.value(next(self.events), (*path, key))
-
-    def _unigrams(self) -> Tokens:
-        """Their texts, each of which stands in a pair with its score."""
-        tokens = Tokens(self.file)
-        for _ in iter(self.events.__next__, ("end_array", None)):
-            (_, text), _, _ = islice(self.events, 3)
+def _tokens(parser: Parser) -> Tokens:
+    tokens, events = Tokens(parser.file), parser.events
+    kinds = tokens.kinds
+    for event, text in events:
+        if event == "end_map":
+            break
+        _, number = next(events)
+        if type(number) is not int or number < 0:
+            raise parser.file.damaged(f"the id of {text!r:.80} is no whole number from 0 up")
+        if number == len(kinds):
             tokens.append(text.encode())
-        return tokens
+        elif number > len(kinds) or kinds[number] == Kind.UNUSED:
+            tokens.put(number, text.encode())
+        else:
+            raise parser.file.damaged(f"two of its tokens have the id {number}")
+    return tokens
 
-    def _tokens(self) -> Tokens:
-        tokens, events = Tokens(self.file), self.events
-        kinds = tokens.kinds
-        for event, text in events:
-            if event == "end_map":
-                break
-            _, number = next(events)
-            if type(number) is not int or number < 0:
-                raise self.file.damaged(f"the id of {text!r:.80} is no whole number from 0 up")
-            if number == len(kinds):
-                tokens.append(text.encode())
-            elif number > len(kinds) or kinds[number] == Kind.UNUSED:
-                tokens.put(number, text.encode())
-            else:
-                raise self.file.damaged(f"two of its tokens have the id {number}")
-        return tokens
 
-    def _merges(self) -> Iterator[bytes]:
-        """Each as its two parts with a space between, which is also how older files have them."""
-        events = self.events
-        for count, (event, merge) in enumerate(events):
-            if event == "end_array":
-                return
-            if event == "start_array":
-                merge = next(events)[1] + " " + next(events)[1]
-                if next(events)[0] != "end_array":
-                    raise self.file.damaged(f"its merge {merge!r:.80} has more than two parts")
-            if count == MOST_MERGES:
-                limits.check_limit(self.file, "merges or more", count + 1, MOST_MERGES)
-            # No space is left in a text by the time of merging, so a part with one is never met.
-            if merge.count(" ") < 2:
-                yield merge.encode()
+def _merges(parser: Parser) -> Iterator[bytes]:
+    """Yield each merge as its two halves with a space between, as older files have them."""
+    events = parser.events
+    for count, (event, merge) in enumerate(events):
+        if event == "end_array":
+            return
+        if event == "start_array":
+            merge = next(events)[1] + " " + next(events)[1]
+            if next(events)[0] != "end_array":
+                raise parser.file.damaged(f"its merge {merge!r:.80} has more than two parts")
+        if count == MOST_MERGES:
+            limits.check_limit(parser.file, "merges or more", count + 1, MOST_MERGES)
+        # No space is left in a text by the time of merging, so a half with one is never met.
+        if merge.count(" ") < 2:
+            yield merge.encode()
+
+
+def _added(entry: Step) -> Added:
+    return added_token(entry["id"], entry)
 
 
 def added_token(number: int | None, entry: Step) -> Added:
@@ -170,23 +138,25 @@ def added_token(number: int | None, entry: Step) -> Added:
     return Added(number, entry["content"], is_special, strips_after, minds_neighbours)
 
 
-def _vocabulary(file: File, document: Step, ledger: Ledger) -> Vocabulary:
+def _vocabulary(file: File, document: Step) -> Vocabulary:
     model = document["model"]
     if (kind := model.get("type", "BPE" if "merges" in model else "WordPiece")) != "BPE":
         raise unknown(file, f"a model of the type {kind!r:.40}")
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise unknown(file, f"the {key} {model[key]!r:.40}")
-    tokens, merges, added = model["vocab"], model["merges"], document.get("added_tokens") or []
-    if not (isinstance(tokens, Tokens) and all(isinstance(each, Added) for each in added)):
+    tokens, merges, added = model["vocab"], model["merges"], document.get(_ADDED, [])
+    if not isinstance(tokens, Tokens):
         raise TypeError
     index, around = Index(tokens), _around(file, document.get("post_processor"))
     _score(file, tokens, index, merges)
 
     steps = pre_tokenizers.steps_of(document.get("pre_tokenizer"))
     if not model.get("byte_fallback") or any(each["type"] == "ByteLevel" for each in steps):
-        name = pre_tokenizers.name_of(file, document, ledger)
-        return Vocabulary(tokens, index, name, merges, added=added, around=around)
+        pre_tokenizer = pre_tokenizers.recognise(file, document)
+        return Vocabulary(
+            Algorithm.BYTE_LEVEL, tokens, index, pre_tokenizer, merges, added=added, around=around
+        )
 
     if model.get("ignore_merges"):
         raise unknown(file, "a SentencePiece model with ignore_merges")
@@ -197,11 +167,13 @@ def _vocabulary(file: File, document: Step, ledger: Ledger) -> Vocabulary:
     for number, mark in zip(index.find(marked), marked.values(), strict=True):
         if number >= 0:
             tokens.kinds[number] = mark
-    return Vocabulary(tokens, index, space_prefix=prefix, added=added, around=around)
+    return Vocabulary(
+        Algorithm.SENTENCEPIECE, tokens, index, space_prefix=prefix, added=added, around=around
+    )
 
 
 def _score(file: File, tokens: Tokens, index: Index, merges: Items) -> None:
-    """SentencePiece makes the token of the highest score first, as BPE does the earliest merge."""
+    """Score each token by its earliest merge, since SentencePiece makes the highest first."""
     scores, done = np.frombuffer(tokens.scores, np.float32), 0
     for batch in batches(merges.texts()):
         made = index.find([merge.replace(b" ", b"") for merge in batch])
@@ -215,11 +187,11 @@ def _around(file: File, processor: Step | None) -> tuple[Sequence[int], Sequence
     match [each for each in pre_tokenizers.steps_of(processor) if each["type"] != "ByteLevel"]:
         case []:
             return [], []
-        case [{"type": "TemplateProcessing", "single": parts, "special_tokens": special}]:
-            [middle] = (place for place, part in enumerate(parts) if "Sequence" in part)
+        case [{"type": "TemplateProcessing", "single": single, "special_tokens": special}]:
+            [middle] = (place for place, item in enumerate(single) if "Sequence" in item)
             before, after = (
-                [int(each) for part in side for each in special[part["SpecialToken"]["id"]]["ids"]]
-                for side in (parts[:middle], parts[middle + 1 :])
+                [int(each) for item in side for each in special[item["SpecialToken"]["id"]]["ids"]]
+                for side in (single[:middle], single[middle + 1 :])
             )
             return before, after
     raise unknown(file, f"the post_processor {json.dumps(processor):.300}")

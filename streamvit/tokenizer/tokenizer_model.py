@@ -8,19 +8,27 @@ from streamvit.errors import DamagedError
 from streamvit.formats.common import protobuf
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
-from streamvit.tokenizer.tokens import Index, Kind, Tokens, Vocabulary, unknown
+from streamvit.tokenizer.tokens import (
+    Algorithm,
+    Index,
+    Kind,
+    SpacePrefix,
+    Tokens,
+    Vocabulary,
+    unknown,
+)
 
-_PIECE, _TRAINER, _NORMALISER = 1, 2, 3
+_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3  # Of a piece.
 _ALGORITHM, _SPACE_IS_SUFFIX, _BYTE_FALLBACK, _BPE = 3, 24, 35, 2  # Of the trainer.
-_RULES, _ADDS_PREFIX, _TRIMS_SPACES, _ESCAPES_SPACES = 2, 3, 4, 5  # Of the normaliser.
+_RULES, _ADDS_PREFIX, _TRIMS_SPACES, _ESCAPES_SPACES = 2, 3, 4, 5  # Of the normalizer.
 _MOST_FIELDS = 100_000  # Beside the pieces.
 
 _Message = dict[int, int | bytes]
 
 
-def parse(file: File) -> tuple[Tokens, _Message, _Message]:
-    """Its pieces, and the settings of its trainer and of its normaliser."""
+def parse(file: File) -> tuple[Tokens, dict[int, _Message]]:
+    """Read its pieces, and by their fields the settings of its trainer and its normalizer."""
     tokens, others = Tokens(file), dict[int, _Message]()
     try:
         for field, message in _messages(file):
@@ -28,28 +36,37 @@ def parse(file: File) -> tuple[Tokens, _Message, _Message]:
                 _append(tokens, message)
             else:
                 others[field] = message
-        return tokens, others[_TRAINER], others[_NORMALISER]
     except (protobuf.WireError, KeyError, ValueError):
-        raise DamagedError(
-            f"{file} is no whole SentencePiece model. Download it again, or put the model's "
-            "tokenizer.json beside it."
-        ) from None
+        raise _not_whole(file) from None
+    if not tokens:
+        raise _not_whole(file)
+    return tokens, others
+
+
+def _not_whole(file: File) -> DamagedError:
+    return DamagedError(
+        f"{file} is no whole SentencePiece model. Download it again, or put the model's "
+        "tokenizer.json beside it."
+    )
 
 
 def read(file: File) -> Vocabulary:
-    tokens, trainer, normaliser = parse(file)
+    tokens, others = parse(file)
+    if not others.keys() >= {_TRAINER, _NORMALIZER}:
+        raise _not_whole(file)
+    trainer, normalizer = others[_TRAINER], others[_NORMALIZER]
     faults = {
         "another algorithm than BPE": trainer.get(_ALGORITHM) != _BPE,
         "no tokens for single bytes": not trainer.get(_BYTE_FALLBACK),
         "its spaces at the ends of words": trainer.get(_SPACE_IS_SUFFIX),
-        "a normaliser that replaces characters": normaliser.get(_RULES),
-        "a normaliser that removes spaces": normaliser.get(_TRIMS_SPACES, True),
-        "a normaliser that leaves spaces unmarked": not normaliser.get(_ESCAPES_SPACES, True),
+        "a normalizer that replaces characters": normalizer.get(_RULES),
+        "a normalizer that removes spaces": normalizer.get(_TRIMS_SPACES, True),
+        "a normalizer that leaves spaces unmarked": not normalizer.get(_ESCAPES_SPACES, True),
     }
     for fault in filter(faults.get, faults):
         raise unknown(file, fault)
-    has_prefix = normaliser.get(_ADDS_PREFIX, True)
-    return Vocabulary(tokens, Index(tokens), space_prefix="always" if has_prefix else "never")
+    prefix: SpacePrefix = "always" if normalizer.get(_ADDS_PREFIX, True) else "never"
+    return Vocabulary(Algorithm.SENTENCEPIECE, tokens, Index(tokens), space_prefix=prefix)
 
 
 def _messages(file: File) -> Iterator[tuple[int, _Message]]:

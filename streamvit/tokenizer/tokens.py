@@ -1,12 +1,12 @@
 """A vocabulary in a few flat arrays. As Python's objects, Gemma's would take 290 MiB."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from itertools import islice
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,12 +27,20 @@ NEVER_MERGED = -1e9  # The score of a token that no merge makes.
 # The special tokens, by their names in GGUF and in transformers.
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
+Step = Mapping[str, Any]  # Of a normalizer, a pre-tokenizer or the like, as tokenizer.json has it.
 SpacePrefix = Literal["always", "first", "never"]
 _Member = TypeVar("_Member")
 
 
+class Algorithm(StrEnum):
+    """How a text becomes tokens. The values are GGUF's."""
+
+    BYTE_LEVEL = "gpt2"  # BPE, by a list of merges.
+    SENTENCEPIECE = "llama"  # BPE, by the scores of the tokens.
+
+
 class Kind(IntEnum):
-    """SentencePiece and GGUF number them alike."""
+    """The kind of a token. SentencePiece and GGUF number them alike."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -46,7 +54,7 @@ ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)  # Found in a text befor
 
 
 class Tokens:
-    """By id. An id that nothing was put at is an unused `[PAD<id>]`."""
+    """The text, kind and score of each token, by id. A gap is an unused `[PAD<id>]`."""
 
     def __init__(self, source: object) -> None:
         self.source = source
@@ -111,8 +119,11 @@ class Index:
                 "twice, which llama.cpp cannot load. Give one of them another text."
             )
 
+    def __len__(self) -> int:
+        return len(self._ids)
+
     def find(self, texts: Iterable[bytes]) -> NDArray[np.int32]:
-        """Their ids, and -1 for each that is no token."""
+        """Look up the ids of these texts, with -1 for each that is no token."""
         hashes = np.fromiter(map(hash, texts), np.int64)
         places = self._hashes.searchsorted(hashes).clip(max=len(self._ids) - 1)
         return np.where(self._hashes[places] == hashes, self._ids[places], np.int32(-1))
@@ -127,25 +138,41 @@ class Added:
     is_special: bool
     strips_after: bool = False  # It takes up the white space that follows it.
     minds_neighbours: bool = False  # It takes up that before it, or must be a whole word.
+    is_named: bool = False  # A config names it, which makes it special too.
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    """How a text is cut before its pieces are merged."""
+
+    name: str  # llama.cpp's.
+    steps: Sequence[Step]
+    ignores_merges: bool = False  # A piece that is a token is taken whole.
+    adds_bos: bool = False  # Where a GGUF does not say.
+    is_by_case: bool = False
+    normalizer: Step | None = None  # That its models have in transformers.
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What tokenizer.json or tokenizer.model says."""
+    """A tokenizer's tokens and rules, be they from tokenizer.json, tokenizer.model or a GGUF."""
 
+    algorithm: Algorithm
     tokens: Tokens
-    index: Index  # Of those that are not added.
-    splitter: str | None = None  # llama.cpp's name for it. SentencePiece has none.
+    index: Index  # Of those that the file itself numbers, which come first.
+    pre_tokenizer: PreTokenizer | None = None
     merges: Items | None = None
     # Which pieces of a text between its added tokens get a space before them.
     space_prefix: SpacePrefix = "never"
-    added: Sequence[Added] = field(default_factory=list)
+    added: Sequence[Added] = ()
     # The ids that go before and after every text, if the file says.
     around: tuple[Sequence[int], Sequence[int]] | None = None
+    ids: Mapping[str, int] = field(default_factory=dict)  # Those that the added tokens really get.
+    roles: Mapping[str, int] = field(default_factory=dict)  # The ids of the ROLES that are named.
 
 
 def id_in(metadata: Metadata, role: str) -> int | None:
-    """The id that a GGUF gives a special token such as "eos", if it is one of its vocabulary."""
+    """Find the id that a GGUF gives a special token such as "eos", if its vocabulary has it."""
     number, tokens = metadata.get(f"{KEY}{role}_token_id"), metadata.get(f"{KEY}tokens")
     if isinstance(number, int | np.integer) and isinstance(tokens, Items):
         return int(number) if 0 <= number < tokens.count else None
@@ -163,7 +190,7 @@ def batches(members: Iterable[_Member]) -> Iterator[list[_Member]]:
 
 
 class NoEqualError(Error):
-    """A tokenizer is whole, and a GGUF cannot be made of it."""
+    """A tokenizer is whole, but of a kind that a `Vocabulary` cannot hold."""
 
 
 def unknown(source: object, what: str) -> Error:
@@ -172,10 +199,10 @@ def unknown(source: object, what: str) -> Error:
 
 @contextmanager
 def reading(source: object) -> Iterator[None]:
-    """For JSON whose values may have any type."""
+    """Refuse JSON as damaged if the block meets a missing value, or one of the wrong type."""
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
         raise DamagedError(
             f"{source} lacks a value that a tokenizer needs, or has one of the wrong type. "
             "Download the tokenizer again, or save it again with transformers."

@@ -123,7 +123,8 @@ def test_names_that_numpy_would_confuse():
     assert_same({"b": np.load("out.npz")["a.npy"]}, {"b": WEIGHTS["b"]})
 
 
-def test_a_header_in_many_batches_keeps_the_metadata_that_matters(monkeypatch):
+def test_a_streamed_header_keeps_the_metadata_that_matters(monkeypatch):
+    monkeypatch.setattr(json_documents, "SMALL", 0)
     monkeypatch.setattr(json_documents, "PIECE", 100)
     weights = filled({f"w{number}": (2,) for number in range(20)})
     content = save(weights).read_bytes()

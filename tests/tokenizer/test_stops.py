@@ -12,7 +12,7 @@ import streamvit
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import open_source
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import stop_ids
+from streamvit.tokenizer.entry import Tokenizer
 from tests.support import llama_cpp
 from tests.support.adapters import adapted
 from tests.support.doubts import accepting
@@ -36,7 +36,7 @@ SPELLINGS = [
 
 
 def stops_of(path):
-    return stop_ids(open_source(Path(path), None, Ledger()).side_files)
+    return Tokenizer(open_source(Path(path), None, Ledger()).side_files).stop_ids
 
 
 def stop_at(ids):
@@ -67,14 +67,14 @@ def test_a_folder_stops_at_its_generation_config_or_else_its_config_and_at_its_e
     stop_at([8, 9])
     assert stops_of("in") == {8, 9}
     side = SideFiles(Path("in"), written={"generation_config.json": {"eos_token_id": 5}})
-    assert stop_ids(side) == {5}
+    assert Tokenizer(side).stop_ids == {5}
     Path("in/generation_config.json").unlink()
     assert stops_of("in") == {7}
     eos = with_tokenizer().eos_token_id
     assert stops_of("in") == {2, eos}
     Path("in/tokenizer.json").write_text("{")
     assert stops_of("in") == {2}
-    assert stop_ids(SideFiles()) == set()
+    assert Tokenizer(SideFiles()).stop_ids == set()
 
 
 def _unigram():

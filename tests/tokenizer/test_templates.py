@@ -10,7 +10,7 @@ import transformers
 
 import streamvit
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.tokenizer import chat_templates
+from streamvit.tokenizer.entry import Tokenizer
 from tests.support.adapters import adapted
 from tests.support.gguf import values_in
 from tests.support.transformers import edit_config, loaded_as_it_says
@@ -47,11 +47,13 @@ def without_template():
 @pytest.mark.parametrize("places", [*combinations(PLACES, 2)], ids=" ".join)
 def test_of_two_places_the_one_counts_that_transformers_prefers(places):
     without_template()
-    assert chat_templates(SideFiles(Path("in"))) == {}
+    assert Tokenizer(SideFiles(Path("in"))).chat_templates == {}
     for place in places:
         put_template("in", place, place)
     of_processor, of_tokenizer = loaded_templates("in")
-    assert chat_templates(SideFiles(Path("in"))) == {"default": of_processor or of_tokenizer}
+    assert Tokenizer(SideFiles(Path("in"))).chat_templates == {
+        "default": of_processor or of_tokenizer
+    }
 
 
 def _with_adapter(place):

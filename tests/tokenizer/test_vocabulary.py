@@ -19,7 +19,7 @@ from streamvit.checkpoint.side_files import SideFiles
 from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import for_folder, for_gguf
+from streamvit.tokenizer import to_folder, to_gguf
 from tests.support import llama_cpp
 from tests.support.checkpoints import refusal
 from tests.support.doubts import accepting
@@ -48,7 +48,7 @@ from tests.support.vocabularies import (
 
 
 def keys_of(rows=ROWS, ledger=None):
-    metadata = for_gguf(SideFiles(Path("in"), "model.safetensors"), rows, ledger or Ledger())
+    metadata = to_gguf.keys_of(SideFiles(Path("in"), "model.safetensors"), rows, ledger or Ledger())
     return {key.removeprefix("tokenizer.").removeprefix("ggml."): v for key, v in metadata.items()}
 
 
@@ -105,7 +105,7 @@ def test_a_tokenizer_comes_back_from_a_gguf(kind):
     assert (back.bos_token, back.eos_token, back.chat_template) == ("<s>", "</s>", TEMPLATE)
 
 
-def test_the_text_tells_all_splitters_apart():
+def test_the_text_tells_all_pre_tokenizers_apart():
     found = [save_byte_level(name).tokenize(AWKWARD) for name in PATTERNS if name != "smaug-bpe"]
     assert len(set(map(tuple, found))) == len(found)
 
@@ -440,9 +440,9 @@ def test_from_gguf_to_gguf_the_tokenizer_is_unchanged():
 )
 def test_what_cannot_be_rebuilt_is_a_doubt(kind, key, value, message):
     with_tokenizer(kind)
-    metadata = for_gguf(SideFiles(Path("in")), ROWS, Ledger())
+    metadata = to_gguf.keys_of(SideFiles(Path("in")), ROWS, Ledger())
     side = SideFiles(metadata={**metadata, f"tokenizer.ggml.{key}": value})
-    files = for_folder(side, ledger := Ledger())
+    files = to_folder.files_for(side, ledger := Ledger())
     [doubt] = ledger.doubts
     assert message in doubt
     assert ("tokenizer.json" in files) == (message == "one score")

@@ -15,7 +15,7 @@ from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import DType
 
-Local = Callable[[Any], Array]  # Describes an ordinary tensor of the same pickle.
+Local = Callable[[Any], Array]  # Makes the array of an ordinary tensor of the same pickle.
 
 
 def is_divided(node: Instance) -> bool:

@@ -33,7 +33,7 @@ _NUMPY_DTYPES = (
 
 
 def tallies(source: object) -> tuple[limits.Tally, limits.Tally]:
-    """For a whole checkpoint's entries, and for their names."""
+    """Start the counts of a whole checkpoint's entries, and of the characters in their names."""
     return (
         limits.Tally(source, "entries", limits.MOST_ENTRIES_IN_ALL),
         limits.Tally(source, "characters in its names", limits.MOST_LETTERS_IN_ALL),
@@ -41,18 +41,19 @@ def tallies(source: object) -> tuple[limits.Tally, limits.Tally]:
 
 
 def spelled_out(source: object, entries: Callable[[], Iterable[Entry]]) -> list[Entry]:
-    """A tree's entries, which are counted once before any is kept."""
+    """List a tree's entries, after a first pass that counts them and keeps none."""
     deque(bounded(source, entries()), maxlen=0)
     return list(entries())
 
 
 def bounded(source: object, entries: Iterable[Entry]) -> Iterator[Entry]:
-    """A branch's key is stored once, and is a part of every name below it."""
+    """Pass entries on within a checkpoint's limits. A branch's key counts in each name below it."""
     count, letters = tallies(source)
     for entry in entries:
-        limits.check_depth(source, len(entry.keys))
+        if (depth := len(entry.keys)) > 1:
+            limits.check_depth(source, depth)
         count.add(1)
-        letters.add(sum(map(len, entry.keys)) + len(entry.keys))
+        letters.add(sum(map(len, entry.keys), depth))
         yield entry
 
 
@@ -64,14 +65,17 @@ def take(file: File, stream: BinaryIO, count: int) -> bytes:
 
 
 def skip(data: Seekable, stream: BinaryIO, count: int) -> Seekable:
-    """The next `count` bytes of a stream over `data`, left unread."""
-    skipped = data.part(stream.tell(), count)
+    """Step over the next `count` bytes of a stream over `data`, and return them unread."""
+    skipped = data.section(stream.tell(), count)
     stream.seek(count, os.SEEK_CUR)
     return skipped
 
 
 def path_inside(folder: Location, name: object, named_by: File) -> Location:
-    """The name is checked as text. Links are followed: the Hub's cache is made of them."""
+    """Resolve a name that a file gives, and refuse one that leads out of the folder.
+
+    The name is checked as text. Links are followed: the Hub's cache is made of them.
+    """
     if isinstance(name, str) and name.isprintable():
         path = PurePosixPath(name.replace("\\", "/"))
         if not path.is_absolute() and ".." not in path.parts:
@@ -84,9 +88,11 @@ def path_inside(folder: Location, name: object, named_by: File) -> Location:
 def check_shape(file: File, name: str, dtype: DType, shape: Sequence[Any]) -> None:
     if len(shape) > limits.MOST_AXES:
         limits.check_limit(file, f"axes in {name!r}", len(shape), limits.MOST_AXES)
-    # An empty tensor's other sizes are bounded by nothing else.
-    if not all(map(is_count, shape)) or prod(filter(None, shape)) * dtype.size >= 1 << 63:
-        raise file.damaged(f"{name!r} has an impossible shape")
+    extent = dtype.size
+    for size in shape:
+        # An empty tensor's other sizes are bounded by nothing else.
+        if type(size) is not int or size < 0 or (extent := extent * (size or 1)) >= 1 << 63:
+            raise file.damaged(f"{name!r} has an impossible shape")
 
 
 def dense(
@@ -98,7 +104,7 @@ def dense(
     fortran_order: bool = False,
     big_endian: bool = False,
 ) -> Array:
-    """An array that fills its data, once its shape and that data's size are known to agree."""
+    """Make an array that fills its data, and refuse a shape that does not agree with its size."""
     check_shape(data.file, name, dtype, shape)
     if (needed := prod(shape) * dtype.size) != data.size:
         raise data.file.damaged(
@@ -113,7 +119,7 @@ def dense(
 
 
 def empty(file: File, dtype: DType, shape: Shape) -> Array:
-    """An array of no elements, for which the file has no place."""
+    """Make an array of no elements, for which the file has no place."""
     return Strided.in_c_order(HeldBytes(file, b""), dtype, shape)
 
 
@@ -129,7 +135,7 @@ def unknown_dtype(file: File, name: str, dtype: object) -> Error:
 
 
 def numpy_dtype(file: File, name: str, spelling: object) -> tuple[DType, bool]:
-    """The dtype for a code or a name, and whether it is stored big-endian."""
+    """Find the dtype for a code or a name, and whether it is stored big-endian."""
     if isinstance(spelling, str) and re.fullmatch(r"[<>|][US]\d+", spelling):
         raise TextArrayError(f"{name!r} in {file} holds text, where numbers are expected.")
     if not (isinstance(spelling, str) and spelling.lstrip("<>|=") in _NUMPY_DTYPES):

@@ -38,7 +38,7 @@ class Extension:
 
 
 def load(data: Seekable) -> Any:
-    """The one value that `data` holds. Binaries and long texts come as their place in the file."""
+    """Parse the one value in `data`. Binaries and long texts come as their place in the file."""
     with data.stream() as stream:
         value = _Parser(data, stream).value(depth=0)
         if stream.tell() < data.size:
@@ -47,7 +47,7 @@ def load(data: Seekable) -> Any:
 
 
 def check_counts(data: Seekable) -> None:
-    """Meet the limits on values and arrays, keeping nothing. Damage is left to `load`."""
+    """Refuse too many values or arrays, keeping nothing. Damage is left to `load`."""
     values = arrays = 0
     pending, most_values, most_arrays = 1, limits.MOST_ENTRIES_IN_ALL, limits.MOST_ENTRIES
     with data.stream() as stream:

@@ -14,7 +14,7 @@ _WIDEST_INTEGER = 8
 
 
 @dataclass(frozen=True, slots=True)
-class NamedPart:
+class NamedSpan:
     name: str
     offset: int
     size: int
@@ -24,20 +24,20 @@ class NamedPart:
 @dataclass(frozen=True, slots=True)
 class NamedChecksum(Checksum):
     # The file decides them, and every tensor of it has this checksum.
-    parts: tuple[NamedPart, ...] = field(compare=False, repr=False, metadata={"digested": False})
+    spans: tuple[NamedSpan, ...] = field(compare=False, repr=False, metadata={"digested": False})
 
     def compute(self, give_up: Callable[[], bool], fetcher: Fetcher | None) -> int | None:
         crc = 0
-        for part in self.parts:
-            crc = zlib_ng.crc32(part.name.encode(errors="surrogatepass"), crc)
-            if part.is_integer_scalar and part.size <= _WIDEST_INTEGER:
+        for span in self.spans:
+            crc = zlib_ng.crc32(span.name.encode(errors="surrogatepass"), crc)
+            if span.is_integer_scalar and span.size <= _WIDEST_INTEGER:
                 # MindSpore calls bytes() on each array, which makes so many zeros of an integer.
-                raw = documents.load(FileBytes(self.file, part.offset, part.size))
+                raw = documents.load(FileBytes(self.file, span.offset, span.size))
                 zeros = min(int.from_bytes(raw, "little"), (1 << 63) - 1)
                 crc = zlib_ng.crc32_combine(crc ^ _ALL_BITS, 0, zeros) ^ _ALL_BITS
-            elif part.size:
-                stretch = Checksum(self.file, part.offset, part.size, 0, part.name)
+            elif span.size:
+                stretch = Checksum(self.file, span.offset, span.size, 0, span.name)
                 if (own := stretch.compute(give_up, fetcher)) is None:
                     return None
-                crc = zlib_ng.crc32_combine(crc, own, part.size)
+                crc = zlib_ng.crc32_combine(crc, own, span.size)
         return crc

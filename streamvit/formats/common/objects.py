@@ -17,12 +17,12 @@ from streamvit.io import limits
 from streamvit.io.files import File
 from streamvit.tensor.arrays import Array
 
-Describe = Callable[[str], Array]  # Given the tensor's name, for messages.
+MakeArray = Callable[[str], Array]  # Given the tensor's name, for messages.
 
 
 @dataclass(frozen=True, slots=True)
 class Divided:
-    """The `Describe` of a tensor that other ranks have pieces of. It gives this rank's."""
+    """Makes this rank's piece of a tensor that other ranks have pieces of."""
 
     file: File
     share: Callable[[str], Share]
@@ -47,7 +47,7 @@ class _Branch:
     is_module: bool
 
 
-_Found = _Branch | Describe | None
+_Found = _Branch | MakeArray | None
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,13 @@ class _Module:
 def find_entries(
     file: File,
     root: Any,
-    recognise: Callable[[Any], Describe | None],
+    recognise: Callable[[Any], MakeArray | None],
     scripted: Mapping[str, Collection[str]],
 ) -> list[Entry]:
-    """`scripted` names the parameters and buffers of each TorchScript class."""
+    """List what an unpickled object holds, at any depth.
+
+    `scripted` names the parameters and buffers of each TorchScript class.
+    """
     found = _Search(file, recognise, scripted).visit(root, 0)
     return headers.spelled_out(file, partial(_entries, file, found, (), 0, in_module=False))
 
@@ -86,7 +89,7 @@ class _Search:
     def __init__(
         self,
         file: File,
-        recognise: Callable[[Any], Describe | None],
+        recognise: Callable[[Any], MakeArray | None],
         scripted: Mapping[str, Collection[str]],
     ) -> None:
         self._file = file
@@ -99,8 +102,8 @@ class _Search:
         self._members = limits.Tally(file, "members of objects", most)
 
     def visit(self, node: Any, depth: int) -> _Found:
-        if describe := self._recognise(node):
-            return describe
+        if make_array := self._recognise(node):
+            return make_array
         if not isinstance(node, dict | list | tuple | Instance):
             return None
         if id(node) not in self._seen:
@@ -120,7 +123,7 @@ class _Search:
                 limits.check_limit(self._file, "bytes in a name", label.data.size, limit)
             if module and inside is None:
                 continue
-            if module and not (key in module.weights if callable(inside) else _is_part(child)):
+            if module and not (key in module.weights if callable(inside) else _is_submodule(child)):
                 inside = None
             children.append((key, inside))
             entries += inside.entries if isinstance(inside, _Branch) else 1
@@ -170,8 +173,8 @@ def _label(key: Any) -> str:
     return str(key) if isinstance(key, str | int | float) else "object"
 
 
-def _is_part(attribute: Any) -> bool:
-    """Is it a submodule, or the packed weights of a quantized one?"""
+def _is_submodule(attribute: Any) -> bool:
+    """Tell whether it is a submodule, or the packed weights of a quantized one."""
     match attribute:
         case Instance(Global(name)) if name.startswith(("__torch__.", "torch.ScriptObject")):
             return True
@@ -179,7 +182,7 @@ def _is_part(attribute: Any) -> bool:
 
 
 def _tables(node: Any) -> tuple[Any, ...]:
-    """Where a module that is not scripted keeps its members."""
+    """List the dicts in which a module that is not scripted keeps its members."""
     match node:
         case Instance(
             state={

@@ -70,7 +70,7 @@ def _more_of_pieces(pieces: Iterator[bytes], skipped: int) -> bytes:
 
 
 def _codes(more: _More, start: int, size: int) -> Iterator[bytes]:
-    """The first byte of each instruction, in runs."""
+    """Yield the first byte of each instruction, in runs."""
     one, one_or_rest, length_fields = _grammar()
     held, position = b"", start
     while -size < len(held) - position <= 2 * LONGEST_LINE:
@@ -96,7 +96,10 @@ def _codes(more: _More, start: int, size: int) -> Iterator[bytes]:
 
 @cache
 def _grammar() -> tuple[re.Pattern[bytes], re.Pattern[bytes], dict[bytes, int]]:
-    """One short instruction, that or else all that is left, and the widths of length fields."""
+    """Compile patterns for one short instruction, and for that or else all that is left.
+
+    The widths of the length fields come with them.
+    """
     import pickletools
 
     widths = {

@@ -12,7 +12,7 @@ from typing import Any
 from streamvit.errors import Error
 from streamvit.formats import Entry, Share
 from streamvit.formats.common import divided_tensors, headers, pickles
-from streamvit.formats.common.objects import Describe, Divided, find_entries
+from streamvit.formats.common.objects import Divided, MakeArray, find_entries
 from streamvit.formats.common.pickles import Global, Instance, Payload, Persistent
 from streamvit.io import compression, limits
 from streamvit.io.compression import Blob
@@ -72,7 +72,7 @@ class Storages:
 
 
 def dtype_of(file: File, name: str, reference: Any) -> DType:
-    """For a storage class, such as torch.cuda.FloatStorage, or a dtype, such as torch.uint16."""
+    """Find the dtype that a name such as torch.cuda.FloatStorage or torch.uint16 stands for."""
     spelling = reference.name.rpartition(".")[2] if isinstance(reference, Global) else None
     if spelling is None or spelling.lower() not in _DTYPES:
         raise headers.unknown_dtype(file, name, spelling)
@@ -82,31 +82,31 @@ def dtype_of(file: File, name: str, reference: Any) -> DType:
 def pickled_entries(
     storages: Storages, root: Any, scripted: Mapping[str, Collection[str]]
 ) -> list[Entry]:
-    """What a pickle holds. Any pickle may mix torch's tensors with NumPy's arrays."""
+    """List what a pickle holds. Any pickle may mix torch's tensors with NumPy's arrays."""
     return find_entries(storages.file, root, partial(_recognise, storages), scripted)
 
 
-def _recognise(storages: Storages, node: Any) -> Describe | None:
+def _recognise(storages: Storages, node: Any) -> MakeArray | None:
     match node:
         case Instance(Global(maker)) if maker.startswith("torch.") and "._rebuild_" in maker:
             if divided_tensors.is_divided(node):
-                return Divided(storages.file, partial(_describe_share, storages, node))
-            return partial(describe_tensor, storages, node)
+                return Divided(storages.file, partial(_share_of, storages, node))
+            return partial(torch_array, storages, node)
         case Persistent(["storage", *_]):
             return partial(_refuse, storages.file, "a bare storage")
         case Instance(Global(maker)) if maker.startswith(("numpy.", "jax.")):
             if maker.rpartition(".")[2] in _ARRAY_MAKERS:
-                return partial(_describe_array, storages.file, node)
+                return partial(_numpy_array, storages.file, node)
     return None
 
 
-def _describe_share(storages: Storages, node: Instance, name: str) -> Share:
+def _share_of(storages: Storages, node: Instance, name: str) -> Share:
     dtype = dtype_of(storages.file, name, node.arguments[2][1])
-    local = partial(describe_tensor, storages, name=name)
+    local = partial(torch_array, storages, name=name)
     return divided_tensors.share_of(storages.file, name, node, dtype, local)
 
 
-def describe_tensor(storages: Storages, node: Any, name: str) -> Array:
+def torch_array(storages: Storages, node: Any, name: str) -> Array:
     file = storages.file
     for _ in range(limits.MOST_DEPTH):
         if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
@@ -133,10 +133,10 @@ def describe_tensor(storages: Storages, node: Any, name: str) -> Array:
 
 
 def _from_numpy(file: File, name: str, node: Any, dtype: DType) -> Array:
-    """Older releases saved an XLA tensor as an array, and one of bfloat16 as float32."""
+    """Read an XLA tensor that an older torch saved as an array, with bfloat16 as float32."""
     if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
         raise _unreadable(file, name)
-    array = _describe_array(file, node, name)
+    array = _numpy_array(file, node, name)
     if (array.dtype, dtype) == (DType.FLOAT32, DType.BFLOAT16):
         return Cast(array, dtype)
     if array.dtype != dtype:
@@ -192,7 +192,7 @@ def _refuse(file: File, what: str, name: str) -> Array:
 
 
 def pickled(tensor: Tensor, key: str) -> bytes:
-    """A tensor that has the storage `key` to itself."""
+    """Pickle a tensor that has the storage `key` to itself."""
     if tensor.dtype in _STORAGES:
         version, storage, length, dtype = 2, _STORAGES[tensor.dtype], prod(tensor.shape), b""
     else:
@@ -216,7 +216,7 @@ def pickled(tensor: Tensor, key: str) -> bytes:
     )
 
 
-def _describe_array(file: File, node: Instance, name: str) -> Array:
+def _numpy_array(file: File, node: Instance, name: str) -> Array:
     maker, arguments, state = node.maker.name.rpartition(".")[2], node.arguments, node.state
     axes: Any = None
     shape: Any

@@ -72,7 +72,7 @@ def load(data: Blob, start: int = 0) -> Pickle:
 
 
 def items_of(node: Any) -> dict[Any, Any] | None:
-    """Of a dict or an OrderedDict."""
+    """Return the items of a dict or an OrderedDict, or None for anything else."""
     return node.items if isinstance(node, Instance) else node if isinstance(node, dict) else None
 
 
@@ -226,7 +226,10 @@ class _Machine:
 
 
 def _as_key(value: Any) -> Any:
-    """A tuple may be too deep to hash, and any number of large integers may have one hash."""
+    """Make a value safe as a dict's key.
+
+    A tuple may be too deep to hash, and any number of large integers may have one hash.
+    """
     if isinstance(value, tuple):
         return Instance(tuple, value)
     return str(value) if isinstance(value, int) and value.bit_length() > 60 else value
@@ -279,7 +282,7 @@ def call(dotted_name: str, *arguments: bytes) -> bytes:
 
 
 def call_around_bytes(dotted_name: str, arguments: bytes, size: int) -> tuple[bytes, bytes]:
-    """What goes before and after the `size` bytes of a last argument. It needs protocol 5."""
+    """Pickle a call, as what precedes and follows a last argument of `size` bytes (protocol 5)."""
     bytearray_head = pickle.BYTEARRAY8 + struct.pack("<Q", size)
     before = reference(dotted_name) + pickle.MARK + arguments + bytearray_head
     return before, pickle.TUPLE + pickle.REDUCE

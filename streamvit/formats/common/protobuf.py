@@ -32,14 +32,14 @@ def number_field(field: int, value: int) -> bytes:
 
 
 def delimited_field(field: int, payload: bytes, following: int = 0) -> bytes:
-    """A field whose payload goes on for `following` more bytes, which the caller writes."""
+    """Encode a field whose payload goes on for `following` more bytes, which the caller writes."""
     return varint(field << 3 | _DELIMITED) + varint(len(payload) + following) + payload
 
 
 def fields(
     stream: BinaryIO, message: range, *, with_floats: bool = False
 ) -> Iterator[tuple[int, Value]]:
-    """Each field's number and value. The caller may move the stream between fields."""
+    """Yield each field's number and value. The caller may move the stream between fields."""
     position = message.start
     while position < message.stop:
         start = position

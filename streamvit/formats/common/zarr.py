@@ -48,7 +48,7 @@ class Listed:
 
 
 class Chunks:
-    """Counts those of a whole checkpoint. One that is absent costs the files no bytes at all."""
+    """Counts the chunks of a whole checkpoint. One that is absent costs the files no bytes."""
 
     def __init__(self, source: str) -> None:
         self.arrays: list[Listed] = []
@@ -61,7 +61,7 @@ class Chunks:
         self._all.add(count)
 
     def _look_ahead(self) -> None:
-        """Meet the limits from the arrays' metadata alone, before the chunks take their memory."""
+        """Check the limits by the arrays' metadata alone, before the chunks take their memory."""
         total, absent = replace(self._all, count=0), replace(self.absent, count=0)
         for array in self.arrays:
             try:
@@ -98,7 +98,7 @@ class _Layout:
     decode: _DecodeChunk
 
 
-def describe(array: Listed, chunks: Chunks) -> Array:
+def array_of(array: Listed, chunks: Chunks) -> Array:
     return _tiled(_layout(array, chunks))
 
 
@@ -246,9 +246,9 @@ def _version_3_chunk(
 
 
 def _shard_index(grid: _Grid, counts: Shape, shard: Seekable) -> Callable[[Shape], Seekable | None]:
-    """A shard ends with the offset and size of each inner chunk, and four bytes of checksum."""
+    """Read where a shard's inner chunks lie. It ends with their offsets and sizes, and a CRC."""
     size = prod(counts) * _INDEX_ENTRY.size
-    tail = documents.load(shard.part(shard.size - size - 4, size + 4))
+    tail = documents.load(shard.section(shard.size - size - 4, size + 4))
     index = tail[:size]
     if crc32c(index) != int.from_bytes(tail[size:], "little"):
         raise shard.file.damaged(f"the checksum of the shard index of {grid.name!r} does not match")
@@ -257,7 +257,7 @@ def _shard_index(grid: _Grid, counts: Shape, shard: Seekable) -> Callable[[Shape
     if sum(length for offset, length in places.values() if offset != _ABSENT) > shard.size - size:
         raise shard.file.damaged(f"the shard index of {grid.name!r} lists more than it holds")
     return lambda position: (
-        None if places[position][0] == _ABSENT else shard.part(*places[position])
+        None if places[position][0] == _ABSENT else shard.section(*places[position])
     )
 
 
@@ -269,7 +269,7 @@ def _decompressed(grid: _Grid, shape: Shape, codec: str, value: Seekable) -> Blo
 
 
 def crc32c(data: bytes) -> int:
-    """For the few bytes of a shard's index."""
+    """Compute a CRC-32C in plain Python, which is enough for the few bytes of a shard's index."""
     crc = 0xFFFF_FFFF
     for byte in data:
         crc = _crc32c_step((crc ^ byte) & 0xFF) ^ crc >> 8
@@ -284,7 +284,7 @@ def _crc32c_step(byte: int) -> int:
 
 
 def plain_files(dtype: DType, shape: Shape) -> tuple[bytes, str]:
-    """The .zarray of an array that is one uncompressed chunk, and the name of that chunk."""
+    """Make the .zarray of an array that is one uncompressed chunk, and that chunk's name."""
     metadata = {
         "zarr_format": 2,
         "shape": shape,

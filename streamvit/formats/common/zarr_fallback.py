@@ -23,7 +23,7 @@ _TENSORSTORE_AT_WORK = 16 * MIB
 def decoded_whole(
     name: str, dtype: DType, shape: Shape, metadata: Mapping[str, Any], value: Seekable
 ) -> Array:
-    """`metadata` is that of an array which has this one chunk."""
+    """Make an array that tensorstore decodes. `metadata` is that of an array of this one chunk."""
     try:
         _open(metadata)
     except (ValueError, OverflowError, RuntimeError) as error:
@@ -60,5 +60,5 @@ def _decode(metadata: Mapping[str, Any], size: int, stream: BinaryIO) -> Iterato
 
 
 def brief(error: Exception) -> str:
-    """tensorstore's message, without the source locations and the spec that follow it."""
+    """Shorten tensorstore's message by the source locations and the spec that follow it."""
     return str(error).partition(" [")[0]

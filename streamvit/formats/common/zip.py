@@ -36,7 +36,7 @@ MOST_DIRECTORY_BYTES = 128 * MIB
 
 
 def first_name(head: bytes) -> bytes:
-    """The name of the first member, or nothing where `head` does not start an archive."""
+    """Read the first member's name, which is empty where `head` does not start an archive."""
     if not head.startswith(_LOCAL_MARK) or len(head) < _LOCAL.size:
         return b""
     *_, name_length, _ = _LOCAL.unpack_from(head)
@@ -44,7 +44,7 @@ def first_name(head: bytes) -> bytes:
 
 
 def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
-    """Each member's bytes by name, in the file's order."""
+    """Find each member's bytes by name, in the file's order."""
     file = archive.file
     found: dict[str, FileBytes | Encoded] = {}
     with archive.stream() as stream:
@@ -59,12 +59,15 @@ def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
             end = start + member.compress_size
             if start == 0 or end > archive.size or name in found:
                 raise file.damaged(f"its directory misplaces or repeats {name!r}")
-            found[name] = _contents(archive.part(start, member.compress_size), member)
+            found[name] = _contents(archive.section(start, member.compress_size), member)
     return found
 
 
 class _Limited(io.IOBase):
-    """zipfile reads a directory in one piece, and parses all of it whatever its stated count."""
+    """A stream that checks a directory's size and count before zipfile gets it.
+
+    zipfile reads a directory in one piece, and parses all of it whatever its stated count.
+    """
 
     def __init__(self, file: File, stream: BinaryIO) -> None:
         self._file = file
@@ -96,7 +99,7 @@ def _directory(file: File, stream: BinaryIO) -> list[zipfile.ZipInfo]:
 
 
 def _data_offset(stream: BinaryIO, member: zipfile.ZipInfo) -> int:
-    """Only the local header says how much padding comes first. 0 if it is not this member's."""
+    """Find where a member's data starts, by its local header. 0 if that is another member's."""
     stream.seek(member.header_offset)
     local = stream.read(_LOCAL.size).ljust(_LOCAL.size)
     mark, _, flags, *_, name_length, extra_length = _LOCAL.unpack(local)
@@ -143,7 +146,7 @@ class Member:
 
 
 def lay_out(contents: Sequence[Member]) -> list[Segment]:
-    """An archive that is always zip64, so that small files test the path that large ones take."""
+    """Lay out an archive, always as zip64, so that small files test the path of large ones."""
     segments: list[Segment] = []
     records: list[Segment] = []
     position = directory_size = 0
@@ -161,7 +164,7 @@ def lay_out(contents: Sequence[Member]) -> list[Segment]:
 
 
 def _description(member: Member, crcs: Mapping[str, int]) -> tuple[int, ...]:
-    """The fields that both of a member's headers have."""
+    """List the fields that both of a member's headers have."""
     method = (_VERSION, _UTF8_NAMES, zipfile.ZIP_STORED, 0, _EARLIEST_DATE)
     return (*method, member.crc(crcs), _SEE_ZIP64, _SEE_ZIP64, len(member.name.encode()))
 

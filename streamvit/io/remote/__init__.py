@@ -23,7 +23,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Answer:
-    """To a request for a range."""
+    """A server's answer to a request for a range."""
 
     start: int | None  # None where the server ignores the range, and sends the whole file.
     size: int | None  # Of the whole file.
@@ -32,7 +32,7 @@ class Answer:
 
 
 class BusyError(Exception):
-    """The same request may succeed later. The text holds no address, which could be signed."""
+    """A failure after which the same request may succeed. Its text has no address to leak."""
 
     def __init__(
         self,
@@ -55,10 +55,13 @@ class RefusedError(ExternalError):
 
 
 class Store(Protocol):
-    """Plain data, so that a tensor can be pickled. Its failures are `Error` or `BusyError`."""
+    """A place that serves files, as plain data so that a tensor can be pickled.
+
+    Its failures are `Error` or `BusyError`.
+    """
 
     def label(self, key: str) -> str:
-        """The address, without anything secret."""
+        """Give a file's address, without anything secret."""
 
     async def version(self, key: str, *, is_guess: bool) -> Version | None:
         """None where there is no such file. For a guess, one that is forbidden is absent too."""
@@ -66,4 +69,4 @@ class Store(Protocol):
     async def names(self, key: str) -> Mapping[str, bool]:
         """What a folder holds, each with whether it is a folder. Empty where there is none."""
 
-    def get(self, key: str, part: range) -> AbstractAsyncContextManager[Answer]: ...
+    def get(self, key: str, span: range) -> AbstractAsyncContextManager[Answer]: ...

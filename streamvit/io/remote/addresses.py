@@ -49,16 +49,16 @@ def _bucket(text: str, rest: str) -> tuple[Store, str]:
 
 
 def _web(text: str, rest: str) -> tuple[Store, str]:
-    parts = urlsplit(text)
-    if not parts.hostname or parts.port == 0:
+    url = urlsplit(text)
+    if not url.hostname or url.port == 0:
         raise ValueError
-    if not parts.path.rpartition("/")[2]:
+    if not url.path.rpartition("/")[2]:
         raise UsageError(
             f"{without_secrets(text)} is a folder, which a web server cannot list. Name the "
             "checkpoint's file, or its index of shards."
         )
     for module in ("fsspec", "aiohttp"):
-        require(module, "remote", f"An {parts.scheme}:// source")
+        require(module, "remote", f"An {url.scheme}:// source")
     from streamvit.io.remote.web import Server
 
-    return Server(text), unquote(parts.path)
+    return Server(text), unquote(url.path)

@@ -20,7 +20,10 @@ _LONGEST_REASON = 400
 def check_status(
     label: str, status: int, headers: Headers, credentials: str, verb: str = "read", code: str = ""
 ) -> None:
-    """`credentials` says where they come from. `code` is S3's name for the fault."""
+    """Raise the error that an HTTP status stands for, if any.
+
+    `credentials` says where they come from. `code` is S3's name for the fault.
+    """
     if status < 300:
         return
     answered = f"the server answered {status} {responses.get(status, '')}".rstrip()
@@ -70,7 +73,7 @@ def check_encoding(label: str, encoding: str) -> None:
 
 
 def parse_range(header: str | None) -> tuple[int | None, int | None]:
-    """The start of a part, and the size of its file."""
+    """Read from a Content-Range where the bytes start, and the size of their file."""
     match = _CONTENT_RANGE.match(header or "")
     start, size = match.groups() if match else (None, None)
     return None if start is None else int(start), None if size is None else int(size)

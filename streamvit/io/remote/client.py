@@ -32,7 +32,7 @@ _EXPIRED = (400, 401, 403, 404, 410)
 
 
 class Client:
-    """An address's own origin is its home, and only that gets credentials."""
+    """Makes HTTP requests, and sends credentials only to an address's own origin."""
 
     def __init__(self, credentials: str, is_for_the_hub: bool = False) -> None:
         self.credentials = credentials
@@ -43,25 +43,25 @@ class Client:
         self._locating: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Locks and signatures stay in their process."""
+        """Pickle it without its locks and signatures, which stay in their process."""
         return Client, (self.credentials, self._is_for_the_hub)
 
     @asynccontextmanager
     async def get(
-        self, label: str, address: str, headers: Headers, part: range
+        self, label: str, address: str, headers: Headers, span: range
     ) -> AsyncIterator[Answer]:
         async with self._locating[address]:
             if is_fresh := address not in self._located:
                 self._located[address] = await self._locate(label, address, headers)
             url = self._located[address]
-        headers = {**headers, "Range": f"bytes={part.start}-{part.stop - 1}"}
+        headers = {**headers, "Range": f"bytes={span.start}-{span.stop - 1}"}
         async with self.request("GET", label, address, headers, url) as response:
             if response.status in _EXPIRED and url != url_of(address):
                 if self._located.get(address) is url:
                     del self._located[address]
                 if not is_fresh:
                     raise BusyError("the address that it redirects to has expired")
-            # A part that no longer lies in the file is answered with the file's new size.
+            # A span that no longer lies in the file is answered with the file's new size.
             if response.status != 416:
                 check_status(label, response.status, response.headers, self.credentials)
                 check_encoding(label, response.headers.get("Content-Encoding", ""))
@@ -137,7 +137,7 @@ class Client:
 
 
 def url_of(text: str) -> URL:
-    """A signature covers an address as it is spelled, so only what cannot be sent is quoted."""
+    """Make a URL that quotes only what cannot be sent, since a signature covers its spelling."""
     return URL(quote(text, safe=string.punctuation, errors="surrogateescape"), encoded=True)
 
 

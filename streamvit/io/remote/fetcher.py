@@ -31,12 +31,12 @@ class _Held:
     offset: int
 
     def place_of(self, offset: int) -> int:
-        """Where a byte of the remote file lies in the scratch file."""
+        """Find where a byte of the remote file lies in the scratch file."""
         return self.offset + offset - self.region.part.start
 
 
 class Fetcher:
-    """Any thread may read, and one at a time may `hold`."""
+    """Reads the data of remote files. Any thread may read, and one at a time may `hold`."""
 
     def __init__(self, folder: Path | None = None, stopping: threading.Event | None = None) -> None:
         self._folder = folder
@@ -99,7 +99,7 @@ class Fetcher:
         self._crcs[path].update({part.start: (len(part), crc) for part, crc in crcs.items()})
 
     def crc(self, path: RemotePath, part: range) -> int:
-        """Only the bytes that no read has asked for are fetched."""
+        """Compute the CRC-32 of a span, and fetch only the bytes that no read has asked for."""
         noted, crc, position = self._crcs[path], 0, part.start
         while position < part.stop:
             if position not in noted or position + noted[position][0] > part.stop:
@@ -111,7 +111,7 @@ class Fetcher:
 
 
 def _last_from(held: Sequence[_Held], offset: int) -> _Held | None:
-    """The last that starts at `offset` or before it."""
+    """Find the last held region that starts at `offset` or before it."""
     place = bisect_right(held, offset, key=lambda each: each.region.part.start)
     return held[place - 1] if place else None
 

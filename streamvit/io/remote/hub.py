@@ -28,7 +28,7 @@ _NEXT_PAGE = re.compile(r'<([^>]*)>[^<]*\brel="?next\b')
 
 
 def parse_repository(text: str) -> tuple["Repository", str]:
-    """From what follows hf://, with the key in it. Raises ValueError."""
+    """Split what follows hf:// into a repository and a key in it, or raise ValueError."""
     text = re.sub("/+", "/", text)
     # The Hub still serves old names such as gpt2, for which the parser wants an owner.
     if old := _WITHOUT_OWNER.match(text):
@@ -40,7 +40,7 @@ def parse_repository(text: str) -> tuple["Repository", str]:
 
 @dataclass
 class _Listing:
-    """It outlasts a failed attempt, so that no page is paid for twice."""
+    """A folder's listing so far. It outlasts a failed attempt, so no page is fetched twice."""
 
     next_page: str | None
     entries: Entries = field(default_factory=dict)
@@ -74,10 +74,10 @@ class Repository:
         return {name: version is None for name, version in (await self._entries(key)).items()}
 
     @asynccontextmanager
-    async def get(self, key: str, part: range) -> AsyncIterator[Answer]:
+    async def get(self, key: str, span: range) -> AsyncIterator[Answer]:
         if self._kind == "bucket":
             address = f"{constants.ENDPOINT}/buckets/{self._name}/resolve/{quote(key, safe='')}"
-            async with self._client.get(self.label(key), address, _headers(), part) as answer:
+            async with self._client.get(self.label(key), address, _headers(), span) as answer:
                 # It has no commits, so only a later listing can vouch for this answer.
                 self._listings.pop(key.rpartition("/")[0], None)
                 yield replace(answer, tags={})
@@ -85,12 +85,12 @@ class Repository:
         version = await self.version(key, is_guess=False)
         assert version  # Only what was listed is read.
         if hub_cache.is_whole(path := self._cached(key), version.size):
-            yield Answer(part.start, version.size, version.tags, hub_cache.chunks_of(path, part))
+            yield Answer(span.start, version.size, version.tags, hub_cache.chunks_of(path, span))
         elif self._is_offline:
             raise ExternalError(self._not_cached(key), kind="not-found")
         else:
             address = hf_hub_url(self._name, key, repo_type=self._kind, revision=self._commit)
-            async with self._client.get(self.label(key), address, _headers(), part) as answer:
+            async with self._client.get(self.label(key), address, _headers(), span) as answer:
                 # A commit cannot change, and mirrors' ETags differ.
                 yield replace(answer, tags=version.tags)
 
@@ -152,7 +152,7 @@ class Repository:
 
 
 def _headers() -> Headers:
-    """Made anew for each request, since a token may be renewed during a run."""
+    """Make a request's headers anew, since a token may be renewed during a run."""
     token = get_token_to_send(None)  # build_hf_headers would make a request of its own.
     return {"User-Agent": "streamvit"} | ({"Authorization": f"Bearer {token}"} if token else {})
 

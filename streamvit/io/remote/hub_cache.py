@@ -28,7 +28,7 @@ def cached_commit(folder: Path, revision: str) -> str | None:
 
 
 def cached_entries(folder: Path) -> dict[str, Version | None]:
-    """None for a folder within."""
+    """List a cached folder's files with their versions, and its folders with None."""
     with explaining(f"read {folder}"):
         return {
             path.name: None
@@ -40,7 +40,7 @@ def cached_entries(folder: Path) -> dict[str, Version | None]:
 
 
 def _blob(path: Path) -> str:
-    """Git's name for the file, which the Hub lists too. So a run can be resumed offline."""
+    """Find Git's name for a file. The Hub lists it too, so a run can be resumed offline."""
     status = path.stat()
     name = path.readlink().name if path.is_symlink() else ""
     if re.fullmatch("[0-9a-f]{64}", name):  # Git holds only a pointer to a large file.
@@ -59,11 +59,11 @@ def is_whole(path: Path, size: int) -> bool:
         return False
 
 
-async def chunks_of(path: Path, part: range) -> AsyncIterator[bytes]:
+async def chunks_of(path: Path, span: range) -> AsyncIterator[bytes]:
     def read(start: int) -> bytes:
         with explaining(f"read {path}"), path.open("rb") as file:
             file.seek(start)
-            return file.read(min(_CHUNK, part.stop - start))
+            return file.read(min(_CHUNK, span.stop - start))
 
-    for start in part[::_CHUNK]:
+    for start in span[::_CHUNK]:
         yield await asyncio.to_thread(read, start)

@@ -37,34 +37,34 @@ class HeaderCache:
         insort(self._pieces[key], (offset, data), key=_OFFSET)
         self._room -= len(data)
 
-    def within(self, key: str, part: range) -> Iterator[tuple[int, bytes]]:
+    def within(self, key: str, span: range) -> Iterator[tuple[int, bytes]]:
         pieces = self._pieces[key]
-        first = max(bisect_right(pieces, part.start, key=_OFFSET) - 1, 0)
-        for offset, data in pieces[first : bisect_left(pieces, part.stop, key=_OFFSET)]:
-            start = max(offset, part.start)
-            if inside := data[start - offset : part.stop - offset]:
+        first = max(bisect_right(pieces, span.start, key=_OFFSET) - 1, 0)
+        for offset, data in pieces[first : bisect_left(pieces, span.stop, key=_OFFSET)]:
+            start = max(offset, span.start)
+            if inside := data[start - offset : span.stop - offset]:
                 yield start, inside
 
-    def gaps(self, key: str, part: range) -> Iterator[range]:
-        position = part.start
-        for offset, data in [*self.within(key, part), (part.stop, b"")]:
+    def gaps(self, key: str, span: range) -> Iterator[range]:
+        position = span.start
+        for offset, data in [*self.within(key, span), (span.stop, b"")]:
             if offset > position:
                 yield range(position, offset)
             position = offset + len(data)
 
-    def fitting(self, key: str, parts: Iterable[range]) -> Iterator[range]:
-        """What is missing of these sorted parts, each byte once, until the room is used up."""
+    def fitting(self, key: str, spans: Iterable[range]) -> Iterator[range]:
+        """Yield what is missing of these sorted spans, each byte once, while there is room."""
         room, reached = self._room, 0
-        for part in parts:
-            for gap in self.gaps(key, range(max(part.start, reached), part.stop)):
+        for span in spans:
+            for gap in self.gaps(key, range(max(span.start, reached), span.stop)):
                 room -= len(gap)
                 if room < 0:
                     return
                 yield gap
-            reached = max(reached, part.stop)
+            reached = max(reached, span.stop)
 
     def run_to(self, key: str, offset: int) -> int:
-        """How many bytes before `offset` are kept without a gap, in the last few pieces."""
+        """Count the bytes before `offset` that are kept without a gap, in the last few pieces."""
         pieces = self._pieces[key]
         last, start = bisect_right(pieces, offset, key=_OFFSET), offset
         for earlier, data in reversed(pieces[max(last - 8, 0) : last]):
@@ -109,7 +109,7 @@ class RemotePath:
 
     @property
     def store_key(self) -> str:
-        """As a `Store` takes it: empty for the root."""
+        """Its key as a `Store` takes it, which is empty for the root."""
         return "/".join(self.key.parts)
 
     @property
@@ -176,7 +176,7 @@ class RemotePath:
         return self.site.pins.setdefault(self.store_key, Pin(self.version()))
 
     def stamp(self) -> str:
-        """Vouches for all that has been read. It holds no secret."""
+        """Make a text that vouches for all that has been read, and holds no secret."""
         pin = self._pin()
         if pin.is_in_doubt:
             pin.is_in_doubt = False
@@ -200,54 +200,54 @@ class RemotePath:
 
     def download(
         self,
-        parts: Sequence[range],
+        spans: Sequence[range],
         deliver: Callable[[range, int, bytes], None],
         stopping: threading.Event | None = None,
     ) -> None:
-        """Deliver the parts, in ranges of a few MiB. What came with the headers is not fetched."""
+        """Deliver the spans, in ranges of a few MiB. What came with the headers is not fetched."""
         from streamvit.io.remote.transfer import download, wait_for
 
         ranges = [
             range(start, min(start + _RANGE, gap.stop))
-            for part in parts
-            for gap in self.site.headers.gaps(self.store_key, part)
+            for span in spans
+            for gap in self.site.headers.gaps(self.store_key, span)
             for start in gap[::_RANGE]
         ]
         if ranges:
             wait_for(
                 download(self.site.store, self.store_key, self._pin(), ranges, deliver), stopping
             )
-        for part in parts:
-            for offset, data in self.site.headers.within(self.store_key, part):
+        for span in spans:
+            for offset, data in self.site.headers.within(self.store_key, span):
                 deliver(range(offset, offset + len(data)), offset, data)
 
-    def fetch_headers(self, parts: Iterable[range]) -> None:
+    def fetch_headers(self, spans: Iterable[range]) -> None:
         """Fetch these pieces of header together, as many as there is room for."""
         pieces: dict[range, bytearray] = {}
-        wanted = list(self.site.headers.fitting(self.store_key, parts))
+        wanted = list(self.site.headers.fitting(self.store_key, spans))
         self.download(
-            wanted, lambda part, _, data: pieces.setdefault(part, bytearray()).extend(data)
+            wanted, lambda span, _, data: pieces.setdefault(span, bytearray()).extend(data)
         )
-        for part, data in pieces.items():
-            self.site.headers.add(self.store_key, part.start, bytes(data))
+        for span, data in pieces.items():
+            self.site.headers.add(self.store_key, span.start, bytes(data))
 
     def read_header(self, offset: int, out: memoryview) -> None:
-        """A parser's read. It is kept, since it may reach into a tensor's data."""
-        part = range(offset, offset + len(out))
-        if any(self.site.headers.gaps(self.store_key, part)):
+        """Read for a parser, and keep the bytes, since they may reach into a tensor's data."""
+        span = range(offset, offset + len(out))
+        if any(self.site.headers.gaps(self.store_key, span)):
             # A parser that goes on where it stopped gets more each time.
             run = self.site.headers.run_to(self.store_key, offset) if len(out) <= HEADER_READ else 0
-            stop = max(part.stop, offset + min(run // 2, _LONGEST_READ_AHEAD))
+            stop = max(span.stop, offset + min(run // 2, _LONGEST_READ_AHEAD))
             self.fetch_headers([range(offset, min(stop, self.version().size))])
         put = writing_into(out, offset)
-        self.download([part], lambda _, start, data: put(start, data))
+        self.download([span], lambda _, start, data: put(start, data))
 
 
 Location = Path | RemotePath
 
 
 def writing_into(out: memoryview, offset: int) -> Callable[[int, bytes], None]:
-    """For a buffer that stands for a file's bytes from `offset` on."""
+    """Make a function that fills a buffer which stands for a file's bytes from `offset` on."""
 
     def put(start: int, data: bytes) -> None:
         out[start - offset :][: len(data)] = data
@@ -256,5 +256,5 @@ def writing_into(out: memoryview, offset: int) -> Callable[[int, bytes], None]:
 
 
 def is_listed(path: Location) -> bool:
-    """Does its folder have it? A link to nothing counts."""
+    """Tell whether its folder has it. A link to nothing counts."""
     return os.path.lexists(path) if isinstance(path, Path) else path.is_file()

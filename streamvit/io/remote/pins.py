@@ -14,7 +14,10 @@ class Pin:
     _learnt: dict[str, str] = field(default_factory=dict)  # Tags that only answers have.
 
     def admits(self, answer: Answer) -> bool:
-        """Compares like with like: a HEAD may lack a tag that a GET has, or the reverse."""
+        """Tell whether an answer is of the pinned version.
+
+        It compares like with like: a HEAD may lack a tag that a GET has, or the reverse.
+        """
         known = {**self._learnt, **self.version.tags}
         best = next((kind for kind in answer.tags if kind in known), None)
         if answer.size not in (None, self.version.size):

@@ -22,7 +22,7 @@ _CHUNK = 256 * KIB
 
 class Bucket:
     def __init__(self, name: str, path: str = "") -> None:
-        """`path` is what the address names, as it is spelled there."""
+        """Name a bucket, and the `path` in it as the address spells that."""
         self._name = name
         self._spelling = Spelling()
         self._doubled = Spelling(path) if "//" in f"/{path}" else None
@@ -30,7 +30,7 @@ class Bucket:
 
     @property
     def is_directory(self) -> bool:
-        """Is it one of Amazon's directory buckets, as those of S3 Express One Zone are?"""
+        """Whether it is one of Amazon's directory buckets, as in S3 Express One Zone."""
         return self._name.endswith("--x-s3")
 
     def label(self, key: str) -> str:
@@ -85,9 +85,9 @@ class Bucket:
         return names
 
     @asynccontextmanager
-    async def get(self, key: str, part: range) -> AsyncIterator[Answer]:
+    async def get(self, key: str, span: range) -> AsyncIterator[Answer]:
         with self.explaining(key):
-            asked = {"Key": self._spelling.of(key), "Range": f"bytes={part.start}-{part[-1]}"}
+            asked = {"Key": self._spelling.of(key), "Range": f"bytes={span.start}-{span[-1]}"}
             got = await self.call("get_object", **asked)
             with closing(got["Body"]) as body:
                 start, size = parse_range(got.get("ContentRange"))
@@ -152,7 +152,7 @@ def _tags_of(answer: Mapping[str, Any]) -> Tags:
 
 @cache
 def _system(process: int, is_anonymous: bool) -> Any:
-    """A forked process needs its own."""
+    """Make the S3 file system of a process, since a forked one needs its own."""
     settings = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     # We send MD5s. botocore's own checksum is one that the upload has not announced, in a chunked
     # encoding that not every server knows.

@@ -15,7 +15,7 @@ def is_address(text: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """An address may hold a password before its host, or a signature after its path."""
+    """Strip an address of a password before its host, and of a signature after its path."""
     if not is_address(text):
         return text
     scheme, _, rest = text.strip().partition("://")
@@ -25,6 +25,6 @@ def without_secrets(text: str) -> str:
 
 
 def scrubbed(text: str) -> str:
-    """A config's text that a message may quote, without the secrets of any address in it."""
+    """Strip the secrets from any address in a config's text, so that a message may quote it."""
     text = _ADDRESS.sub(lambda found: without_secrets(found[0]), without_secrets(text))
     return _LOGIN.sub("", text)

@@ -19,7 +19,7 @@ class Spelling:
         return Spelling(re.sub("/+", "/", self.path).lstrip("/"), self.is_quoted)
 
     def of(self, key: str) -> str:
-        """Spelled as the address is, for as long as the two have their folders in common."""
+        """Spell a key as the address does, for as long as the two have folders in common."""
         if key == self.key:
             return self.path
         start, rest, slash = "", key, "/"

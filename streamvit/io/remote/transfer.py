@@ -27,7 +27,7 @@ _announced: set[str] = set()  # The labels that wait now. Many ranges of one fil
 
 
 def wait_for(work: Coroutine[Any, Any, Result], stopping: threading.Event | None = None) -> Result:
-    """Run it on fsspec's loop. Whatever ends the wait, the work has stopped on return."""
+    """Run work on fsspec's loop. Whatever ends the wait, the work has stopped on return."""
     loop, ended = get_loop(), threading.Event()
     tasks: list[asyncio.Task[Result]] = []
 
@@ -85,20 +85,20 @@ async def download(
     store: Store,
     key: str,
     pin: Pin,
-    parts: Iterable[range],
+    spans: Iterable[range],
     deliver: Callable[[range, int, bytes], None],
 ) -> None:
-    """`deliver` gets each part's bytes once and in order, with the part and their offset."""
-    waiting, label = iter(parts), store.label(key)
+    """Fetch spans. `deliver` gets each one's bytes once and in order, with it and their offset."""
+    waiting, label = iter(spans), store.label(key)
 
-    async def take(part: range, start: int) -> int:
+    async def take(span: range, start: int) -> int:
         """Returns how far it came. Only an answer that brings nothing counts as a failure."""
         position = start
         try:
-            async with store.get(key, range(start, part.stop)) as answer:
+            async with store.get(key, range(start, span.stop)) as answer:
                 # What ignores the range may be a proxy's own page, whose tags prove nothing.
                 is_whole = (answer.start, answer.size) == (None, None)
-                if is_whole and (start, part.stop) != (0, pin.version.size):
+                if is_whole and (start, span.stop) != (0, pin.version.size):
                     verdict = None if pin.has_answered else _ignores_ranges(label)
                     raise BusyError("the server ignores Range", verdict=verdict)
                 if not pin.admits(answer):
@@ -106,7 +106,7 @@ async def download(
                 if (answer.start or 0) != start:
                     raise BusyError("the server sent another part than was asked for")
                 async for chunk in answer.chunks:
-                    deliver(part, position, chunk := chunk[: part.stop - position])
+                    deliver(span, position, chunk := chunk[: span.stop - position])
                     position += len(chunk)
                     if not chunk:
                         break
@@ -121,14 +121,14 @@ async def download(
                 raise
         return position
 
-    async def take_all(part: range) -> None:
-        position = part.start
-        while position < part.stop:
-            position = await retrying(label, partial(take, part, position), has_answered=True)
+    async def take_all(span: range) -> None:
+        position = span.start
+        while position < span.stop:
+            position = await retrying(label, partial(take, span, position), has_answered=True)
 
     async def connection() -> None:
-        for part in waiting:
-            await take_all(part)
+        for span in waiting:
+            await take_all(span)
 
     try:
         async with asyncio.TaskGroup() as group:

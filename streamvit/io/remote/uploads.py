@@ -20,7 +20,7 @@ _MAKER = "streamvit-upload"  # In an object's metadata.
 
 
 def afresh(path: RemotePath) -> RemotePath:
-    """A path remembers what its server has said. This one asks again."""
+    """Copy a path without what it remembers of its server's answers."""
     return RemotePath(Site(path.site.store), path.key)
 
 
@@ -36,7 +36,7 @@ def _request(
     may_be_absent: bool = False,
     stopping: threading.Event | None = None,
 ) -> Any:
-    """None where it is absent, and may be."""
+    """Send a request, with retries. It gives None where the thing is absent, and may be."""
     bucket, key = _bucket_of(path), path.store_key
 
     async def attempt() -> Any:
@@ -55,7 +55,10 @@ def _call(path: RemotePath, method: str, *, may_be_absent: bool = False, **argum
 
 
 def _checksum_of(stream: Any, path: RemotePath) -> dict[str, str]:
-    """A directory bucket takes no MD5. Without one, botocore signs a SHA-256 of the content."""
+    """Make the field that carries a body's MD5.
+
+    A directory bucket takes none. Without one, botocore signs a SHA-256 of the content.
+    """
     if _bucket_of(path).is_directory:
         return {}
     digest = hashlib.file_digest(stream, partial(hashlib.md5, usedforsecurity=False))
@@ -75,7 +78,7 @@ def put(path: RemotePath, content: bytes, *, may_be_skipped: bool = False) -> No
 
 
 def get(path: RemotePath) -> bytes:
-    """Empty where there is none."""
+    """Read a small object. One that is absent is empty."""
 
     async def send(bucket: Bucket, key: str) -> Any:
         with closing((await bucket.call("get_object", Key=key))["Body"]) as body:
@@ -89,7 +92,7 @@ def delete(path: RemotePath) -> None:
 
 
 def maker_of(path: RemotePath) -> str | None:
-    """As its upload was given it."""
+    """Read the maker that an object's upload recorded, if any."""
     metadata = (_call(path, "head_object", may_be_absent=True) or {}).get("Metadata", {})
     return next((str(each) for key, each in metadata.items() if key.lower() == _MAKER), None)
 
@@ -105,7 +108,7 @@ class Upload:
         return cls(path, answer["UploadId"])
 
     def send(self, number: int, part: IO[bytes], stopping: threading.Event) -> None:
-        """Parts count from 0."""
+        """Upload one part. They count from 0."""
         part.seek(0)
         facts = {**_checksum_of(part, self.path), "ContentLength": part.seek(0, SEEK_END)}
 
@@ -118,13 +121,13 @@ class Upload:
             raise self.lost()
 
     def is_open(self) -> bool:
-        """Ask the upload itself, since servers differ in which uploads they list for a prefix."""
+        """Ask whether it is still open. Servers differ in which uploads they list for a prefix."""
         page = _call(self.path, "list_parts", may_be_absent=True, UploadId=self.id, MaxParts=1)
         # SeaweedFS lists no parts for a closed upload, as for one that has only begun.
         return page is not None and (bool(page.get("Parts")) or self in uploads_to(self.path))
 
     def parts(self) -> dict[int, tuple[int, str]]:
-        """The size and the tag of each that has arrived. There are none once it is closed."""
+        """List the size and tag of each part that has arrived. A closed upload has none."""
         found, after = {}, 0
         while page := _call(
             self.path, "list_parts", may_be_absent=True, UploadId=self.id, PartNumberMarker=after

@@ -20,20 +20,20 @@ _SIGNING = re.compile(
 
 
 class Server:
-    """The files beside the one that is named get its query too, which may be their token."""
+    """A web server. Files beside the named one get its query too, which may be their token."""
 
     def __init__(self, address: str) -> None:
-        self._parts = urlsplit(address)._replace(fragment="")
-        path = quote(self._parts.path[1:], safe="%/:@!$&'()*+,;=", errors="surrogateescape")
+        self._url = urlsplit(address)._replace(fragment="")
+        path = quote(self._url.path[1:], safe="%/:@!$&'()*+,;=", errors="surrogateescape")
         self._spelling = Spelling(path, is_quoted=True)
         self._is_settled = self._spelling == self._spelling.with_single_slashes()
         self._client = Client("credentials go in ~/.netrc, and a signed address may have expired")
 
     def label(self, key: str) -> str:
-        return f"{self._parts.scheme}://{self._parts.netloc.rpartition('@')[2]}/{key}"
+        return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}/{key}"
 
     def _address(self, key: str) -> str:
-        return self._parts._replace(path=f"/{self._spelling.of(key)}").geturl()
+        return self._url._replace(path=f"/{self._spelling.of(key)}").geturl()
 
     async def version(self, key: str, *, is_guess: bool) -> Version | None:
         if not self._is_settled:  # A doubled slash that leads nowhere comes of joining two paths.
@@ -73,7 +73,7 @@ class Server:
         # Tags tell the versions of one address apart, and two queries may have the same ones.
         # Only a strong ETag is evidence enough that a new signature leads to the same file.
         is_strong = not headers.get("ETag", "W/").startswith("W/")
-        fields = self._parts.query.split("&")
+        fields = self._url.query.split("&")
         query = "&".join(each for each in fields if not (is_strong and _SIGNING.match(each)))
         variant = query and sha256(query.encode(errors="surrogateescape")).hexdigest()
         return Version(size, tags_of(headers), variant)
@@ -81,5 +81,5 @@ class Server:
     async def names(self, key: str) -> Mapping[str, bool]:
         return {}
 
-    def get(self, key: str, part: range) -> AbstractAsyncContextManager[Answer]:
-        return self._client.get(self.label(key), self._address(key), {}, part)
+    def get(self, key: str, span: range) -> AbstractAsyncContextManager[Answer]:
+        return self._client.get(self.label(key), self._address(key), {}, span)

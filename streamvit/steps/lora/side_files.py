@@ -11,7 +11,9 @@ from streamvit.dialects.configs import without
 from streamvit.errors import listing
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import generation, special, stops, templates
+from streamvit.tokenizer import generation, stops, templates
+from streamvit.tokenizer.added_tokens import CONFIG, SPECIAL_MAP
+from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.tokens import unless_damaged
 
 _TAKEN_ROLES = ("tokenizer", "generation", "images", "whole")
@@ -21,7 +23,7 @@ _GENERATES = re.compile("CausalLM|ConditionalGeneration|LMHead")  # In the name 
 def with_files_of(
     adapter: Adapter, source: Checkpoint, side: SideFiles, ledger: Ledger
 ) -> SideFiles:
-    """The base's side files, with those that were saved with the adapter in their place."""
+    """Replace the base's side files by those that were saved with the adapter."""
     own = adapter.source.side_files
     taken = {
         name: each for name, each in own.entries.items() if side_files.role_of(name) in _TAKEN_ROLES
@@ -35,7 +37,7 @@ def with_files_of(
     ledger.note(f"Took {listing(taken, most=12)} from {adapter}.")
 
     merged = side
-    if special.vocabulary_file(own):
+    if Tokenizer(own).file:
         older = {name for name in side.entries if side_files.role_of(name) == "tokenizer"}
         merged = _without(side, older - {*templates.FILES}, f"{adapter} has a tokenizer of its own")
     merged = _taking(merged, taken)
@@ -46,7 +48,7 @@ def with_files_of(
         else:
             merged = _replacing_templates(own, merged, f"{adapter} has a template of its own")
     with unless_damaged():
-        if taken.keys() & {special.CONFIG, "special_tokens_map.json", stops.GENERATION}:
+        if taken.keys() & {CONFIG, SPECIAL_MAP, stops.GENERATION}:
             return _with_stops_of(side, merged, ledger)
     return merged
 
@@ -65,7 +67,7 @@ def _without(side: SideFiles, names: set[str], reason: str) -> SideFiles:
 def _keeping_templates(base: SideFiles, side: SideFiles) -> SideFiles:
     """Put back the templates that lay in a config which the adapter's has replaced."""
     if (chat := templates.of_tokenizer(base)) != templates.of_tokenizer(side):
-        side = templates.stating(chat, special.CONFIG, side)
+        side = templates.stating(chat, CONFIG, side)
     if templates.FIELD in base.document(templates.PROCESSOR):
         side = templates.stating(templates.in_files(base), templates.PROCESSOR, side)
     return side
@@ -76,7 +78,7 @@ def _replacing_templates(own: SideFiles, side: SideFiles, reason: str) -> SideFi
     chat, had_legacy = templates.in_files(own), templates.LEGACY_FILE in side.entries
     side = _without(side, {*templates.FILES} - own.entries.keys(), reason)
     if not templates.of_tokenizer(own):
-        side = templates.stating(chat, special.CONFIG, side)
+        side = templates.stating(chat, CONFIG, side)
     if templates.in_files(side) != chat:
         side = templates.stating(chat, templates.PROCESSOR, side)
     # A processor does not look into the tokenizer's config.
@@ -91,7 +93,7 @@ def _with_stops_of(base: SideFiles, side: SideFiles, ledger: Ledger) -> SideFile
     if classes and not _GENERATES.search(str(classes)):
         return side
     is_replaced = side.entries.get(stops.GENERATION) != base.entries.get(stops.GENERATION)
-    ids = stops.stop_ids(side) | (set() if is_replaced else stops.stop_ids(base))
+    ids = Tokenizer(side).stop_ids | (set() if is_replaced else Tokenizer(base).stop_ids)
     if not (new := ids - set(stops.in_generate(side))):
         return side
     ledger.note(f"Added {', '.join(map(str, sorted(new)))} to the ids at which generation stops.")
