@@ -78,7 +78,7 @@ def read_within(whole: FileBytes) -> Iterator[Entry]:
         if name != _METADATA:
             spans.append(_span(file, name, value))
         elif isinstance(value, Iterator):
-            metadata = _metadata(file, value)
+            metadata = _metadata(header, value)
     limits.check_limit(file, "tensors", len(spans), limits.MOST_ENTRIES)
     spans.sort(reverse=True)
 
@@ -138,11 +138,12 @@ def _count(header: FileBytes, tensors: limits.Tally) -> None:
             tensors.add(1)
 
 
-def _metadata(file: File, members: json_documents.Members) -> dict[str, Any]:
+def _metadata(header: FileBytes, members: json_documents.Members) -> dict[str, Any]:
     """Collect the metadata's keys, with the few values that say how to read the tensors."""
-    found, keys = {}, limits.Tally(file, "keys of metadata", limits.MOST_ENTRIES)
+    found: dict[str, Any] = {}
     for key, text in members:
-        keys.add(1)
+        if len(found) == limits.MOST_ENTRIES // 10:  # The rest is counted before it is held.
+            _count(header, limits.Tally(header.file, "tensors", limits.MOST_ENTRIES))
         found[key] = text if key in ("format", _CRC) or text == _INT4 else bool(text)
     return found
 
