@@ -45,11 +45,11 @@ def read(metadata: Metadata) -> Vocabulary | None:
         for role, adds in usual.items()
     )
     strips = stripping.in_llama_cpp(metadata, tokens)
-    added = [
+    added = (  # As a list, Gemma's would add to the peak of memory.
         Added(number, tokens[number].decode(), kind != Kind.USER_DEFINED, number in strips)
         for number, kind in enumerate(tokens.kinds)
         if kind in ADDED or number in strips
-    ]
+    )
     return Vocabulary(
         algorithm,
         tokens,

@@ -164,7 +164,7 @@ class Vocabulary:
     merges: Items | None = None
     # Which pieces of a text between its added tokens get a space before them.
     space_prefix: SpacePrefix = "never"
-    added: Sequence[Added] = ()
+    added: Iterable[Added] = ()  # A GGUF's can be gone through only once.
     # The ids that go before and after every text, if the file says.
     around: tuple[Sequence[int], Sequence[int]] | None = None
     ids: Mapping[str, int] = field(default_factory=dict)  # Those that the added tokens really get.
