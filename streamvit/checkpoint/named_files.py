@@ -50,7 +50,9 @@ def named_by(files: Mapping[str, Location], home: Location | None = None) -> Nam
         if _NAMING_CODE.fullmatch(name):
             named.needed.update(code_for(_config(path), folders))
         elif name == pooling.MODULES:
-            modules = _modules_in(path)
+            modules = []
+            with suppress(DamagedError):
+                modules = pooling.modules_in(File.at(path))
             named.needed.update(_code((kind for kind, _ in modules), folders))
             _add_modules(named, path.parent, [place for _, place in modules])
     return named
@@ -90,12 +92,6 @@ def _config(path: Location) -> Config:
     with suppress(DamagedError):
         return side_files.read(path)
     return {}
-
-
-def _modules_in(path: Location) -> list[tuple[str, PurePosixPath]]:
-    with suppress(DamagedError):
-        return pooling.modules_in(File.at(path))
-    return []
 
 
 def _add_modules(named: Named, root: Location, waiting: list[PurePosixPath]) -> None:

@@ -15,7 +15,8 @@ from streamvit.errors import DamagedError
 from streamvit.io import documents, json_documents
 from streamvit.io.files import File, FileBytes
 from streamvit.tokenizer import tokenizer_json, tokenizer_model
-from streamvit.tokenizer.tokens import ROLES, Added, Kind, Vocabulary, numbered, reading
+from streamvit.tokenizer.tokens import ROLES, Kind, numbered, reading
+from streamvit.tokenizer.vocabulary import Added, NoEqualError, Vocabulary
 
 CONFIG, SPECIAL_MAP = "tokenizer_config.json", "special_tokens_map.json"
 JSON, SENTENCEPIECE = "tokenizer.json", "tokenizer.model"
@@ -25,6 +26,7 @@ VOCABULARIES = (
     *("vocab.json", "vocab.txt", "tekken.json"),
 )
 
+_READERS = {JSON: tokenizer_json.read, SENTENCEPIECE: tokenizer_model.read}
 _DECODER = "added_tokens_decoder"
 _NAMED = [f"{each}_token" for each in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _MOST_WITHOUT_ROWS = 64
@@ -41,8 +43,20 @@ def settings(side: SideFiles) -> Config:
     return config if _DECODER in config else {**config, **side.document(SPECIAL_MAP)}
 
 
-def completed(vocabulary: Vocabulary, side: SideFiles) -> Vocabulary:
-    """Add to a file's vocabulary the tokens of the files beside it, and their roles."""
+def vocabulary_in(name: str, side: SideFiles) -> Vocabulary:
+    """Read a file's vocabulary, and add the tokens of the files beside it and their roles."""
+    if name not in _READERS:
+        raise NoEqualError(
+            f"The source has its tokenizer only as {name}, and a GGUF is made from {JSON} or "
+            f"{SENTENCEPIECE}. Load it with transformers' AutoTokenizer, and write it into the "
+            "same folder with save_pretrained."
+        )
+    vocabulary = _READERS[name](File.at(side.entries[name]))
+    with reading(f"The {CONFIG} beside {side.entries[name]}, or a file that goes with it,"):
+        return _completed(vocabulary, side)
+
+
+def _completed(vocabulary: Vocabulary, side: SideFiles) -> Vocabulary:
     config, tokens = settings(side), vocabulary.tokens
     listed = {each.text: each for each in (*vocabulary.added, *_listed(side, config))}
     added = {each.text: each for each in sorted(listed.values(), key=lambda it: it.number or 0)}

@@ -8,19 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.io.files import File
-from streamvit.tokenizer import (
-    added_tokens,
-    from_gguf,
-    stops,
-    templates,
-    tokenizer_json,
-    tokenizer_model,
-)
-from streamvit.tokenizer.added_tokens import CONFIG, JSON, SENTENCEPIECE
-from streamvit.tokenizer.tokens import NoEqualError, Vocabulary, reading, unless_damaged
-
-_READERS = {JSON: tokenizer_json.read, SENTENCEPIECE: tokenizer_model.read}
+from streamvit.tokenizer import added_tokens, from_gguf, stops, templates
+from streamvit.tokenizer.tokens import unless_damaged
+from streamvit.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -56,15 +46,5 @@ class Tokenizer:
 
     def read_vocabulary(self) -> Vocabulary | None:
         """Read all its tokens and rules, if it has any. They are large, so they are not kept."""
-        if (name := self.file) is None:
-            return from_gguf.read(self.side.metadata)
-        if name not in _READERS:
-            raise NoEqualError(
-                f"The source has its tokenizer only as {name}, and a GGUF is made from {JSON} or "
-                f"{SENTENCEPIECE}. Load it with transformers' AutoTokenizer, and write it into the "
-                "same folder with save_pretrained."
-            )
-        path = self.side.entries[name]
-        vocabulary = _READERS[name](File.at(path))
-        with reading(f"The {CONFIG} beside {path}, or a file that goes with it,"):
-            return added_tokens.completed(vocabulary, self.side)
+        name, side = self.file, self.side
+        return added_tokens.vocabulary_in(name, side) if name else from_gguf.read(side.metadata)

@@ -5,21 +5,10 @@ import numpy as np
 from streamvit.errors import DamagedError
 from streamvit.formats.gguf import Items, Metadata
 from streamvit.tokenizer import pre_tokenizers, stripping
-from streamvit.tokenizer.tokens import (
-    ADDED,
-    KEY,
-    ROLES,
-    Added,
-    Algorithm,
-    Index,
-    Kind,
-    NoEqualError,
-    PreTokenizer,
-    Tokens,
-    Vocabulary,
-    id_in,
-)
+from streamvit.tokenizer.tokens import ADDED, ROLES, Index, Kind, Tokens
+from streamvit.tokenizer.vocabulary import Added, Algorithm, NoEqualError, PreTokenizer, Vocabulary
 
+KEY = "tokenizer.ggml."
 SOURCE = "The GGUF's tokenizer"
 
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}  # Where the GGUF does not say.
@@ -61,6 +50,14 @@ def read(metadata: Metadata) -> Vocabulary | None:
         around=(before, after),
         roles=roles,
     )
+
+
+def id_in(metadata: Metadata, role: str) -> int | None:
+    """Find the id that a GGUF gives a special token such as "eos", if its vocabulary has it."""
+    number, tokens = metadata.get(f"{KEY}{role}_token_id"), metadata.get(f"{KEY}tokens")
+    if isinstance(number, int | np.integer) and isinstance(tokens, Items):
+        return int(number) if 0 <= number < tokens.count else None
+    return None
 
 
 def _pre_tokenizer(name: str) -> PreTokenizer:

@@ -7,8 +7,8 @@ import numpy as np
 
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.formats.gguf import Metadata
+from streamvit.tokenizer.from_gguf import id_in
 from streamvit.tokenizer.stops import FIELD, GENERATION, ids_in, in_generate
-from streamvit.tokenizer.tokens import id_in
 
 _KEY = "general.sampling."
 # By key: the field and the key's type. transformers has only the first five of the fields. The

@@ -6,7 +6,8 @@ Their names and patterns are those of its src/llama-vocab.cpp.
 import json
 from dataclasses import replace
 
-from streamvit.tokenizer.tokens import SPACE, PreTokenizer, SpacePrefix, Step, unknown
+from streamvit.tokenizer.tokens import SPACE
+from streamvit.tokenizer.vocabulary import PreTokenizer, SpacePrefix, Step, unknown
 
 NFC = {"type": "NFC"}
 PREPEND = {"type": "Prepend", "prepend": SPACE}

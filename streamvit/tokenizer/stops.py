@@ -4,7 +4,7 @@ from typing import Any
 
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.formats.gguf import Items, Metadata
-from streamvit.tokenizer.tokens import KEY, id_in
+from streamvit.tokenizer.from_gguf import KEY, id_in
 
 GENERATION = "generation_config.json"
 FIELD = "eos_token_id"

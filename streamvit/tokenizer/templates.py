@@ -1,13 +1,12 @@
 """Chat templates, which a folder and a GGUF both keep by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from streamvit.checkpoint import side_files
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.formats.gguf import Items, Metadata
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
-from streamvit.io.remote.paths import Location
 from streamvit.sizes import MIB
 from streamvit.tokenizer.added_tokens import CONFIG
 
@@ -34,8 +33,12 @@ def in_files(side: SideFiles) -> Templates:
 
 def of_tokenizer(side: SideFiles) -> Templates:
     """Read the tokenizer's templates. As in transformers, .jinja files come before its config."""
-    total = _tally()
-    found = {name: _text(File.at(path), total) for name, path in _paths(side)}
+    total, found = _tally(), {}
+    places = ((name, side.entries[name]) for name in (FILE, _FOLDER) if name in side.entries)
+    for name, path in side_files.files_in(places):
+        total.add((file := File.at(path)).size)
+        key = DEFAULT if name == FILE else path.name.removesuffix(".jinja")
+        found[key] = documents.read_text(FileBytes.whole(file))
     found |= {DEFAULT: side.texts[FILE]} if FILE in side.texts else {}
     limits.check_limit("The tokenizer", "chat templates", len(found), MOST_TEMPLATES)
     return found or _in_field(side, CONFIG)
@@ -65,20 +68,6 @@ def stating(templates: Templates, name: str, side: SideFiles) -> SideFiles:
 
 def _tally() -> limits.Tally:
     return limits.Tally("The tokenizer", "bytes of chat templates", MOST_TEMPLATE_BYTES)
-
-
-def _paths(side: SideFiles) -> Iterator[tuple[str, Location]]:
-    if FILE in side.entries:
-        yield DEFAULT, side.entries[FILE]
-    if folder := side.entries.get(_FOLDER):
-        for name, path in side_files.files_in([(_FOLDER, folder)]):
-            if name.endswith(".jinja"):
-                yield path.name.removesuffix(".jinja"), path
-
-
-def _text(file: File, total: limits.Tally) -> str:
-    total.add(file.size)
-    return documents.read_text(FileBytes.whole(file))
 
 
 def as_metadata(templates: Templates) -> Metadata:

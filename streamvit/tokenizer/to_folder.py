@@ -18,18 +18,8 @@ from streamvit.tokenizer import generation, pre_tokenizers, stops, templates
 from streamvit.tokenizer.added_tokens import CONFIG, JSON
 from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.from_gguf import SOURCE
-from streamvit.tokenizer.tokens import (
-    ADDED,
-    ROLES,
-    SPACE,
-    Index,
-    Kind,
-    PreTokenizer,
-    Step,
-    Tokens,
-    Vocabulary,
-    batches,
-)
+from streamvit.tokenizer.tokens import ADDED, ROLES, SPACE, Index, Kind, Tokens, batches
+from streamvit.tokenizer.vocabulary import PreTokenizer, Step, Vocabulary
 
 _FOR_ONE = "Give the model's folder with --config."
 
@@ -77,21 +67,6 @@ def _config(vocabulary: Vocabulary) -> dict[str, Any]:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-
-
-def _tokenizer_json(vocabulary: Vocabulary, ledger: Ledger) -> bytes:
-    tokens, index, roles = vocabulary.tokens, vocabulary.index, vocabulary.roles
-    model: dict[str, Any] = {"type": "BPE"}
-    if (pre_tokenizer := vocabulary.pre_tokenizer) and vocabulary.merges:
-        steps, merges = _byte_level(pre_tokenizer), _stored_merges(vocabulary.merges, index)
-        model["ignore_merges"] = pre_tokenizer.ignores_merges
-    else:
-        steps = _sentencepiece(has_prefix=vocabulary.space_prefix != "never")
-        merges = _merges_by_score(tokens, index, ledger)
-        model |= {"byte_fallback": True, "fuse_unk": True}
-        model |= {"unk_token": tokens[roles["unknown"]].decode()} if "unknown" in roles else {}
-    steps["post_processor"] = _post_processor(tokens, *vocabulary.around or ([], []))
-    return _written(steps, model, vocabulary, merges)
 
 
 def _byte_level(pre_tokenizer: PreTokenizer) -> dict[str, Any]:
@@ -169,10 +144,19 @@ def _merges_by_score(tokens: Tokens, index: Index, ledger: Ledger) -> Iterator[t
         yield from (batch[place] for place, right in zip(fitting, found, strict=True) if right >= 0)
 
 
-def _written(
-    steps: Step, model: Step, vocabulary: Vocabulary, merges: Iterable[tuple[bytes, bytes]]
-) -> bytes:
-    stream, tokens = BytesIO(), vocabulary.tokens
+def _tokenizer_json(vocabulary: Vocabulary, ledger: Ledger) -> bytes:
+    tokens, index, roles = vocabulary.tokens, vocabulary.index, vocabulary.roles
+    model: dict[str, Any] = {"type": "BPE"}
+    if (pre_tokenizer := vocabulary.pre_tokenizer) and vocabulary.merges:
+        steps, merges = _byte_level(pre_tokenizer), _stored_merges(vocabulary.merges, index)
+        model["ignore_merges"] = pre_tokenizer.ignores_merges
+    else:
+        steps = _sentencepiece(has_prefix=vocabulary.space_prefix != "never")
+        merges = _merges_by_score(tokens, index, ledger)
+        model |= {"byte_fallback": True, "fuse_unk": True}
+        model |= {"unk_token": tokens[roles["unknown"]].decode()} if "unknown" in roles else {}
+    steps["post_processor"] = _post_processor(tokens, *vocabulary.around or ([], []))
+    stream = BytesIO()
 
     def write(opening: str, members: Iterable[str], closing: str) -> None:
         stream.write(opening.encode())

@@ -13,23 +13,10 @@ from streamvit.ledger import Ledger
 from streamvit.tokenizer import added_tokens, pre_tokenizers, stops, stripping, templates
 from streamvit.tokenizer.added_tokens import CONFIG
 from streamvit.tokenizer.entry import Tokenizer
+from streamvit.tokenizer.from_gguf import KEY, id_in
 from streamvit.tokenizer.stripping import NAME
-from streamvit.tokenizer.tokens import (
-    KEY,
-    NEVER_MERGED,
-    ROLES,
-    SPACE,
-    Algorithm,
-    Index,
-    Kind,
-    NoEqualError,
-    PreTokenizer,
-    SpacePrefix,
-    Tokens,
-    Vocabulary,
-    id_in,
-    reading,
-)
+from streamvit.tokenizer.tokens import NEVER_MERGED, ROLES, SPACE, Index, Kind, Tokens, reading
+from streamvit.tokenizer.vocabulary import Algorithm, NoEqualError, PreTokenizer, Vocabulary
 
 # llama.cpp's conversion/base.py takes these for special, whatever their files say.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
@@ -82,7 +69,7 @@ def _from_files(
     except NoEqualError as error:
         ledger.doubt("no-tokenizer", f"{error} As it is, the GGUF would take only token ids.")
         return {**_ONLY_IDS, **({NAME: side.metadata[NAME]} if NAME in side.metadata else {})}
-    assert vocabulary
+    assert vocabulary  # It has a file.
     if vocabulary.pre_tokenizer:
         _note_departures(vocabulary.pre_tokenizer, ledger)
     _mark_added(vocabulary, ledger)
@@ -232,7 +219,7 @@ def _unmark_spaces(tokens: Tokens) -> None:
         tokens.put(number, tokens[number].replace(SPACE.encode(), b" "), Kind.USER_DEFINED)
 
 
-def _has_space_prefix(prefix: SpacePrefix, is_for_chats: bool, ledger: Ledger) -> bool:
+def _has_space_prefix(prefix: str, is_for_chats: bool, ledger: Ledger) -> bool:
     if prefix == "first" and is_for_chats:
         ledger.warn(
             "llama.cpp puts a space after each added token, and this tokenizer only before the "

@@ -12,20 +12,8 @@ from streamvit.io import json_documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.io.json_documents import Members, Parser
 from streamvit.tokenizer import pre_tokenizers
-from streamvit.tokenizer.tokens import (
-    MOST_MERGES,
-    Added,
-    Algorithm,
-    Index,
-    Kind,
-    Step,
-    Tokens,
-    Vocabulary,
-    batches,
-    numbered,
-    reading,
-    unknown,
-)
+from streamvit.tokenizer.tokens import MOST_MERGES, Index, Kind, Tokens, batches, numbered, reading
+from streamvit.tokenizer.vocabulary import Added, Algorithm, Step, Vocabulary, unknown
 
 MOST_OTHER_VALUES = 500_000  # Outside the vocabulary and the merges.
 
@@ -34,8 +22,10 @@ _ADDED = "added_tokens"
 
 def read(file: File) -> Vocabulary:
     with reading(file):
-        members = _members(file)
-        document = {key: [*map(_added, each)] if key == _ADDED else each for key, each in members}
+        document = {
+            key: [added_token(each["id"], each) for each in value] if key == _ADDED else value
+            for key, value in _members(file)
+        }
         return _vocabulary(file, document)
 
 
@@ -48,7 +38,7 @@ def ids(file: File) -> Iterator[tuple[str, int]]:
     """Yield each token and its id. The added ones mostly come before the large rest is parsed."""
     for key, value in _members(file):
         if key == _ADDED:
-            yield from ((_added(each).text, each["id"]) for each in value)
+            yield from ((each["content"], each["id"]) for each in value)
         elif key == "model":
             yield from numbered(value["vocab"])
 
@@ -123,10 +113,6 @@ def _merges(parser: Parser) -> Iterator[bytes]:
         # No space is left in a text by the time of merging, so a half with one is never met.
         if merge.count(" ") < 2:
             yield merge.encode()
-
-
-def _added(entry: Step) -> Added:
-    return added_token(entry["id"], entry)
 
 
 def added_token(number: int | None, entry: Step) -> Added:

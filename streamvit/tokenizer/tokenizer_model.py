@@ -1,22 +1,16 @@
 """Read tokenizer.model, which is SentencePiece's protobuf."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from io import BytesIO
 
 from streamvit.errors import DamagedError
 from streamvit.formats.common import protobuf
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
-from streamvit.tokenizer.tokens import (
-    Algorithm,
-    Index,
-    Kind,
-    SpacePrefix,
-    Tokens,
-    Vocabulary,
-    unknown,
-)
+from streamvit.tokenizer.tokens import Index, Kind, Tokens
+from streamvit.tokenizer.vocabulary import Algorithm, SpacePrefix, Vocabulary, unknown
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3  # Of a piece.
@@ -27,33 +21,25 @@ _MOST_FIELDS = 100_000  # Beside the pieces.
 _Message = dict[int, int | bytes]
 
 
-def parse(file: File) -> tuple[Tokens, dict[int, _Message]]:
+def parse(file: File, needed: Iterable[int] = ()) -> tuple[Tokens, dict[int, _Message]]:
     """Read its pieces, and by their fields the settings of its trainer and its normalizer."""
     tokens, others = Tokens(file), dict[int, _Message]()
-    try:
+    with suppress(protobuf.WireError, KeyError, ValueError):
         for field, message in _messages(file):
             if field == _PIECE:
                 _append(tokens, message)
             else:
                 others[field] = message
-    except (protobuf.WireError, KeyError, ValueError):
-        raise _not_whole(file) from None
-    if not tokens:
-        raise _not_whole(file)
-    return tokens, others
-
-
-def _not_whole(file: File) -> DamagedError:
-    return DamagedError(
+        if tokens and all(field in others for field in needed):
+            return tokens, others
+    raise DamagedError(
         f"{file} is no whole SentencePiece model. Download it again, or put the model's "
         "tokenizer.json beside it."
     )
 
 
 def read(file: File) -> Vocabulary:
-    tokens, others = parse(file)
-    if not others.keys() >= {_TRAINER, _NORMALIZER}:
-        raise _not_whole(file)
+    tokens, others = parse(file, needed=(_TRAINER, _NORMALIZER))
     trainer, normalizer = others[_TRAINER], others[_NORMALIZER]
     faults = {
         "another algorithm than BPE": trainer.get(_ALGORITHM) != _BPE,

@@ -1,18 +1,16 @@
-"""A vocabulary in a few flat arrays. As Python's objects, Gemma's would take 290 MiB."""
+"""Tokens in a few flat arrays. As Python's objects, Gemma's would take 290 MiB."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamvit.errors import DamagedError, Error, ExternalError
-from streamvit.formats.gguf import Items, Metadata
 from streamvit.io import limits
 from streamvit.sizes import MIB
 
@@ -21,22 +19,12 @@ MOST_MERGES = 2_000_000
 MOST_TOKEN_BYTES = 1024
 MOST_TEXT_BYTES = 32 * MIB  # Of all tokens.
 
-KEY = "tokenizer.ggml."
 SPACE = "▁"  # As SentencePiece writes it.
 NEVER_MERGED = -1e9  # The score of a token that no merge makes.
 # The special tokens, by their names in GGUF and in transformers.
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
-Step = Mapping[str, Any]  # Of a normalizer, a pre-tokenizer or the like, as tokenizer.json has it.
-SpacePrefix = Literal["always", "first", "never"]
 _Member = TypeVar("_Member")
-
-
-class Algorithm(StrEnum):
-    """How a text becomes tokens. The values are GGUF's."""
-
-    BYTE_LEVEL = "gpt2"  # BPE, by a list of merges.
-    SENTENCEPIECE = "llama"  # BPE, by the scores of the tokens.
 
 
 class Kind(IntEnum):
@@ -129,56 +117,6 @@ class Index:
         return np.where(self._hashes[places] == hashes, self._ids[places], np.int32(-1))
 
 
-@dataclass(frozen=True, slots=True)
-class Added:
-    """A token that is found in the text before the rest is split."""
-
-    number: int | None  # As its file gives it.
-    text: str
-    is_special: bool
-    strips_after: bool = False  # It takes up the white space that follows it.
-    minds_neighbours: bool = False  # It takes up that before it, or must be a whole word.
-    is_named: bool = False  # A config names it, which makes it special too.
-
-
-@dataclass(frozen=True)
-class PreTokenizer:
-    """How a text is cut before its pieces are merged."""
-
-    name: str  # llama.cpp's.
-    steps: Sequence[Step]
-    ignores_merges: bool = False  # A piece that is a token is taken whole.
-    adds_bos: bool = False  # Where a GGUF does not say.
-    is_by_case: bool = False
-    normalizer: Step | None = None  # That its models have in transformers.
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """A tokenizer's tokens and rules, be they from tokenizer.json, tokenizer.model or a GGUF."""
-
-    algorithm: Algorithm
-    tokens: Tokens
-    index: Index  # Of those that the file itself numbers, which come first.
-    pre_tokenizer: PreTokenizer | None = None
-    merges: Items | None = None
-    # Which pieces of a text between its added tokens get a space before them.
-    space_prefix: SpacePrefix = "never"
-    added: Iterable[Added] = ()  # A GGUF's can be gone through only once.
-    # The ids that go before and after every text, if the file says.
-    around: tuple[Sequence[int], Sequence[int]] | None = None
-    ids: Mapping[str, int] = field(default_factory=dict)  # Those that the added tokens really get.
-    roles: Mapping[str, int] = field(default_factory=dict)  # The ids of the ROLES that are named.
-
-
-def id_in(metadata: Metadata, role: str) -> int | None:
-    """Find the id that a GGUF gives a special token such as "eos", if its vocabulary has it."""
-    number, tokens = metadata.get(f"{KEY}{role}_token_id"), metadata.get(f"{KEY}tokens")
-    if isinstance(number, int | np.integer) and isinstance(tokens, Items):
-        return int(number) if 0 <= number < tokens.count else None
-    return None
-
-
 def numbered(texts: Iterable[bytes]) -> Iterator[tuple[str, int]]:
     return ((text.decode(errors="replace"), number) for number, text in enumerate(texts))
 
@@ -187,14 +125,6 @@ def batches(members: Iterable[_Member]) -> Iterator[list[_Member]]:
     members = iter(members)
     while batch := list(islice(members, 2048)):
         yield batch
-
-
-class NoEqualError(Error):
-    """A tokenizer is whole, but of a kind that a `Vocabulary` cannot hold."""
-
-
-def unknown(source: object, what: str) -> Error:
-    return NoEqualError(f"{source} has {what}, for which streamvit knows no equal in llama.cpp.")
 
 
 @contextmanager
