@@ -1,8 +1,8 @@
 """The fuzzers' targets still work. `make fuzz` runs them under atheris."""
 
+import re
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,17 +16,20 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_target_takes_its_seeds_and_refuses_some_changes(target, tmp_path_factory):
-    outcomes = Counter()
+def test_a_target_takes_its_seeds_and_refuses_changes_to_each(target, tmp_path_factory):
+    reasons = set()
     for seed in seeds(target):
         TARGETS[target](seed, tmp_path_factory.mktemp("seed"))
-        for number in range(10):
+        refusals = []
+        for number in range(1, 10):  # Never an empty input, which no parser would see.
             changed = mutations.swapped(seed, number) or seed[: len(seed) * number // 10]
             try:
                 TARGETS[target](changed, tmp_path_factory.mktemp("changed"))
-            except streamvit.Error:
-                outcomes["refused"] += 1
-    assert outcomes["refused"]
+            except streamvit.Error as error:
+                refusals.append(re.sub(r"[\d,]+", "", str(error)))
+        assert refusals, seed
+        reasons.update(refusals)
+    assert len(reasons) > 1
 
 
 def test_a_bundle_names_nothing_outside_its_folder():

@@ -23,6 +23,7 @@ from tests.vision.folders import (
 
 DEIT = "deit_tiny_distilled_patch16_224"
 DINOV3 = "vit_small_patch16_dinov3"
+UNKNOWN = "this is timm's {}, which streamvit does not know"
 GATED = {"use_gated_mlp": True, "hidden_act": "silu"}
 PICTURES = images(8, 12)  # Unequal sides, so that a swap of the rotations' axes shows.
 
@@ -192,32 +193,39 @@ def test_a_setting_that_timms_config_lacks_is_warned_of(settings, words, output)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "outcome"),
+    "arguments",
     [
-        ({"rope_temperature": 30, "num_reg_tokens": 0}, "same"),
-        ({"rope_type": "dinov3", "rope_rotate_half": True, "rope_grid_indexing": "ij"}, "same"),
-        ({"rope_rescale_coords": 2.0, "use_fc_norm": False}, "same"),
-        ({"rope_rotate_half": False}, "refused"),
-        ({"rope_type": "cat"}, "refused"),
-        ({"rope_grid_offset": 1.0}, "refused"),
-        ({"rope_grid_indexing": "xy"}, "refused"),
-        ({"use_rot_pos_emb": False}, "refused"),
-        ({"use_post_norm": True, "init_values": None}, "refused"),
-        ({"use_abs_pos_emb": True}, "refused"),
-        ({"swiglu_mlp": True}, "refused"),
-        ({"qk_norm": True}, "refused"),
+        {"rope_temperature": 30, "num_reg_tokens": 0},
+        {"rope_type": "dinov3", "rope_rotate_half": True, "rope_grid_indexing": "ij"},
+        {"rope_rescale_coords": 2.0, "use_fc_norm": False},
     ],
 )
-def test_the_arguments_of_timms_dinov3_are_held_or_refused(arguments, outcome):
+def test_arguments_of_timms_dinov3_that_transformers_holds(arguments):
     model = timm_folder(DINOV3, num_classes=0, global_pool="token", **arguments)
-    if outcome == "refused":
-        assert refusal("in", "out/", target="hf")
-    else:
-        streamvit.convert("in", "out/", target="hf", strict=True)
-        assert_close(loaded_as_it_says()(PICTURES).pooler_output, model(PICTURES))
+    streamvit.convert("in", "out/", target="hf", strict=True)
+    assert_close(loaded_as_it_says()(PICTURES).pooler_output, model(PICTURES))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"rope_rotate_half": False}, "no place for the source's rope_rotate_half=False"),
+        ({"rope_type": "cat"}, "no place for the source's rope_type='cat'"),
+        ({"rope_grid_offset": 1.0}, "no place for the source's rope_grid_offset=1.0"),
+        ({"rope_grid_indexing": "xy"}, "no place for the source's rope_grid_indexing='xy'"),
+        ({"use_rot_pos_emb": False}, "no place for the source's use_rot_pos_emb=False"),
+        ({"use_post_norm": True, "init_values": None}, UNKNOWN.format(DINOV3)),
+        ({"use_abs_pos_emb": True}, UNKNOWN.format(DINOV3)),
+        ({"swiglu_mlp": True}, "mlp_width is 192 according to the shape of 'blocks.0.mlp.fc1"),
+        ({"qk_norm": True}, UNKNOWN.format(DINOV3)),
+    ],
+)
+def test_arguments_of_timms_dinov3_that_are_refused(arguments, cause):
+    timm_folder(DINOV3, num_classes=0, global_pool="token", **arguments)
+    assert cause in refusal("in", "out/", target="hf")
 
 
 @pytest.mark.parametrize("name", ["vit_small_patch16_rope_224", "eva02_tiny_patch14_224"])
-def test_another_rotary_vit_is_not_taken_for_dinov3(name):
+def test_another_vit_with_rope_is_not_taken_for_dinov3(name):
     timm_folder(name, init_values=1.0)
-    assert refusal("in", "out/", target="hf")
+    assert UNKNOWN.format(name) in refusal("in", "out/", target="hf")
