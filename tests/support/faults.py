@@ -61,7 +61,7 @@ def _server():
 
 
 def _serve():
-    """Fork for each line of input, and print the exit status. A child leaves as a script does."""
+    """Fork for each line of input, and print the exit status."""
     import_module("streamvit.api")
     tables_of(built_in())
     gc.freeze()
@@ -76,7 +76,8 @@ def _serve():
         os.dup2(os.open(out, os.O_WRONLY), 1)
         os.dup2(os.open(errors, os.O_WRONLY), 2)
         signal.alarm(200)
-        return main(*arguments)
+        main(*arguments)
+        sys.exit()
 
 
 def main(fault, step, keywords):

@@ -80,7 +80,7 @@ def keep(name, truth):
 
 def zero(name, model, stage, bf16=True, steps=1, settings=(), **saving):
     trained = [each for each in model.parameters() if each.requires_grad]
-    groups = [{"params": [each for each in trained if each.ndim == axes]} for axes in (2, 1)]
+    groups = [[each for each in trained if each.ndim == axes] for axes in (2, 1)]
     small = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "sub_group_size": 30}
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -89,7 +89,7 @@ def zero(name, model, stage, bf16=True, steps=1, settings=(), **saving):
     }
     model.to(torch.bfloat16 if bf16 else torch.float32)
     truth = {key: value.clone() for key, value in model.state_dict().items()}
-    optimizer = torch.optim.AdamW(groups, lr=0.01)
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=0.01)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     for _ in range(steps):
         ids = torch.tensor([[1, distributed.get_rank()]])
@@ -157,11 +157,6 @@ def fully_sharded():
 
 
 def train(rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
-    meeting = Path("meeting").absolute().as_uri()
-    distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=RANKS)
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would call a compiler.
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     fully_sharded()
     zero("zero1", seeded(Net), 1)
     zero("zero2", seeded(Net), 2, bf16=False, steps=2)
@@ -187,9 +182,23 @@ def train(rank):
             adapted().peft_config["default"].save_pretrained(folder)
         for folder in ("checkpoint-5000", "verl/huggingface", "safetensors-llama"):
             llama().config.save_pretrained(folder)
-    distributed.barrier()
+
+
+def launch(train, count):
+    """Call `train` on each of so many ranks, in the folder that the command line names."""
+
+    def join(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+        meeting = Path("meeting").absolute().as_uri()
+        distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=count)
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would call a compiler.
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        train(rank)
+        distributed.barrier()
+
+    os.chdir(sys.argv[1])
+    torch.multiprocessing.start_processes(join, nprocs=count, start_method="fork")
 
 
 if __name__ == "__main__":
-    os.chdir(sys.argv[1])
-    torch.multiprocessing.start_processes(train, nprocs=RANKS, start_method="fork")
+    launch(train, RANKS)
