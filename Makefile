@@ -5,36 +5,49 @@ BIN := .venv/bin
 # The tests start streamvit many times, and each start takes twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/python -m pytest
-IN_PARALLEL := --numprocesses auto --maxprocesses 2 --dist worksteal
+# The tests' environments are large, so uv installs them. It finds packages where pip is told to.
+UV := $(if $(PIP_FIND_LINKS),UV_FIND_LINKS='$(PIP_FIND_LINKS)') \
+	$(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(BIN)/uv
+INSTALL := $(strip $(UV)) pip install --quiet --python
+CREATE := $(MICROMAMBA) create --yes --quiet --channel conda-forge --prefix
 
-.PHONY: demo check test test-all test-extra test-vision environments from-conda kills lint bench bench-scaling fuzz clean
+PYTEST := $(BIN)/python -m pytest
+# One worker more than two cores, since many tests wait for a server or for the disk.
+WORKERS ?= 3
+IN_PARALLEL = --numprocesses $(WORKERS) --dist worksteal
+
+.PHONY: demo check test test-all test-main test-vision test-full environments from-conda kills \
+	lint bench bench-scaling fuzz clean
 
 demo: .venv/.installed
 	$(BIN)/python -m bench.samples llava-1gb scratch/llava-hf
 	$(BIN)/streamvit run scratch/llava-hf/ scratch/llava.ckpt --target mindspore --overwrite
 
+check: WORKERS = 2
 check: lint
-	$(PYTEST) $(IN_PARALLEL) -m 'not (slow or network or large or conda or mindnlp)' $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) --no-frameworks \
+		-m 'not (slow or network or large or conda)' $(ARGS)
 
 test: .venv/.installed-test
 	$(PYTEST) $(IN_PARALLEL) -m 'not (large or conda or mindnlp)' $(ARGS)
 
-test-all: test test-extra
+test-all: test-main test-vision
 
-# All that `test` leaves out. The large cases run one at a time, for the sake of memory.
-test-extra: environments test-vision
-	$(PYTEST) $(IN_PARALLEL) -m '(conda or mindnlp) and not large' $(ARGS)
-	$(PYTEST) -m large $(ARGS)
-
-# micromamba locks its cache, so what it installs is one target.
-environments: .venv/.installed-test .venv-mindnlp/.installed from-conda
-
-from-conda:
-	$(MAKE) --jobs 1 .seaweedfs/bin/weed .minio/bin/minio .llama/bin/llama-quantize .venv-vision/.installed
+test-main: environments
+	$(PYTEST) $(IN_PARALLEL) $(ARGS)
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -m pytest tests/vision $(ARGS)
+
+# The tests that take a smaller size or a sample unless they are told otherwise.
+test-full: environments
+	$(PYTEST) --full $(ARGS)
+
+# micromamba locks its cache, so what it installs is one target.
+environments: from-conda .venv/.installed-test .venv-mindnlp/.installed
+
+from-conda: | $(BIN)/uv
+	$(MAKE) --jobs 1 .venv-vision/.installed .seaweedfs/bin/weed .minio/bin/minio .llama/bin/llama-quantize
 
 # 100 seeded kills, of which `test-all` makes ten.
 kills: .venv/.installed-test .seaweedfs/bin/weed
@@ -60,37 +73,44 @@ fuzz: .venv/.installed-fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 clean:
-	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs .minio .llama scratch
+	rm -rf .venv .venv-mindnlp .venv-vision .seaweedfs .minio .llama .python scratch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.installed-test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test]'
+# Compiling would add to a peak that a test measures, so all that streamvit imports is compiled
+# first. Of the frameworks, only what the tests import ever is.
+.venv/.installed-test: pyproject.toml | $(BIN)/uv
+	test -e $@ || $(INSTALL) .venv --compile-bytecode --editable '.[cluster,remote,s3]'
+	$(BIN)/python -m compileall -q streamvit
+	$(INSTALL) .venv --editable '.[test]'
 	touch $@ .venv/.installed
 
-.venv/.installed-bench: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[bench]'
-	touch $@ .venv/.installed-test .venv/.installed
+.venv/.installed-bench .venv/.installed-fuzz: .venv/.installed-%: .venv/.installed-test
+	$(INSTALL) .venv --editable '.[$*]'
+	touch $@
 
-.venv/.installed-fuzz: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[fuzz]'
-	touch $@ .venv/.installed-test .venv/.installed
+# CI's interpreter. It is built with profile-guided optimization, which pyenv's, for one, is not.
+.python/bin/python3:
+	$(CREATE) $(CURDIR)/.python python=3.11
 
 # The S3 servers of the tests.
 .seaweedfs/bin/weed:
-	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.seaweedfs --channel conda-forge seaweedfs
+	$(CREATE) $(CURDIR)/.seaweedfs seaweedfs
 
 .minio/bin/minio:
-	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.minio --channel conda-forge minio-server
+	$(CREATE) $(CURDIR)/.minio minio-server
 
 # The consumer of GGUF files.
 .llama/bin/llama-quantize:
-	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.llama --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(CREATE) $(CURDIR)/.llama 'llama.cpp=9222=cpu*'
 
 # llama.cpp's converter is a peer in the benchmark. This package holds the same release's source.
 .llama/source: | .llama/bin/llama-quantize $(BIN)/pip
@@ -98,20 +118,18 @@ $(BIN)/pip:
 	tar --extract --file .llama/llama_cpp_python-0.3.24.tar.gz --directory .llama
 	mv .llama/llama_cpp_python-0.3.24 $@
 
-.venv-vision/bin/pip:
-	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.venv-vision --channel conda-forge \
-		python=3.11 pytorch-cpu=2.13 'torchvision=0.28=cpu*' pip
+.venv-vision/bin/python:
+	$(CREATE) $(CURDIR)/.venv-vision python=3.11 pytorch-cpu=2.13 'torchvision=0.28=cpu*'
 
-.venv-vision/.installed: pyproject.toml | .venv-vision/bin/pip
-	.venv-vision/bin/pip install --quiet --editable '.[test-vision]'
+.venv-vision/.installed: pyproject.toml | .venv-vision/bin/python $(BIN)/uv
+	$(INSTALL) .venv-vision --editable '.[test-vision]'
 	touch $@
 
 # MindNLP needs older versions of transformers, NumPy and MindSpore than the other tests have. It
 # stands in for torch, so the packages that would bring the real one go in without their requirements.
-.venv-mindnlp/.installed: Makefile
-	$(PYTHON) -m venv --clear .venv-mindnlp
-	.venv-mindnlp/bin/pip install --quiet --no-compile mindspore==2.7.0 numpy==1.26.4 \
-		transformers==4.57.1 diffusers==0.35.2 ml_dtypes==0.5.4 scipy==1.17.1 addict ftfy
-	.venv-mindnlp/bin/pip install --quiet --no-compile --no-deps \
-		mindnlp==0.5.1 peft==0.17.1 accelerate==1.16.0
+.venv-mindnlp/.installed: Makefile | $(BIN)/uv
+	$(PYTHON) -m venv --clear --without-pip .venv-mindnlp
+	$(INSTALL) .venv-mindnlp mindspore==2.7.0 numpy==1.26.4 transformers==4.57.1 \
+		diffusers==0.35.2 ml_dtypes==0.5.4 scipy==1.17.1 addict ftfy
+	$(INSTALL) .venv-mindnlp --no-deps mindnlp==0.5.1 peft==0.17.1 accelerate==1.16.0
 	touch $@

@@ -92,5 +92,26 @@ def two_workers():
         yield client
 
 
+@pytest.fixture(scope="session")
+def is_full(pytestconfig):
+    """Whether a test takes its full size, or every case, where it otherwise takes less."""
+    return pytestconfig.getoption("--full")
+
+
+def pytest_ignore_collect(collection_path, config):
+    from tests.support.imports import imports_a_framework
+
+    if config.getoption("--no-frameworks") and collection_path.match("test_*.py"):
+        return imports_a_framework(collection_path) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--full"):
+        items[:] = [item for item in items if "is_full" in item.fixturenames]
+
+
 def pytest_addoption(parser):
+    parser.addoption("--no-frameworks", action="store_true", help="only files that import none")
+    parser.addoption("--full", action="store_true", help="only the tests that have a longer form")
     parser.addoption("--kills", type=int, default=2, help="for each kind of job in test_kills.py")

@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -33,30 +35,32 @@ def git_url():
     return f"git+{Path('project').absolute().as_uri()}"
 
 
+def pip(*arguments):
+    return run(sys.executable, "-m", "pip", "--python", "environment", *arguments)
+
+
 @pytest.mark.network
-@pytest.mark.parametrize("requirement", [wheel, git_url])
-def test_the_plain_install_runs_the_main_jobs(requirement):
+def test_the_plain_install_runs_the_main_jobs():
+    """From a wheel, and then from git. The second finds its dependencies installed."""
     shutil.copytree(ROOT / "streamvit", "project/streamvit")
     for name in ["pyproject.toml", "README.md", ".gitignore"]:
         shutil.copy(ROOT / name, "project")
-    run(sys.executable, "-m", "venv", "environment")
-    run("environment/bin/pip", "install", "--quiet", requirement())
-    shutil.rmtree("project")
+    run(sys.executable, "-m", "venv", "--without-pip", "environment")
+    for requirement in (wheel(), git_url()):
+        pip("install", "--quiet", "--no-compile", requirement)
+        installed = {line.split()[0] for line in pip("list").splitlines()}
+        assert installed & {"streamvit", "torch", "mindspore", "transformers"} == {"streamvit"}
+        with chdir(tempfile.mkdtemp(dir=".")):
+            assert_runs_the_main_jobs("../environment/bin/streamvit")
+        pip("uninstall", "--yes", "streamvit")
 
-    installed = {line.split()[0] for line in run("environment/bin/pip", "list").splitlines()}
-    assert installed & {"streamvit", "torch", "mindspore", "transformers"} == {"streamvit"}
-    run(
-        "environment/bin/streamvit",
-        "run",
-        save_shards(llava()),
-        "out.ckpt",
-        "--target",
-        "mindspore",
-    )
+
+def assert_runs_the_main_jobs(command):
+    run(command, "run", save_shards(llava()), "out.ckpt", "--target", "mindspore")
     assert_same(load_in_mindspore("out.ckpt"), expected.mindformers_llava(llava()))
 
     write_tuned_llama(Path("base"), Stack(1, 64, 128, 2), vocabulary=1000)
     options = ["--lora", "adapter", "--quantize", "q8_0"]
-    run("environment/bin/streamvit", "run", "base", "tuned.gguf", *options)
+    run(command, "run", "base", "tuned.gguf", *options)
     streamvit.convert("base", "here.gguf", lora="adapter", quantize="q8_0")
     assert Path("tuned.gguf").read_bytes() == Path("here.gguf").read_bytes()

@@ -312,25 +312,26 @@ _WITH_A_SMALL_DISK = ["bash", "-c", 'ulimit -f 32768 && exec "$@"', "-"]
 
 @pytest.mark.conda
 @pytest.mark.large
-def test_4_gb_go_from_the_hub_to_s3_through_an_expiry_and_a_restart(s3, monkeypatch):
-    model = samples.Llava(samples.Stack(9, 4096, 11008, 32), samples.Stack(2, 1024, 4096, 16))
-    samples.write_llava(Path("c0ffee"), model, shard_size=2 * 10**9)
+def test_a_model_goes_from_the_hub_to_s3_through_an_expiry_and_a_restart(s3, monkeypatch, is_full):
+    size, language = (4e9, (9, 4096, 11008, 32)) if is_full else (6e8, (3, 2048, 5504, 16))
+    model = samples.Llava(samples.Stack(*language), samples.Stack(2, 1024, 4096, 16))
+    samples.write_llava(Path("c0ffee"), model, shard_size=int(size / 2))
     job = ["hf://org/model", s3.address("out/"), "--dtype", "bf16", "--json"]
     command = [*_WITH_A_SMALL_DISK, sys.executable, "-c", processes.MEASURE, *processes.COMMAND]
     with (
         serving_hub(monkeypatch, main="c0ffee") as hub,
         subprocess.Popen([*command, "run", *job], stdout=subprocess.PIPE) as process,
     ):
-        for sent, mishaps in [(1e9, [hub.expire_signatures]), (2e9, [s3.close, s3.start])]:
-            while hub.bytes_sent() < sent:
+        for share, mishaps in [(0.2, [hub.expire_signatures]), (0.5, [s3.close, s3.start])]:
+            while hub.bytes_sent() < share * size:
                 assert process.poll() is None
-                time.sleep(0.2)
+                time.sleep(0.02)
             for mishap in mishaps:
                 mishap()
         report = json.loads(process.communicate(timeout=600)[0])
     peak = int(Path("peak").read_text()) / 1024
     print(f"Peak: {peak:.0f} MiB, in {report.get('seconds')} s")
-    assert report.get("bytes_written", 0) > 4e9, report
+    assert report.get("bytes_written", 0) > size, report
     assert hub.storage.refusals > 0
     assert peak <= 150
     assert processes.streamvit("verify", "c0ffee", *job[1:]).returncode == 0

@@ -4,13 +4,11 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load_file
 
 from bench import samples
@@ -40,12 +38,12 @@ def write_sources(folder, depth=2, growth=1):
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """About 130 MB each; then with ten times the blocks; then with tensors of 256 MiB."""
+def sources(tmp_path_factory, is_full):
+    """About 130 MB each; then with many more blocks; then with tensors of 128 or 256 MiB."""
     root = tmp_path_factory.mktemp("sources")
     write_sources(root / "small")
-    write_sources(root / "deep", depth=20)
-    write_sources(root / "wide", depth=1, growth=16)
+    write_sources(root / "deep", depth=20 if is_full else 8)
+    write_sources(root / "wide", depth=1, growth=16 if is_full else 8)
     yield root
     shutil.rmtree(root)
 
@@ -93,49 +91,40 @@ def test_the_ceiling_holds_for_many_small_tensors(output):
 
 @pytest.mark.parametrize("output", ["out.ckpt", "out.safetensors"])
 def test_files_larger_than_the_address_space(output):
-    samples.write_llava(Path("in"), replace(SMALL, vocabulary=280_000))
+    samples.write_llava(Path("in"), replace(SMALL, vocabulary=280_000), is_hollow=True)
     options = ["--target", "mindspore", "--threads", 16]
     result = streamvit("run", "in", output, *options, limits=f"-v {1 << 20}")
     assert result.returncode == 0, result.stderr
     assert Path(output).stat().st_size > 1 << 30
 
 
-@pytest.mark.large
-def test_vit_huge_to_mmseg():
-    samples.SAMPLES["vit-jax-full"](Path("ViT-H_14.npz"))
+@pytest.fixture
+def vit_huge(is_full):
+    return samples.VIT_H if is_full else replace(samples.VIT_H, depth=4)
+
+
+def test_vit_huge_to_mmseg(vit_huge):
+    samples.write_npz(Path("ViT-H_14.npz"), samples.jax_vit_shapes(vit_huge))
     assert peak_mebibytes("ViT-H_14.npz", "out.pth", "--target", "mmseg") <= 100
     with np.load("ViT-H_14.npz") as source:
         wanted = expected.mmseg_vit(source)
-    assert len(wanted) == 6 + 32 * 12
+    assert len(wanted) == 6 + vit_huge.depth * 12
     assert_same(load_in_torch("out.pth", mmap=True), wanted)
 
 
-@pytest.mark.large
-def test_a_zip_past_4_gib():
-    shapes = {"large": (1 << 15, (1 << 15) + 8), "after": (3,)}
-    samples.write_npz(Path("in.npz"), shapes)
-    assert peak_mebibytes("in.npz", "out.pth") <= 100
-    loaded = torch.load("out.pth", mmap=True, weights_only=True)
-    with np.load("in.npz") as source:
-        np.testing.assert_array_equal(loaded["after"], source["after"])
-        np.testing.assert_array_equal(loaded["large"][::1001], source["large"][::1001])
-    with zipfile.ZipFile("out.pth") as archive:
-        assert archive.testzip() is None
-
-
-@pytest.mark.large
-def test_vit_huge_to_aitemplate_and_to_four_stages():
-    samples.write_npz(Path("vit.npz"), samples.timm_vit_shapes(samples.VIT_H))
+def test_vit_huge_to_aitemplate_and_to_four_stages(vit_huge):
+    samples.write_npz(Path("vit.npz"), samples.timm_vit_shapes(vit_huge))
     source = np.load("vit.npz")
     assert peak_mebibytes("vit.npz", "out.pkl", "--target", "aitemplate", "--set", "batch=8") <= 100
     written = np.load("out.pkl", allow_pickle=True)
-    assert len(written) == len(source) + 1 + 32
-    for name in ("blocks.31.attn.qkv.weight", "pos_embed"):
+    assert len(written) == len(source) + 1 + vit_huge.depth
+    for name in (f"blocks.{vit_huge.depth - 1}.attn.qkv.weight", "pos_embed"):
         np.testing.assert_array_equal(written[name.replace(".", "_")], source[name].astype("f2"))
 
-    assert peak_mebibytes("vit.npz", "out/", "--target", "mae", "--pipeline", "8,8,8,8") <= 100
+    stages = ",".join([str(vit_huge.depth // 4)] * 4)
+    assert peak_mebibytes("vit.npz", "out/", "--target", "mae", "--pipeline", stages) <= 100
     last = load_file("out/model-00004-of-00004.safetensors")
-    assert len(last) == 8 * 12 + 4
+    assert len(last) == vit_huge.depth // 4 * 12 + 4
     assert_same(last, {name: source[name] for name in last})
 
 

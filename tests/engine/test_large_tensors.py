@@ -2,10 +2,12 @@
 
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import streamvit
 from tests.support import processes
@@ -14,14 +16,13 @@ from tests.support.processes import peak_mebibytes
 
 pytestmark = pytest.mark.slow
 
-SHAPE = (1 << 14, (1 << 15) + 1)
+COLUMNS = (1 << 15) + 1
 
 
-@pytest.fixture(scope="module")
-def large():
-    """Each value tells its row, and they compress well enough to be saved quickly."""
-    rows, columns = np.ogrid[: SHAPE[0], : SHAPE[1]]
-    return (rows * 4).astype(np.int32) + (columns % 3).astype(np.int32)
+def rows(stop, start=0):
+    """Of 128 KiB each. A value tells its row, and they compress well enough to be saved quickly."""
+    numbers, columns = np.ogrid[start:stop, :COLUMNS]
+    return (numbers * 4).astype(np.int32) + (columns % 3).astype(np.int32)
 
 
 def remove(path):
@@ -50,8 +51,8 @@ def assert_holds(found, large):
         ("orbax zarr3", "torch"),
     ],
 )
-def test_one_tensor_of_256_mib(large, saver, format):
-    large = large[:2048].copy()
+def test_one_tensor_of_256_mib(saver, format):
+    large = rows(2048)
     suffix, load = LOADERS[format]
     assert peak_mebibytes(saved(saver, {"x": large}), f"out{suffix}", "--format", format) <= 100
     remove("in")
@@ -59,21 +60,30 @@ def test_one_tensor_of_256_mib(large, saver, format):
 
 
 @pytest.mark.large
-def test_past_4_gib_from_each_format_to_the_next(large):
-    source = saved("torch", {"x": large, "y": large[::-1], "z": np.arange(3)})
-    for format in ["flax", "pickle", "mindspore", "safetensors", "orbax", "npz"]:
+def test_past_4_gib_from_each_format_to_the_next():
+    """One tensor's size needs more than 32 bits, and so does the next one's offset."""
+    count = 1 << 15
+    source = saved("torch", {"x": rows(count), "z": np.arange(3)})
+    for format in ["flax", "pickle", "mindspore", "safetensors", "orbax", "npz", "torch"]:
         output = f"{format}{LOADERS[format][0]}"
         assert peak_mebibytes(source, output, "--format", format) <= 100
+        if format == "torch":
+            with np.load(source) as loaded:
+                assert_holds(loaded["x"][-1:], rows(count, count - 1))
+                assert loaded["z"].tolist() == [0, 1, 2]
         remove(source)
         source = output
-    with np.load(source) as loaded:
-        assert_holds(loaded["y"], large[::-1])
-        assert loaded["z"].tolist() == [0, 1, 2]
+    loaded = torch.load(source, mmap=True, weights_only=True)
+    assert (loaded["x"].shape, loaded["z"].tolist()) == ((count, COLUMNS), [0, 1, 2])
+    for start in range(0, count, 64):
+        assert_holds(loaded["x"][start : start + 64].numpy(), rows(start + 64, start))
+    with zipfile.ZipFile(source) as archive:
+        assert archive.testzip() is None
 
 
 @pytest.mark.large
-def test_a_transpose_of_a_stream_goes_through_a_scratch_file(large):
-    part = large[:4096]
+def test_a_transpose_of_a_stream_goes_through_a_scratch_file():
+    part = rows(2048)
     assert peak_mebibytes(saved("npz deflated", {"x": part.T}), "out.pth") <= 100
     assert_holds(LOADERS["torch"][1]("out.pth")["x"], part.T)
 
