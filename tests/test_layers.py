@@ -1,6 +1,7 @@
 """Imports run one way, and what a module imports counts with all that those import in turn."""
 
 import ast
+import re
 import subprocess
 import sys
 from functools import cache
@@ -68,6 +69,71 @@ def test_no_layer_reaches_a_later_one(layer):
 )
 def test_what_a_layer_must_not_know(layer, strangers):
     assert not reached_from(layer) & strangers
+
+
+# The only modules outside a feature's own that may import it, since each lists all of a kind.
+FEATURES = {
+    "streamvit.targets.gguf": {"streamvit.targets.registry"},
+    "streamvit.targets.mlx": {"streamvit.targets.registry"},
+    "streamvit.steps.llava": {"streamvit.steps.order"},
+    "streamvit.dialects.configs.llava_original": {"streamvit.dialects.configs.registry"},
+    # These tell the format of a source, and not that of an output.
+    "streamvit.formats.gguf.FORMAT": {
+        *("streamvit.formats.registry", "streamvit.checkpoint.source"),
+        "streamvit.checkpoint.folders",
+    },
+}
+NAME_OF_A_FEATURE = re.compile(r"\.?(?i:gguf|mlx|llama\.cpp)|llava(-original)?|(model\.)?mm_\w+\.?")
+
+
+def general_modules():
+    """Those whose names say that they are neither for GGUF, nor for MLX, nor for LLaVA."""
+    own = "gguf|ggml|mlx|llava"
+    own += r"|quantization\.(registry|settings)"  # These know "mlx" as a source's quant_method.
+    return [name for name in MODULES if not re.search(own, name)]
+
+
+def dotted_names_in(source):
+    """What the code imports, and the attributes of those that it uses, by their full names."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
+    known = {n.asname or n.name: f"{node.module}.{n.name}" for node in imports for n in node.names}
+    uses = (node for node in nodes if isinstance(node, ast.Attribute))
+    owned = ((known.get(getattr(node.value, "id", None)), node.attr) for node in uses)
+    return {*known.values(), *(f"{owner}.{name}" for owner, name in owned if owner)}
+
+
+def questions_in(module, source):
+    """Each way in which the code could tell that it has to do with one of the features."""
+    for name in sorted(dotted_names_in(source)):
+        for feature, listers in FEATURES.items():
+            if f"{name}.".startswith(f"{feature}.") and module not in listers:
+                yield name
+    for node in ast.walk(ast.parse(source)):
+        is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if is_text and NAME_OF_A_FEATURE.fullmatch(node.value):
+            yield node.value
+
+
+def test_no_general_code_asks_for_gguf_mlx_or_llava():
+    found = {name: [*questions_in(name, MODULES[name].read_text())] for name in general_modules()}
+    assert not {name: questions for name, questions in found.items() if questions}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "options.is_for('gguf')",
+        "target.runtime == 'MLX'",
+        "path.suffix == '.gguf'",
+        "'mm_vision_tower' in config",
+        "from streamvit.formats import gguf\noutput.format is gguf.FORMAT",
+        "from streamvit.targets import mlx",
+        "from streamvit.dialects.configs.llava_original import recognise",
+    ],
+)
+def test_such_a_question_would_be_found(source):
+    assert [*questions_in("streamvit.jobs.convert", source)]
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -17,7 +17,6 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 import streamvit
-from streamvit import tokenizer
 from streamvit.checkpoint.source import open_source
 from streamvit.dialects.configs import behaviour
 from streamvit.engine.loop import ignore
@@ -25,6 +24,7 @@ from streamvit.jobs.convert import prepare
 from streamvit.jobs.verify import verify
 from streamvit.ledger import Ledger
 from streamvit.options import parse_options
+from streamvit.tokenizer import Tokenizer
 from tests.support import llama_cpp, mlx
 from tests.support.adapters import adapted
 from tests.support.checkpoints import assert_same
@@ -197,7 +197,7 @@ def path_for(route, name):
 def traits_of(path):
     side = open_source(Path(path), None, Ledger()).side_files
     settings = behaviour.of_language(side.config)
-    return settings, tokenizer.stop_ids(side), tokenizer.chat_templates(side)
+    return settings, Tokenizer(side).stop_ids, Tokenizer(side).chat_templates
 
 
 def assert_one_pass_equals_two(route, source, reading, writing):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.dialects.catalogue import Dialect
@@ -11,7 +10,7 @@ from streamvit.dialects.fit import Fit
 from streamvit.dialects.read import Recognised
 from streamvit.dialects.table import Table
 from streamvit.io.remote.paths import Location
-from streamvit.tensor import Tensor
+from streamvit.tensor import Bundle, Tensor
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,6 @@ class Checkpoint:
     tables: Sequence[Table] = ()  # Those that it may be of, once a step has narrowed them.
     recognised: Recognised | None = None  # It holds until a step changes the names.
     fit: Fit | None = None  # Its model in the target's table. None if no option depends on that.
-    packed: Sequence[Any] = ()  # Its quantized layers, which no dialect may rearrange.
+    bundles: Sequence[Bundle] = ()  # Quantized layers and adapters, which no dialect may rearrange.
     translated: Iterable[Tensor] = ()  # A generator of the tensors in the target's dialect.
     settings: Config = field(default_factory=dict)  # What a target will store beside them.

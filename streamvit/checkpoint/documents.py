@@ -23,4 +23,4 @@ def documents_of(source: Checkpoint, ledger: Ledger) -> Documents:
         )
     is_supplied = path is not None and path in (side.supplied, offered)
     name = path.name if path else "The GGUF's metadata" if side.embedded else "config.json"
-    return Documents(name, side.config, processors, is_supplied)
+    return Documents(name, side.config, processors, is_supplied, lambda: side.translated)

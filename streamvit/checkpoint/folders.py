@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from streamvit.checkpoint import diagnosis
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
@@ -12,7 +11,7 @@ from streamvit.formats import INDEX_ENDING, FileFormat, gguf
 from streamvit.formats.common import headers
 from streamvit.formats.registry import FILE_FORMATS, SUFFIXES, format_by_suffix
 from streamvit.io import json_documents, limits
-from streamvit.io.files import File
+from streamvit.io.files import File, FileBytes
 from streamvit.io.remote.paths import Location, is_listed
 from streamvit.ledger import Ledger
 
@@ -122,7 +121,7 @@ def _named_by_config(folder: Location) -> str | None:
         return None
     file = File.at(folder / "config.json")
     try:
-        name = json_documents.read_fields(file, [WEIGHTS_FIELD]).get(WEIGHTS_FIELD)
+        name = json_documents.read_file(file).get(WEIGHTS_FIELD)
     except DamagedError:
         return None  # It stops only a job that needs the config.
     # A program that does not know the field copies it, and names its own files as usual.
@@ -228,20 +227,18 @@ def read_index(index: Location) -> tuple[list[Location], Mapping[str, str]]:
 def _placed(index: Location) -> Mapping[str, str]:
     file = File.at(index)
     diagnosis.check_downloaded(file, diagnosis.head_of(file))
-    listed: Any = json_documents.read_fields(file, ["weight_map"]).get("weight_map")
-    count = limits.Tally(file, "entries", limits.MOST_ENTRIES_IN_ALL)
-    if json_documents.is_object(listed):
-        json_documents.count_members(listed, count)
-    if not count.count:
-        raise file.damaged("it has no weight_map from tensors to shards")
+    data, most = FileBytes.whole(file), limits.MOST_ENTRIES_IN_ALL
+    if file.size > len('"":"",') * most:  # They are counted before they take their memory.
+        count = sum(keys for key, keys in json_documents.outline(data) if key == "weight_map")
+        limits.check_limit(file, "entries", count, most)
     placed: dict[str, str] = {}
     shards: dict[str, str] = {}  # Each is checked once, and held once.
-    for name, shard in json_documents.members(listed):
-        if isinstance(shard, json_documents.Unread):
-            raise file.damaged(f"it names no shard for {name!r}")
+    for name, shard in json_documents.members_under(data, "weight_map"):
         if not (isinstance(shard, str) and shard in shards):
             headers.path_inside(index.parent, shard, file)
         placed[name] = shards.setdefault(shard, shard)
+    if not placed:
+        raise file.damaged("it has no weight_map from tensors to shards")
     return placed
 
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from streamvit.checkpoint import folders, named_files, side_files
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.formats import INDEX_ENDING, FileFormat
 from streamvit.io.remote.paths import Location
 
-ADAPTER_CONFIG = "adapter_config.json"
 # peft's names, and mlx-lm's, which puts the step in front of an earlier save.
 _ADAPTER = re.compile(
     r"(adapter_model(-\d+-of-\d+)?|(\d+_)?adapters)\.(safetensors|bin|pth?|npz)(\.index\.json)?"

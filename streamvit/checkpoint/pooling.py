@@ -70,8 +70,8 @@ def modules_in(file: File) -> list[tuple[str, PurePosixPath]]:
     """Read from modules.json the class and the folder of each module."""
     listed = json_documents.read_value(FileBytes.whole(file))
     try:
-        return [(str(each["type"]), PurePosixPath(each["path"])) for each in listed]
-    except (LookupError, TypeError):
+        return [(str(each.get("type")), PurePosixPath(each["path"])) for each in listed]
+    except (AttributeError, LookupError, TypeError):
         raise file.damaged("it is no list of modules, each with a type and a path") from None
 
 

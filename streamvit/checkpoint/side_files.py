@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from streamvit.dialects.configs import registry
 from streamvit.errors import NotFoundError, explaining
 from streamvit.formats import Files
 from streamvit.formats.gguf import Metadata
@@ -150,6 +151,11 @@ class SideFiles:
     def config(self) -> Config:
         config = read(self.config_path) if self.config_path else self.embedded
         return reduce(lambda config, edit: edit(config), self.edits if config else (), config)
+
+    @cached_property
+    def translated(self) -> Config:
+        """The config in transformers' form, if it is of a kind that is only read as such."""
+        return registry.in_transformers_form(self.config)
 
 
 def read(path: Location) -> Config:

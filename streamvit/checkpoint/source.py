@@ -174,7 +174,7 @@ def _as_indexed(
         else:
             entries.append(entry)
     pairs = zip(names, found, strict=True)
-    if unlisted := listing(name for name, each in pairs if each.describe and name not in placed):
+    if unlisted := listing(name for name, each in pairs if each.make_array and name not in placed):
         ledger.note(
             f"The index does not list {unlisted}. They are read, as their shards hold them."
         )

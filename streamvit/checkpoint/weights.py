@@ -57,7 +57,7 @@ def choose_weights(
     limits.check_limit(source, "levels of nesting", depth, limits.MOST_DEPTH)
     separator = "/" if is_tree else "."
     training = _training_state(entries) if key is None else set()
-    weights = [entry for entry in entries if entry.describe and entry.keys not in training]
+    weights = [entry for entry in entries if entry.make_array and entry.keys not in training]
     wrapper = _find_wrapper(weights, is_tree) if key is None else ()
     taken = separator.join(wrapper) if key is None else key.strip("./")
 
@@ -67,9 +67,9 @@ def choose_weights(
         name = _without_prefix(full_name, taken)
         if name is None or entry.keys[: len(wrapper)] != wrapper:
             beside.append(_branch(entry.keys, wrapper, separator))
-            if entry.describe:
+            if entry.make_array:
                 ledger.left_out[full_name] = f"outside {taken!r}"
-        elif entry.describe and entry.keys in training:
+        elif entry.make_array and entry.keys in training:
             ledger.left_out[full_name] = "training state"
         elif array := _array(entry):
             limits.check_name(source, name)
@@ -126,7 +126,7 @@ def _is_training_state(tensor: Tensor) -> bool:
 
 def _array(entry: Entry) -> Array | None:
     try:
-        return entry.describe() if entry.describe else None
+        return entry.make_array() if entry.make_array else None
     except TextArrayError:
         return None
 
@@ -146,7 +146,7 @@ def _branch(keys: Keys, wrapper: Keys, separator: str) -> str:
 
 
 def _nothing_error(source: str, entries: Sequence[Entry], taken: str) -> Error:
-    heads = dict.fromkeys(entry.keys[0] for entry in entries if entry.describe and entry.keys)
+    heads = dict.fromkeys(entry.keys[0] for entry in entries if entry.make_array and entry.keys)
     if not heads:
         return Error(f"{source} holds no tensors. Check that it is the file with the weights.")
     where = f"under {taken!r}" if taken else "but training state"
@@ -223,5 +223,5 @@ def _find_wrapper(tensors: Sequence[Entry], is_tree: bool, depth: int = 0) -> Ke
 
 def _is_scalar(entry: Entry) -> bool:
     with suppress(Error):
-        return entry.describe is not None and entry.describe().shape == ()
+        return entry.make_array is not None and entry.make_array().shape == ()
     return False

@@ -7,7 +7,6 @@ from importlib.resources import files
 from typing import Any
 
 from streamvit.dialects.parse import Library, Variants
-from streamvit.dialects.signs import SIGNS
 from streamvit.dialects.syntax import Document
 from streamvit.dialects.table import Table
 from streamvit.io.toml_documents import read_packaged
@@ -24,6 +23,7 @@ class Dialect:
     settings: Mapping[str, Document]
     dtype: DType | None
     runtime: str  # That needs more than a table can say, and so has a target of its own.
+    signs: Document  # They show it, where its names are mostly another's.
     wrapper: str | None  # The key that a torch file has its weights under.
     instead: str  # What else a user can do, where it cannot hold a language model.
     with_prefix: Callable[[str], "Dialect"]  # The same, with this for `{prefix}`.
@@ -90,6 +90,7 @@ def build_dialect(name: str, library: Library, prefix: str | None = None) -> Dia
         settings,
         BY_NAME.get(document.get("dtype", "")),
         document.get("runtime", ""),
+        document.get("signs", {}),
         document.get("wrapper"),
         document.get("instead", ""),
         partial(build_dialect, name, library),
@@ -97,10 +98,20 @@ def build_dialect(name: str, library: Library, prefix: str | None = None) -> Dia
 
 
 def tables_of(catalogue: Catalogue, tensors: Collection[Tensor] = ()) -> list[Table]:
-    """List the tables that the tensors may be of. A dialect with a sign comes alone, if at all."""
-    shown = [name for name, is_sign in SIGNS.items() if any(map(is_sign, tensors))]
-    names = shown or [name for name in catalogue if name not in SIGNS]
-    return [table for name in names for table in catalogue[name].tables]
+    """List the tables that the tensors may be of. A dialect with signs comes alone, if at all.
+
+    A recipe's comes without them too, since its own rules may tell it apart.
+    """
+    shown = [each for each in catalogue.values() if _are_shown(each.signs, tensors)]
+    usual = [each for each in catalogue.values() if not (each.signs and each.name in built_in())]
+    return [table for dialect in shown or usual for table in dialect.tables]
+
+
+def _are_shown(signs: Document, tensors: Collection[Tensor]) -> bool:
+    ends = tuple(signs.get("channels_last", ()))
+    kernels = (each.shape for each in tensors if each.name.endswith(ends)) if ends else ()
+    is_named = any(text in each.name for text in signs.get("names", ()) for each in tensors)
+    return is_named or any(len(each) > 3 and each[-3] == each[-2] != each[-1] for each in kernels)
 
 
 def targets(catalogue: Catalogue) -> list[str]:

@@ -57,9 +57,10 @@ def find_model(
         second, _ = _among(tensors, others, replace(hints, recognised=None))
         if isinstance(second, Detected):
             return second
-    if found.refusal.kind == "usage":  # The options are at fault, whatever the model is.
-        return found
-    return Misfit(naming_the_model(found.refusal, hints.documents, hints.way_out))
+    error = found.refusal
+    if error.kind != "usage":  # A mistake in the options is one whatever the model is.
+        error = naming_the_model(error, hints.documents, hints.way_out)
+    return Misfit(error, tried[0] if tried else None)
 
 
 def naming_the_model(error: Error, documents: Documents, way_out: str) -> Error:
@@ -81,9 +82,9 @@ def _among(
     tensors: Sequence[Tensor], tables: Sequence[Table], hints: Hints
 ) -> tuple[Detected | Misfit, Sequence[Table]]:
     """Try the tables whose names fit, and return the outcome with those tables."""
-    names, config = [tensor.name for tensor in tensors], hints.documents.config
+    names, config = [tensor.name for tensor in tensors], hints.documents.translated
     earlier, is_edited = hints.recognised, hints.is_edited or hints.as_plainer_family
-    known = trial(lambda: recognise_names(names, tables, config, earlier, is_edited=is_edited))
+    known = trial(lambda: recognise_names(names, tables, config(), earlier, is_edited=is_edited))
     if isinstance(known, Misfit):  # The config cannot be read.
         return known, ()
     if not known.is_known:

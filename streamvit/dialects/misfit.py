@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from traceback import clear_frames
 from typing import TypeVar
 
+from streamvit.dialects.table import Table
 from streamvit.errors import Error, ExternalError
 
 T = TypeVar("T")
@@ -15,6 +16,7 @@ class Misfit:
     """It is no failure yet: a job that can do without a model goes on."""
 
     refusal: Error  # For a caller that cannot.
+    table: Table | None = None  # That the names fit, if some do.
 
 
 def required(answer: T | Misfit) -> T:

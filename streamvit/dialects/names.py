@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-from streamvit.dialects.configs import Config
 from streamvit.dialects.read import unwrap
-from streamvit.dialects.recognise import recognise_names
 from streamvit.dialects.table import Rule, Table
 from streamvit.models import patterns
 from streamvit.models.patterns import Numbers
@@ -24,7 +22,7 @@ class Piece:
 
     host: str
     layer: int = 0
-    part: int = 0
+    member: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,12 +37,7 @@ class Names:
     hosts: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor], tables: Sequence[Table], config: Config) -> Self:
-        found = recognise_names([each.name for each in tensors], tables, config)
-        return cls.by_table(tensors, found.table, found.prefix)
-
-    @classmethod
-    def by_table(cls, tensors: Sequence[Tensor], table: Table | None, prefix: str) -> Self:
+    def of(cls, tensors: Sequence[Tensor], table: Table | None, prefix: str) -> Self:
         by_canonical, hosts = {}, dict[str, str]()
         for name in (tensor.name for tensor in tensors):
             if found := rule_for(table, unwrap(name, prefix)):
@@ -81,8 +74,8 @@ class Names:
         for letter in ("", *numbers):
             host = self.hosts.get(patterns.spell(slot, {**numbers, letter: 0}))
             if host and (rule := self.rule_of(host)) and rule.stack == letter:
-                part = [each.name for each in rule.slots].index(slot)
-                return Piece(host, numbers.get(letter, 0), part)
+                member = [each.name for each in rule.slots].index(slot)
+                return Piece(host, numbers.get(letter, 0), member)
         return None
 
     @cached_property

@@ -35,6 +35,8 @@ def read_recipe(path: Path) -> Recipe:
     document, text = read_toml(path, _MOST_BYTES, _LONGEST_LINE, role)
     with mistakes_in(role, text):
         check_syntax(document)
+        if "architectures" in document:
+            raise Error("it has [architectures], which only a built-in dialect may have")
         if runtime := document.get("runtime"):
             with under("runtime"):  # Each target has a built-in dialect that names it.
                 known = {d.runtime.lower(): d.runtime for d in built_in().values() if d.runtime}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
-from streamvit.dialects.configs import Config, model_types, registry
+from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.read import Recognised, unwrap
 from streamvit.dialects.table import Condition, Rule, Table
 from streamvit.errors import Error, listing, nearest
@@ -23,15 +23,6 @@ _Belief = Callable[[Table], tuple[int, int]]
 _Merit = tuple[int, int, float, int]
 
 
-def recognise(
-    names: Sequence[str], tables: Sequence[Table], config: Config
-) -> tuple[Sequence[Table], str]:
-    found = recognise_names(names, tables, config)
-    if not found.is_known:
-        raise unknown_model_error(found, tables, WAY_OUT)
-    return found.closest, found.prefix
-
-
 def recognise_names(
     names: Sequence[str],
     tables: Sequence[Table],
@@ -42,11 +33,12 @@ def recognise_names(
 ) -> Recognised:
     """Find the closest tables, unless `earlier` has them for the same names.
 
-    With `is_edited`, what is left of the model may be of a plainer family than its config says.
+    The config is in transformers' form. With `is_edited`, what is left of the model may be of a
+    plainer family than that says.
     """
     if earlier and (earlier.names, earlier.is_edited) == (names, is_edited):
         return earlier
-    config = model_types.resolved(registry.in_transformers_form(config))
+    config = model_types.resolved(config)
     belief = cache(partial(_belief, config, is_edited))
     candidates, best_prefix, best = list[Table](), "", (-len(tables), -1, 0.0, 0)
     for prefix in _prefixes(names):

@@ -50,8 +50,8 @@ class Entry:
     keys: Keys
     # Called only if the tensor is wanted, so that one which is left out cannot stop the run.
     # None for what is not a weight: a setting, a text, an object.
-    describe: Callable[[], Array] | None
-    share: Callable[[], Share] | None = None  # Where `describe` may give only this rank's piece.
+    make_array: Callable[[], Array] | None
+    share: Callable[[], Share] | None = None  # Where `make_array` may give only a rank's piece.
     blocks: BlockType | None = None  # As a tensor has it.
 
 

@@ -114,7 +114,7 @@ def read(folder: Location) -> Iterator[Entry]:
     items, chunks = _items(folder), zarr.Chunks(str(folder))
     for item in items:
         for entry in _read_tree(item, chunks):
-            yield Entry((item.name, *entry.keys), entry.describe) if len(items) > 1 else entry
+            yield Entry((item.name, *entry.keys), entry.make_array) if len(items) > 1 else entry
 
 
 def _read_tree(folder: Location, chunks: zarr.Chunks) -> Iterator[Entry]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, repeat
-from typing import BinaryIO, ClassVar, Self
+from typing import BinaryIO, Self
 
 from zlib_ng import zlib_ng
 
@@ -33,8 +33,6 @@ Decode = Callable[[BinaryIO], Iterator[bytes]]
 # Compared by identity, which is how the decoder knows a stream again.
 @dataclass(frozen=True, slots=True, eq=False)
 class Encoded:
-    operation: ClassVar[str] = "decode"
-
     encoded: Seekable
     decode: Decode = field(metadata={"digested": False})  # The file decides which it is.
     memory: int  # What decoding takes, whatever the size of the slabs.

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from typing import Any, BinaryIO, ClassVar, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -203,8 +203,6 @@ class Checksum:
 
 @dataclass(frozen=True, slots=True)
 class FileBytes:
-    operation: ClassVar[str] = "file"
-
     file: File
     place: int | Extents  # Their offset, unless they lie in pieces. A model may have 100,000.
     size: int
@@ -222,10 +220,6 @@ class FileBytes:
     @property
     def extents(self) -> Extents:
         return Extents.at(self.place, self.size)
-
-    def digested(self) -> tuple[object, ...]:
-        """Its fields as the digests that users have on disk spell them."""
-        return self.file, self.extents, self.checksum
 
     @property
     def offset(self) -> int:
@@ -283,8 +277,6 @@ class _FileRead(RowRead):
 @dataclass(frozen=True, slots=True)
 class HeldBytes:
     """A few bytes that came with a file's header."""
-
-    operation: ClassVar[str] = "header"
 
     file: File
     content: bytes

@@ -73,9 +73,6 @@ def members(data: Seekable, large: str | None = None, longest: int | None = None
     An object under the key `large` comes as an iterator of its own members, which is good until
     the next member is asked for. `longest` is as for `parsing`.
     """
-    if isinstance(data, Unread):  # SHIM
-        yield from members_under(FileBytes.whole(data.file), "weight_map")  # SHIM
-        return  # SHIM
     if data.size <= SMALL:
         for key, value in read_object(data).items():
             yield key, iter(value.items()) if key == large and type(value) is dict else value
@@ -245,20 +242,3 @@ def _invalid(file: File, reason: object) -> Error:
 
 def _no_object(file: File) -> Error:
     return file.damaged("its JSON is not an object")
-
-
-# What checkpoint/folders.py still asks for.
-class Unread(FileBytes):
-    """An index."""
-
-
-def read_fields(file: File, keys: list[str]) -> dict[str, Any]:
-    return {keys[0]: Unread.whole(file)} if keys == ["weight_map"] else read_file(file)
-
-
-def is_object(value: Any) -> bool:
-    return isinstance(value, Unread)
-
-
-def count_members(value: Unread, tally: limits.Tally) -> None:
-    tally.add(sum(count for key, count in outline(value) if key == "weight_map"))

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import IO, Any, ClassVar, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,9 +45,6 @@ class RowRead(ABC):
 
 class Storage(Protocol):
     """A flat sequence of elements, which an array is a view of."""
-
-    # Names its kind in the digest of a plan. Users have those on disk, so it never changes.
-    operation: ClassVar[str]
 
     def reader(self, workspace: Workspace) -> AbstractContextManager[Read]: ...
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from streamvit.dialects.catalogue import built_in
 from streamvit.engine.budget import Budget, MemoryUse, choose_budget
 from streamvit.engine.journal import Journal
 from streamvit.engine.loop import OnProgress, fill, ignore
@@ -47,6 +48,9 @@ def prepare(given: Given, output_path: str | os.PathLike[str], options: Options)
     format = options.format or format_by_suffix(parse_output(output_path))
     if owner := target_in(format):
         options = options.implying(dialect_of(owner))
+    elif (own := options.target) and target_of(own).format and own.name not in built_in():
+        # In another format than its runtime's, a recipe gives the names and layouts alone.
+        options = replace(options, target=replace(own, runtime=""))
     output = (owner or target_of(options.target)).choose_output(os.fspath(output_path), options)
     check_quantize(options)
     with watching() as opened:

@@ -11,9 +11,10 @@ from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.documents import documents_of
 from streamvit.checkpoint.source import open_source
 from streamvit.dialects.catalogue import Catalogue, tables_of
-from streamvit.dialects.detect import Hints, detect_model
+from streamvit.dialects.detect import Hints, find_model
+from streamvit.dialects.misfit import Misfit, trial
 from streamvit.dialects.read import Detected, read
-from streamvit.dialects.recognise import recognise
+from streamvit.dialects.recognise import recognise_names
 from streamvit.engine.budget import MemoryUse, choose_budget
 from streamvit.engine.loop import OnProgress, fill
 from streamvit.engine.sinks.comparison import ComparisonSink, Deviation, Tolerance
@@ -25,7 +26,7 @@ from streamvit.models import positions
 from streamvit.models.model import Model
 from streamvit.options import Options
 from streamvit.options.values import parse_location
-from streamvit.quantization.ggml import blocks
+from streamvit.quantization.floats import by_value
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
 
@@ -168,7 +169,7 @@ def _open(paths: Sequence[Location], keys: Sequence[str], ledger: Ledger) -> lis
 def _in_floats(source: Checkpoint, ledger: Ledger) -> Checkpoint:
     if any(tensor.blocks for tensor in source.tensors):
         ledger.note(f"{source.name}: Its quantized tensors are compared by their values.")
-    return replace(source, tensors=[*map(blocks.dequantized, source.tensors)])
+    return by_value(source)
 
 
 def _names(source: Checkpoint) -> set[str]:
@@ -179,12 +180,12 @@ def _as_models(
     first: Checkpoint, second: Checkpoint, catalogue: Catalogue, ledger: Ledger
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
     """Put both in canonical form. None where their own names serve better."""
-    try:
-        ours, theirs = _detect(first, catalogue), _detect(second, catalogue)
-    except Error as error:
+    ours, theirs = _model_of(first, catalogue), _model_of(second, catalogue)
+    if isinstance(ours, Misfit) or isinstance(theirs, Misfit):
+        misfit = next(each for each in (ours, theirs) if isinstance(each, Misfit))
         is_known = (_is_known(each, catalogue) for each in (first, second))
         if _names(first).isdisjoint(_names(second)) or all(is_known):
-            ledger.note(f"Compared by name, as they cannot be compared as models. {error}")
+            ledger.note(f"Compared by name, as they cannot be compared as models. {misfit.refusal}")
         return None
     if not _are_spelled_differently(ours.model, theirs.model):
         return None
@@ -198,16 +199,16 @@ def _as_models(
     return both
 
 
-def _detect(source: Checkpoint, catalogue: Catalogue) -> Detected:
-    hints = Hints(documents_of(source, Ledger()))
-    return detect_model(source.tensors, tables_of(catalogue, source.tensors), hints)
+def _model_of(source: Checkpoint, catalogue: Catalogue) -> Detected | Misfit:
+    documents = trial(lambda: documents_of(source, Ledger()))
+    if isinstance(documents, Misfit):  # A damaged config does not stop a comparison by name.
+        return documents
+    return find_model(source.tensors, tables_of(catalogue, source.tensors), Hints(documents))
 
 
 def _is_known(source: Checkpoint, catalogue: Catalogue) -> bool:
-    try:
-        return bool(recognise(sorted(_names(source)), tables_of(catalogue, source.tensors), {}))
-    except Error:
-        return False
+    tables = tables_of(catalogue, source.tensors)
+    return recognise_names(sorted(_names(source)), tables, {}).is_known
 
 
 def _are_spelled_differently(first: Model, second: Model) -> bool:

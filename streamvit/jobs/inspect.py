@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -10,9 +10,9 @@ from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.documents import documents_of
 from streamvit.checkpoint.source import open_source
 from streamvit.dialects.catalogue import Catalogue, tables_of
-from streamvit.dialects.configs import Documents, model_types, registry
-from streamvit.dialects.detect import Hints, detect_model
-from streamvit.dialects.recognise import recognise
+from streamvit.dialects.configs import Documents, model_types
+from streamvit.dialects.detect import Hints, find_model
+from streamvit.dialects.misfit import Misfit
 from streamvit.dialects.table import Table
 from streamvit.errors import Error, listing
 from streamvit.ledger import Ledger
@@ -20,7 +20,7 @@ from streamvit.models.model import Model, within
 from streamvit.options import Options
 from streamvit.options.values import parse_location
 from streamvit.quantization import recognition
-from streamvit.quantization.ggml import blocks
+from streamvit.quantization.floats import by_value
 from streamvit.tensor.boxes import Shape
 
 
@@ -59,14 +59,14 @@ def inspect(path: str, options: Options) -> Inspection:
     except Error as error:
         ledger.note(str(error))
         documents, kind = Documents(), None
-    floats = replace(source, tensors=[*map(blocks.dequantized, source.tensors)])
+    floats = by_value(source)
     listed = [
         Listed(each.name, stored.blocks.name if stored.blocks else each.dtype, each.shape)
         for stored, each in zip(source.tensors, floats.tensors, strict=True)
     ]
     table, model = _identify(floats, documents, options.catalogue, ledger)
     # Another model's names may look like those of one that streamvit knows.
-    is_foreign = kind and model_types.is_foreign(registry.in_transformers_form(documents.config))
+    is_foreign = kind and model_types.is_foreign(documents.translated())
     return Inspection(
         source=source.name,
         format=source.format,
@@ -74,7 +74,7 @@ def inspect(path: str, options: Options) -> Inspection:
         model=kind if is_foreign else table.family.name if table else None,
         model_type=kind,
         architecture=_architecture(model) if model else {},
-        quantisation=recognition.describe(source.tensors),
+        quantisation=recognition.summary_of(source.tensors),
         parameters=sum(prod(tensor.shape) for tensor in listed),
         bytes=sum(tensor.nbytes for tensor in source.tensors),
         dtypes=dict(Counter(str(tensor.dtype) for tensor in listed).most_common()),
@@ -89,17 +89,11 @@ def _identify(
 ) -> tuple[Table | None, Model | None]:
     """Find the table and the model. What would stop a conversion is only a note here."""
     tables = tables_of(catalogue, source.tensors)
-    try:
-        found = detect_model(source.tensors, tables, Hints(documents, keep_padding=True))
-    except Error as error:
-        try:
-            candidates, _ = recognise(
-                [tensor.name for tensor in source.tensors], tables, documents.config
-            )
-        except Error:
-            return None, None
-        ledger.note(str(error))
-        return candidates[0], None
+    found = find_model(source.tensors, tables, Hints(documents, keep_padding=True))
+    if isinstance(found, Misfit):
+        if found.table:
+            ledger.note(str(found.refusal))
+        return found.table, None
     if found.unmapped:
         ledger.note(f"No rule knows {listing(tensor.name for tensor in found.unmapped)}.")
     return found.table, found.model

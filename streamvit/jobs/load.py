@@ -56,7 +56,7 @@ def load(
             is_of_mesh = device is None and shards.is_distributed(parameter)
             chosen = Device(parameter.device_mesh.device_type) if is_of_mesh else home
             made[id(parameter)] = chosen.empty_like(parameter)
-        places[tensor.name] = shards.local_part(made.get(id(parameter), parameter))
+        places[tensor.name] = shards.local_shard(made.get(id(parameter), parameter))
     is_whole = all(each.shape == tuple(parameters[each.name].shape) for each in fitted)
     if not is_whole and any(any(checksums_of(each.array.storages())) for each in fitted):
         ledger.note("The source's CRCs were not checked, as this rank read only its own shards.")
@@ -144,7 +144,7 @@ def _check_ties(parameters: Mapping[str, Any], tensors: Sequence[Tensor]) -> Non
 
 def _fitted(tensor: Tensor, parameter: Any) -> Tensor:
     """Cut out what this process holds of the tensor, in the parameter's dtype."""
-    box, local = shards.local_box(tensor.name, parameter), shards.local_part(parameter)
+    box, local = shards.local_box(tensor.name, parameter), shards.local_shard(parameter)
     steps = zip(local.shape, local.stride(), strict=True)
     if any(size > 1 and not stride for size, stride in steps):
         raise UsageError(

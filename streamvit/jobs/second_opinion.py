@@ -4,7 +4,6 @@ A comparison with the plan shares every mistake of the plan. Here the output is 
 is, with its own config, and both sides are brought into canonical form.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,6 @@ from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.documents import documents_of
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import open_source
-from streamvit.dialects.configs import registry
 from streamvit.dialects.detect import Hints, detect_model
 from streamvit.dialects.fit import Fit
 from streamvit.dialects.read import Detected, read
@@ -28,11 +26,12 @@ from streamvit.models.model import within
 from streamvit.models.rope import INTERLEAVED
 from streamvit.options import Options
 from streamvit.output.conversion import Conversion
+from streamvit.quantization.floats import in_floats
 from streamvit.steps.architecture import tables_in_architecture
-from streamvit.steps.dequantize import in_floats
 from streamvit.steps.detect import detect
 from streamvit.steps.translate import canonical
 from streamvit.targets import traits
+from streamvit.targets.registry import target_of
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array, Cast
 from streamvit.tensor.dtypes import DType
@@ -99,7 +98,7 @@ def _detected(output: Checkpoint, fit: Fit, options: Options) -> Detected:
     """Read the output's model. Without a config, it has the settings that it was made for."""
     documents, config = documents_of(output, Ledger()), None
     with suppress(Error):  # A GGUF may have a rotary scaling that no config is known to give.
-        config = registry.in_transformers_form(documents.config)
+        config = documents.translated()
     if not config:
         facts = {**fit.table.facts, **fit.model.facts}
         own = {fact: each for fact, each in facts.items() if not fact.endswith(INTERLEAVED)}
@@ -107,7 +106,7 @@ def _detected(output: Checkpoint, fit: Fit, options: Options) -> Detected:
         return replace(
             fit.source, table=fit.table, prefix="", model=model, ties=(), remarks=Ledger()
         )
-    tables = tables_in_architecture(output, options.catalogue[fit.table.dialect])
+    tables = tables_in_architecture(output, options.catalogue[fit.table.dialect].tables)
     return detect_model(output.tensors, tables or [fit.table], Hints(documents))
 
 
@@ -128,13 +127,13 @@ def _apart(
     deviations = _measure(pairs, conversion, on_progress) if pairs else {}
 
     dtypes = {each.origin: each.dtype for each in output.tensors if id(each.array) in made_from}
-    bits = int(re.findall(r"\d", conversion.options.quantize or "0")[0])
+    scheme = target_of(conversion.source.target).scheme_for(conversion.options)
     for number, (_, tensor) in enumerate(pairs):
         if dtype := dtypes.get(tensor.origin):
             share, floor = _ROUNDING.get(dtype, _OF_FLOAT32)
             floor += share * bool(tensor.changed)  # Where a dialect adds 1, the sum was rounded.
         else:
-            share, floor = _STEPS / 2**bits, _NEAR_ZERO
+            share, floor = _STEPS / 2 ** (scheme.bits if scheme else 0), _NEAR_ZERO
         found, count = deviations[number], prod(tensor.shape)
         if sqrt(found.squared_error) > share * sqrt(found.squares) + floor * sqrt(count):
             yield tensor.name

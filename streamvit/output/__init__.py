@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from streamvit.checkpoint.older import ADAPTER_CONFIG as ADAPTER_CONFIG
 from streamvit.checkpoint.older import is_adapter as is_adapter
 from streamvit.checkpoint.older import older_checkpoint as older_checkpoint
 from streamvit.checkpoint.shards import json_file as json_file

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from streamvit.checkpoint import folders, older, side_files
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.errors import explaining, listing
 from streamvit.formats.registry import FILE_FORMATS, format_by_suffix
 from streamvit.ledger import Ledger
@@ -64,7 +65,7 @@ def _rivals(conversion: Conversion) -> Iterator[str]:
             f"{folder} also holds {listing(weights)}, which a loader may take in place of the "
             "output. Move that away, or choose another output."
         )
-    if older.ADAPTER_CONFIG in staying:
+    if ADAPTER_CONFIG in staying:
         yield (
             f"{folder} holds an adapter, which transformers would apply to the output as it loads "
             "it. Move that away, or choose another output."

@@ -8,7 +8,7 @@ from functools import lru_cache
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.adapter_names import ADAPTERS, layer_and_member
 from streamvit.dialects.configs import Config
-from streamvit.quantization import Scheme, guards, settings
+from streamvit.quantization import Scheme, settings
 from streamvit.quantization.registry import RECOGNISED
 from streamvit.tensor import Bundle, Tensor
 from streamvit.tensor.block_types import BlockType
@@ -111,8 +111,3 @@ def _storage_of(members: Mapping[str, Tensor], read_config: Callable[[], Config]
         shown = "scaled float8" if members[packed].dtype.is_float8 else "scaled integers"
     stated = settings.stated_method(read_config()) if shown or packed else None
     return f"{shown}; config.json says {stated}" if shown and stated else shown or stated
-
-
-# The names by which other modules still know these.
-describe, find_layers = summary_of, find_bundles
-check_cast, explaining_misfit, guard = guards.check_cast, guards.explaining_misfit, guards.guard

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint
-from streamvit.dialects.catalogue import Dialect
 from streamvit.dialects.configs.gguf import ARCHITECTURE, architecture_named
 from streamvit.dialects.table import Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
 from streamvit.options import Options
+from streamvit.steps.hints import tables_for
 
 _FACT = "gguf_architecture"
 
@@ -21,13 +21,19 @@ def follow_architecture(checkpoint: Checkpoint, options: Options, ledger: Ledger
     """Narrow the tables to those of the stated architecture. The same dialect keeps it."""
     architecture = checkpoint.side_files.metadata.get(ARCHITECTURE)
     needs_model = options.target or options.part or options.lora
-    if architecture is None or options.recipe or not needs_model:
+    if architecture is None or not needs_model:
         return checkpoint
     dialect = options.catalogue[checkpoint.format]
-    if tables := tables_in_architecture(checkpoint, dialect):
-        is_same = options.is_for(dialect.name)
-        target = replace(dialect, tables=tables) if is_same else checkpoint.target
-        return replace(checkpoint, tables=tables, target=target)
+    # A recipe may give the tensors any dialect's names, or read an architecture that is not known.
+    among = tables_for(checkpoint, options) if options.recipe else dialect.tables
+    if tables := tables_in_architecture(checkpoint, among):
+        target = checkpoint.target
+        if target and (own := tables_in_architecture(checkpoint, target.tables)):
+            target = replace(target, tables=own)
+        others = (each for each in among if options.recipe and _FACT not in each.facts)
+        return replace(checkpoint, tables=[*tables, *others], target=target)
+    if options.recipe:
+        return checkpoint
     if options.lora:
         raise Error(
             f"streamvit does not know the architecture of {checkpoint.name}, so it cannot find an "
@@ -41,14 +47,14 @@ def follow_architecture(checkpoint: Checkpoint, options: Options, ledger: Ledger
     )
 
 
-def tables_in_architecture(checkpoint: Checkpoint, dialect: Dialect) -> Sequence[Table]:
-    """List the dialect's tables for the architecture that the checkpoint states, if it does."""
+def tables_in_architecture(checkpoint: Checkpoint, tables: Sequence[Table]) -> Sequence[Table]:
+    """Keep the tables that are for the architecture that the checkpoint states, if it does."""
     if (stated := checkpoint.side_files.metadata.get(ARCHITECTURE)) is None:
         return []
     wanted = architecture_named(stated).get("read_as", stated)
     return [
         replace(table, types={}, facts={**table.facts, _FACT: stated})
-        for table in dialect.tables
+        for table in tables
         if table.facts.get(_FACT) == wanted
     ]
 

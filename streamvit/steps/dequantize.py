@@ -44,7 +44,3 @@ def drop_leftover_settings(source: Checkpoint, options: Options, ledger: Ledger)
             f"give {source.target.name} that step.",
         )
     return source
-
-
-# The names by which other modules still know these.
-describe_as_floats, in_floats = drop_leftover_settings, floats.in_floats

@@ -16,7 +16,7 @@ from streamvit.errors import Error, UsageError, listing
 from streamvit.ledger import Ledger
 from streamvit.models import positions
 from streamvit.options import Options
-from streamvit.quantization import recognition
+from streamvit.quantization import guards, recognition
 from streamvit.steps import ties
 from streamvit.steps.architecture import doubt_row_order
 from streamvit.steps.hints import hints_for, tables_for
@@ -29,17 +29,17 @@ _LAST_LAYERS = ("head.weight", "joined_head.weight", "projection")
 
 def detect(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
     """Give the checkpoint its fit. Where no option depends on the model, no document is read."""
-    packed = []
+    bundles = []
     if checkpoint.target or options.dtype:
-        packed = recognition.find_layers(checkpoint.tensors, lambda: checkpoint.side_files.config)
+        bundles = recognition.find_bundles(checkpoint.tensors, lambda: checkpoint.side_files.config)
     if options.dtype:
-        recognition.check_cast(packed, options.dtype, ledger)
-    with recognition.explaining_misfit(packed if checkpoint.target else []):
+        guards.check_cast(bundles, options.dtype, ledger)
+    with guards.explaining_misfit(bundles if checkpoint.target else []):
         fit = _survey(checkpoint, options, ledger)
     if fit and not fit.keeps_names:
         doubt_row_order(checkpoint, fit.source.table, ledger)
         fit = ties.with_tie(checkpoint, fit, options)
-    return replace(checkpoint, fit=fit, packed=packed)
+    return replace(checkpoint, fit=fit, bundles=bundles)
 
 
 def _survey(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Fit | None:
@@ -113,7 +113,7 @@ def _enter_losses(checkpoint: Checkpoint, fit: Fit, options: Options, ledger: Le
     """Enter what the source has and the target will not."""
     found, table, documents = fit.source, fit.table, fit.source.documents
     target, translation = target_of(checkpoint.target), registry.translation_of(documents.config)
-    config = translation.translate(documents.config)
+    config = documents.translated()
     # The keys that a file has in place of a config go whole into another of its format.
     is_own_format = target.format and target.format.name == checkpoint.format
     is_carried = is_own_format and not checkpoint.side_files.config_path

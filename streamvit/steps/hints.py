@@ -23,7 +23,7 @@ def recognise(
     source: Checkpoint, tables: Sequence[Table], *, is_edited: bool = False
 ) -> Recognised:
     """Recognise the source's names. If they are the same, that is what it carries already."""
-    names, config = [tensor.name for tensor in source.tensors], source.side_files.config
+    names, config = [tensor.name for tensor in source.tensors], source.side_files.translated
     return recognise_names(names, tables, config, source.recognised, is_edited=is_edited)
 
 

@@ -11,7 +11,7 @@ from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.steps.architecture import follow_architecture
-from streamvit.steps.dequantize import dequantize, describe_as_floats
+from streamvit.steps.dequantize import dequantize, drop_leftover_settings
 from streamvit.steps.detect import detect
 from streamvit.steps.llava import add_sources
 from streamvit.steps.llava.image_token import add_image_token
@@ -30,7 +30,7 @@ STEPS: tuple[Step, ...] = (
     merge_lora,
     add_image_token,
     select,
-    describe_as_floats,
+    drop_leftover_settings,
     tie,
     detect,
     translate,

@@ -33,11 +33,11 @@ def select(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoi
 
 def _part_of(checkpoint: Checkpoint, part: str, options: Options, ledger: Ledger) -> Checkpoint:
     """Take one part of a composition. Without a --target, it stays in its dialect if it can."""
-    tensors, config = checkpoint.tensors, checkpoint.side_files.config
+    tensors, earlier, side = checkpoint.tensors, checkpoint.recognised, checkpoint.side_files
     tables, remedy = tables_for(checkpoint, options), way_out(checkpoint, options)
     telling, is_edited = parts.telling(tensors, part), bool(options.only or options.drop)
     try:
-        found = recognise_names(telling, tables, config, checkpoint.recognised, is_edited=is_edited)
+        found = recognise_names(telling, tables, side.translated, earlier, is_edited=is_edited)
         if found.table is None:
             raise unknown_model_error(found, tables, remedy)
         chosen = list(parts.take_part(tensors, found.table, found.prefix, part, ledger))

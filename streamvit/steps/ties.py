@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint
-from streamvit.dialects.configs import Config, model_types, registry
+from streamvit.checkpoint.side_files import SideFiles
+from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.configs.tied import TIED, stating
 from streamvit.dialects.fit import Fit
 from streamvit.dialects.names import Names
@@ -56,15 +57,15 @@ def settle(
 
     If they differ, the config comes to say so. If not, `drop` leaves the head out.
     """
-    config = source.side_files.config
-    if not any(_statements(config)):
+    side = source.side_files
+    if not any(_statements(side)):
         return source
     found = recognise(source, tables, is_edited=is_edited)
     source = replace(source, recognised=found)
-    names = Names.by_table(source.tensors, found.table, found.prefix)
-    pair = tied_pair(config, names) or ()
+    names = Names.of(source.tensors, found.table, found.prefix)
+    pair = tied_pair(side, names) or ()
     held = {tensor.name: tensor for tensor in source.tensors if tensor.name in pair}
-    if len(held) < 2 or not can_untie(config, names):
+    if len(held) < 2 or not can_untie(side.config, names):
         return source
     embedding, head = (held[name] for name in pair)
     if not are_equal(embedding.array, head.array):
@@ -84,12 +85,12 @@ def untied(source: Checkpoint) -> Checkpoint:
     return replace(source, side_files=side)
 
 
-def tied_pair(config: Config, names: Names) -> tuple[str, str] | None:
+def tied_pair(side: SideFiles, names: Names) -> tuple[str, str] | None:
     """Name an embedding and a head that may be tied, of which the source may lack one."""
-    pair = _pair_of_family(names.table, names) if names.table else _likely_pair(config, names)
+    pair = _pair_of_family(names.table, names) if names.table else _likely_pair(side.config, names)
     if pair is None:
         return None
-    stated, held = _statements(config), [name in names.own.values() for name in pair]
+    stated, held = _statements(side), [name in names.own.values() for name in pair]
     return pair if any(held) and (any(stated) or not (all(held) or False in stated)) else None
 
 
@@ -98,10 +99,9 @@ def can_untie(config: Config, names: Names) -> bool:
     return bool(names.table or _WITH_PLAIN_HEAD.search(str(config.get("architectures"))))
 
 
-def _statements(given: Config) -> list[object]:
+def _statements(side: SideFiles) -> list[object]:
     """List what the config and its language model's say of the tie, or else their defaults."""
-    config = model_types.resolved(registry.in_transformers_form(given))
-    nodes = model_types.language_nodes(config).values()
+    nodes = model_types.language_nodes(model_types.resolved(side.translated)).values()
     return [node.get(TIED, model_types.defaults_of(node).get(TIED)) for node in nodes if node]
 
 

@@ -10,7 +10,7 @@ from streamvit.dialects.write import add_aside, resize_in_place, write
 from streamvit.ledger import Ledger
 from streamvit.models import frames, positions
 from streamvit.options import Options
-from streamvit.quantization import recognition
+from streamvit.quantization import guards
 from streamvit.steps import ties
 from streamvit.targets.registry import target_of
 from streamvit.tensor import Tensor, stages
@@ -27,7 +27,7 @@ def translate(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Check
         tensors = write(tensors, fit.model, fit.table, dtype)
         tensors = add_aside(tensors, aside, fit.source, options.unmapped == "keep", ledger)
         tensors = stages.distinct(tensors)
-        tensors = recognition.guard(tensors, checkpoint.packed)
+        tensors = guards.guard(tensors, checkpoint.bundles)
     else:
         tensors = edited_values(checkpoint, options)
         if fit:

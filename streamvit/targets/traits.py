@@ -15,9 +15,8 @@ from streamvit.dialects.fit import Fit
 from streamvit.errors import Error
 from streamvit.formats import Files
 from streamvit.ledger import Ledger, Trait
-from streamvit.tokenizer import templates
+from streamvit.tokenizer import Tokenizer, templates
 from streamvit.tokenizer.added_tokens import VOCABULARIES
-from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.tokens import unless_damaged
 
 # Those of a GGUF's keys that a folder has in other words, beside the architecture's own.

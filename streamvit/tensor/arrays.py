@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
-from typing import ClassVar, Literal, Protocol, Self
+from typing import Literal, Protocol, Self
 
 import numpy as np
 
@@ -130,8 +130,6 @@ class Strided:
 class Flattened:
     """Any array as a storage, in C order: it serves the reshapes that strides cannot express."""
 
-    operation: ClassVar[str] = "flattened"
-
     array: Array
 
     @contextmanager
@@ -160,10 +158,6 @@ class Joined:
 
     members: tuple[Array, ...]
     axis: int
-
-    @property
-    def parts(self) -> tuple[Array, ...]:
-        return self.members
 
     @cached_property
     def _edges(self) -> Shape:
@@ -299,8 +293,6 @@ def widened(array: Array) -> Array:
 @dataclass(frozen=True, slots=True)
 class Adjusted:
     """A storage whose elements each need a fix to their bits."""
-
-    operation: ClassVar[str] = "adjusted"
 
     storage: Storage
     dtype: DType

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +34,6 @@ def filled(value: float, dtype: DType, shape: Shape) -> Array:
 
 @dataclass(frozen=True, slots=True)
 class _Held:
-    operation: ClassVar[str] = "held"
-
     content: bytes
 
     def storages(self) -> Iterator[Storage]:
@@ -78,8 +76,6 @@ def _is_wrapper(tensor: Any) -> bool:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Live:
-    operation: ClassVar[str] = "live"
-
     values: Any = field(metadata={"digested": False})
     # Nothing tells that a program's values are those of an earlier run, so none is resumed.
     token: bytes = field(default_factory=partial(os.urandom, 16))

@@ -88,7 +88,7 @@ def _regions_to_hold(arrays: Mapping[str, Array]) -> dict[str, set[Region]]:
         # One stretch that is out of order changes the shape of the slabs of all.
         is_in_order = all(each for _, each in found)
         for region, _ in found:
-            uses[region.path].append(_Use(region.part, name, is_in_order))
+            uses[region.path].append(_Use(region.span, name, is_in_order))
 
     regions = defaultdict(set)
     for path, listed in uses.items():

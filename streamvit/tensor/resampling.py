@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import ceil, prod
-from typing import ClassVar
 
 import numpy as np
 
@@ -42,8 +41,6 @@ def added(array: Array, other: Array) -> Array:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Resampled:
-    operation: ClassVar[str] = "resampled"
-
     array: Array
     rows: "Taps"
     columns: "Taps"

@@ -62,7 +62,3 @@ def _shard_of(tensor: Any) -> Box | None:
         size = -(-len(box[axis]) // count)  # As torch.chunk: the last are short, or empty.
         box[axis] = box[axis][index * size : (index + 1) * size]
     return tuple(indices or range(0) for indices in box)
-
-
-# The names by which other modules still know these.
-local_part = local_shard

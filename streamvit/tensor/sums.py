@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,8 +32,6 @@ def column_means(matrix: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class _ColumnSums:
-    operation: ClassVar[str] = "columnsums"
-
     matrix: Array
     power: int
     divisor: int

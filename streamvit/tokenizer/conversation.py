@@ -3,9 +3,8 @@
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import Config, Configs, without
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import generation, stops, templates
+from streamvit.tokenizer import Tokenizer, generation, stops, templates
 from streamvit.tokenizer.added_tokens import CONFIG
-from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.tokens import unless_damaged
 
 

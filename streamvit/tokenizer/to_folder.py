@@ -14,9 +14,8 @@ from streamvit.errors import DamagedError, Error, ExternalError
 from streamvit.formats.gguf import Items
 from streamvit.io import limits
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import generation, pre_tokenizers, stops, templates
+from streamvit.tokenizer import Tokenizer, generation, pre_tokenizers, stops, templates
 from streamvit.tokenizer.added_tokens import CONFIG, JSON
-from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.from_gguf import SOURCE
 from streamvit.tokenizer.tokens import ADDED, ROLES, SPACE, Index, Kind, Tokens, batches
 from streamvit.tokenizer.vocabulary import PreTokenizer, Step, Vocabulary

@@ -8,7 +8,7 @@ import pytest
 import streamvit
 from streamvit.dialects import recognise
 from streamvit.dialects.catalogue import built_in, tables_of
-from streamvit.dialects.configs import Documents
+from streamvit.dialects.configs import Documents, registry
 from streamvit.dialects.detect import Hints, find_model
 from streamvit.dialects.misfit import Misfit
 from streamvit.errors import ExternalError
@@ -44,6 +44,30 @@ def adapter():
 def test_a_tied_llama_is_recognised_once(output, options, searches):
     streamvit.convert(small_llama(), output, **options)
     assert len(searches) == 1
+
+
+@pytest.mark.parametrize("output", ["out.gguf", "out/"])
+def test_an_adapter_needs_no_second_search(output, searches):
+    streamvit.convert(small_llama(), output, lora=[adapter(), "adapter"])
+    assert len(searches) == 1
+
+
+def test_other_names_are_recognised_anew(searches):
+    streamvit.convert(small_llama(), "out.gguf", lora=adapter(), rename="=net.")
+    assert [names[0].partition(".")[0] for names in searches] == ["model", "net"]
+
+
+def test_a_config_is_put_into_transformers_form_once(monkeypatch):
+    streamvit.convert(small_llama(), "in.gguf")
+    configs, translate = [], registry.in_transformers_form
+
+    def counting(config):
+        configs.append(config)
+        return translate(config)
+
+    monkeypatch.setattr(registry, "in_transformers_form", counting)
+    assert "model.norm.weight" in read("in.gguf", target="hf", part="language")
+    assert len(configs) == 1
 
 
 def found_in(weights):

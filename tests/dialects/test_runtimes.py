@@ -11,7 +11,7 @@ from streamvit.jobs.convert import prepare
 from streamvit.jobs.verify import verify
 from streamvit.options import parse_options
 from tests.dialects.llamas import small_llama
-from tests.support.checkpoints import assert_same, read, refusal
+from tests.support.checkpoints import assert_same, filled, read, refusal, save_shards
 from tests.support.recipes import EXAMPLES, recipe
 
 OUTPUTS = {"gguf": "{}/out.gguf", "mlx": "{}/"}
@@ -65,7 +65,7 @@ def test_its_own_rule_is_the_only_change(base, quantize):
 
 
 @pytest.mark.parametrize("source_dialect", [None, "mine"])
-@pytest.mark.parametrize("experts", [0])
+@pytest.mark.parametrize("experts", [0, 2])
 @pytest.mark.parametrize("base", OUTPUTS)
 def test_it_is_read_back(base, experts, source_dialect):
     expected = read(small_llama(experts=experts))
@@ -76,8 +76,23 @@ def test_it_is_read_back(base, experts, source_dialect):
     assert json.loads(Path("back/config.json").read_text())["tie_word_embeddings"]
 
 
-def test_without_a_runtime_it_is_names_and_layouts_alone():
-    options = {"target": "mine", "recipe": recipe('extends = "gguf"\nruntime = ""')}
+@pytest.mark.parametrize("text", ['extends = "gguf"', '[tensors]\nx = { drop = "a cache" }'])
+def test_a_gguf_is_read_by_its_architecture(text):
+    """A Qwen2 with narrow heads is stored as a `llama`, whose rows are in another order."""
+    weights = read(small_llama())
+    attention = "model.layers.0.self_attn"
+    weights |= filled({f"{attention}.{each}_proj.weight": (32, 64) for each in "qkv"})
+    weights |= filled({f"{attention}.{each}_proj.bias": (32,) for each in "qkv"})
+    weights |= filled({f"{attention}.o_proj.weight": (64, 32)})
+    config = json.loads(Path("in/config.json").read_text()) | {"model_type": "qwen2"}
+    streamvit.convert(save_shards(weights, "qwen", config | {"head_dim": 16}), "in.gguf")
+    streamvit.convert("in.gguf", "back/", target="hf", recipe=recipe(text))
+    assert_same(read("back"), weights)
+
+
+@pytest.mark.parametrize("runtime", ["", 'runtime = ""'])
+def test_in_another_format_it_is_names_and_layouts_alone(runtime):
+    options = {"target": "mine", "recipe": recipe(f'extends = "gguf"\n{runtime}')}
     streamvit.convert(small_llama(), "out.safetensors", **options)
     assert "blk.0.attn_q.weight" in read("out.safetensors")
     assert "is for --target gguf" in refusal("in", "other.safetensors", quantize="q8_0", **options)

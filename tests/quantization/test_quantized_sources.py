@@ -43,7 +43,7 @@ def test_quantized_weights_are_not_spoiled(method, options):
 def test_quantized_weights_convert_as_they_are_and_so_does_their_plain_tower(method):
     weights = quantized_llava(method)
     source = save_shards(weights, config={"quantization_config": {"quant_method": "any"}})
-    assert method.split(",")[0] in recognition.describe(streamvit.open(source).values())
+    assert method.split(",")[0] in recognition.summary_of(streamvit.open(source).values())
     streamvit.convert(source, "out.pth")
     assert_same(LOADERS["torch"][1]("out.pth"), weights)
     options = {"only": "vision_tower.*", "target": "timm", "dtype": "bf16"}
@@ -83,7 +83,7 @@ def test_the_config_names_the_method():
 @pytest.mark.parametrize("dtype", ["float32", "int32", FLOAT8])
 def test_a_model_without_scales_is_not_taken_to_be_quantized(dtype):
     weights = {name: value.astype(dtype) for name, value in clip().items()}
-    assert recognition.describe(streamvit.open(weights).values()) is None
+    assert recognition.summary_of(streamvit.open(weights).values()) is None
     assert_same(read(read(weights, target="hf"), target="open-clip"), weights)
 
 
@@ -91,7 +91,7 @@ def test_a_model_without_scales_is_not_taken_to_be_quantized(dtype):
 def test_an_adapter_takes_a_dtype_and_no_target(style):
     adapter = lora(style)
     source = save(adapter, "in/adapter_model.safetensors").parent
-    assert recognition.describe(streamvit.open(source).values()) == "a LoRA adapter"
+    assert recognition.summary_of(streamvit.open(source).values()) == "a LoRA adapter"
     assert "holds a LoRA adapter" in refusal(source, target="mindspore")
     assert_same(read(source), adapter)
     assert_same(read(source, dtype="fp16"), {k: v.astype("f2") for k, v in adapter.items()})

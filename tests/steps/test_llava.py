@@ -20,7 +20,7 @@ import streamvit
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.cli.commands import app
 from streamvit.errors import DamagedError
-from streamvit.tokenizer.new_tokens import with_special_tokens
+from streamvit.tokenizer.added_tokens import with_special_tokens
 from tests.support import faults
 from tests.support.batches import batch, files_in, statuses, write_jobs
 from tests.support.checkpoints import assert_same, read, refusal, save, timm_vit

@@ -12,7 +12,7 @@ import streamvit
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.checkpoint.source import open_source
 from streamvit.ledger import Ledger
-from streamvit.tokenizer.entry import Tokenizer
+from streamvit.tokenizer import Tokenizer
 from tests.support import llama_cpp
 from tests.support.adapters import adapted
 from tests.support.doubts import accepting

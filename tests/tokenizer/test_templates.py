@@ -10,7 +10,7 @@ import transformers
 
 import streamvit
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.tokenizer.entry import Tokenizer
+from streamvit.tokenizer import Tokenizer
 from tests.support.adapters import adapted
 from tests.support.gguf import values_in
 from tests.support.transformers import edit_config, loaded_as_it_says

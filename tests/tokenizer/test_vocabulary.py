@@ -19,7 +19,8 @@ from streamvit.checkpoint.side_files import SideFiles
 from streamvit.formats import gguf
 from streamvit.io.files import File
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import to_folder, to_gguf
+from streamvit.targets.gguf import vocabulary
+from streamvit.tokenizer import to_folder
 from tests.support import llama_cpp
 from tests.support.checkpoints import refusal
 from tests.support.doubts import accepting
@@ -48,7 +49,9 @@ from tests.support.vocabularies import (
 
 
 def keys_of(rows=ROWS, ledger=None):
-    metadata = to_gguf.keys_of(SideFiles(Path("in"), "model.safetensors"), rows, ledger or Ledger())
+    metadata = vocabulary.keys_of(
+        SideFiles(Path("in"), "model.safetensors"), rows, ledger or Ledger()
+    )
     return {key.removeprefix("tokenizer.").removeprefix("ggml."): v for key, v in metadata.items()}
 
 
@@ -440,7 +443,7 @@ def test_from_gguf_to_gguf_the_tokenizer_is_unchanged():
 )
 def test_what_cannot_be_rebuilt_is_a_doubt(kind, key, value, message):
     with_tokenizer(kind)
-    metadata = to_gguf.keys_of(SideFiles(Path("in")), ROWS, Ledger())
+    metadata = vocabulary.keys_of(SideFiles(Path("in")), ROWS, Ledger())
     side = SideFiles(metadata={**metadata, f"tokenizer.ggml.{key}": value})
     files = to_folder.files_for(side, ledger := Ledger())
     [doubt] = ledger.doubts

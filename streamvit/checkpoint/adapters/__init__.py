@@ -7,8 +7,8 @@ from typing import Any
 
 from streamvit.checkpoint import Checkpoint, diagnosis, folders, side_files
 from streamvit.checkpoint.adapters import mlx, peft, peft_settings
-from streamvit.checkpoint.adapters.changes import CONFIG, Adapter, Change
-from streamvit.checkpoint.side_files import SideFiles
+from streamvit.checkpoint.adapters.changes import Adapter, Change
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
 from streamvit.checkpoint.source import open_source
 from streamvit.errors import Error, NotFoundError, explaining
 from streamvit.io.remote.paths import Location
@@ -26,7 +26,7 @@ _OF_RANKS = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
 def open_adapter(path: Location, strength: float, ledger: Ledger) -> Adapter:
     """Open the adapter in a folder, a file or a trainer's ranks. `strength` scales its products."""
     folder = _folder_of(path)
-    config = _fit_to_show(side_files.read(folder / CONFIG))
+    config = _fit_to_show(side_files.read(folder / ADAPTER_CONFIG))
     library = mlx if mlx.recognise(config) else peft
     if library is peft:
         peft_settings.check(config, path)
@@ -35,13 +35,13 @@ def open_adapter(path: Location, strength: float, ledger: Ledger) -> Adapter:
     changes = [_at(strength, change) for change in found]
     if library is peft and not any(change.has_factors for change in changes):
         raise Error(
-            f"{path} has an {CONFIG}, and its weights have no lora_A. If they are a merged "
+            f"{path} has an {ADAPTER_CONFIG}, and its weights have no lora_A. If they are a merged "
             "model's, convert it without --lora."
         )
     source = replace(
         source,
         name=str(path),
-        files=[*source.files, folder / CONFIG],
+        files=[*source.files, folder / ADAPTER_CONFIG],
         side_files=SideFiles(folder, library.WEIGHTS[0]),
     )
     return Adapter(source, training, changes)
@@ -57,14 +57,14 @@ def _folder_of(path: Location) -> Location:
     diagnosis.check_present(path)
     with explaining(f"read {path}"):
         folder = path.parent if path.is_file() else path
-        if _OF_RANKS.fullmatch(folder.name) and not (folder / CONFIG).is_file():
+        if _OF_RANKS.fullmatch(folder.name) and not (folder / ADAPTER_CONFIG).is_file():
             folder = folder.parent
-        if (folder / CONFIG).is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
             return folder
     raise NotFoundError(
-        f"{path} is no adapter, since {folder} has no {CONFIG}. Give --lora the folder that peft "
-        "or mlx-lm saved. If a trainer left that file out, peft's LoraConfig.save_pretrained "
-        "writes it."
+        f"{path} is no adapter, since {folder} has no {ADAPTER_CONFIG}. Give --lora the folder "
+        "that peft or mlx-lm saved. If a trainer left that file out, peft's "
+        "LoraConfig.save_pretrained writes it."
     )
 
 

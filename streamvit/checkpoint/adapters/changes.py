@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from streamvit.checkpoint import Checkpoint
-from streamvit.checkpoint.side_files import Config
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG, Config
 from streamvit.errors import ConfigError, DamagedError, Error, listing
 from streamvit.io.remote.paths import Location
 from streamvit.tensor import Tensor
 from streamvit.tensor.low_rank import HIGHEST_RANK
-
-CONFIG = "adapter_config.json"
 
 Role = Literal[
     "base",  # The parameter as it was before training.
@@ -100,7 +98,9 @@ def number(key: str, value: Any, path: Location, least: float = 0) -> float:
 
 
 def setting_error(key: str, value: object, path: Location) -> Error:
-    return ConfigError(f"The {key} in the {CONFIG} of {path} cannot be {value!r:.60}. Correct it.")
+    return ConfigError(
+        f"The {key} in the {ADAPTER_CONFIG} of {path} cannot be {value!r:.60}. Correct it."
+    )
 
 
 def check_roles(by_role: Mapping[Role, Tensor], is_dora: bool, path: Location) -> None:
@@ -110,7 +110,7 @@ def check_roles(by_role: Mapping[Role, Tensor], is_dora: bool, path: Location) -
         names = listing(each.name for each in by_role.values())
         raise DamagedError(
             f"For one layer, {path} has {names}, which is not what {'DoRA' if is_dora else 'LoRA'} "
-            f"saves. Check that the adapter is complete, and has its own {CONFIG}."
+            f"saves. Check that the adapter is complete, and has its own {ADAPTER_CONFIG}."
         )
 
 
@@ -120,9 +120,9 @@ def check_rank(by_role: Mapping[Role, Tensor], rank: float, path: Location) -> N
         first = by_role[role]
         if len(first.shape) < 2 or first.shape[role == "stack A"] != rank:
             raise DamagedError(
-                f"{first.name!r} in {path} has the shape {list(first.shape)}, and {CONFIG} gives "
-                f"it the rank {rank:g}. Check that the two belong together, and that the trainer "
-                "gathered the adapter from all its ranks."
+                f"{first.name!r} in {path} has the shape {list(first.shape)}, and {ADAPTER_CONFIG} "
+                f"gives it the rank {rank:g}. Check that the two belong together, and that the "
+                "trainer gathered the adapter from all its ranks."
             )
         if rank > HIGHEST_RANK:
             raise Error(

@@ -7,7 +7,6 @@ from typing import Any
 
 from streamvit.checkpoint.adapters import peft_settings
 from streamvit.checkpoint.adapters.changes import (
-    CONFIG,
     Change,
     Role,
     Training,
@@ -15,7 +14,7 @@ from streamvit.checkpoint.adapters.changes import (
     check_roles,
     setting,
 )
-from streamvit.checkpoint.side_files import Config
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG, Config
 from streamvit.errors import ConfigError, Error, listing
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
@@ -166,6 +165,6 @@ def _tokens(module: str, rows: Tensor, config: Config, path: Location) -> Sequen
     if fits and all(type(each) is int and each >= 0 for each in indices):
         return list(indices)
     raise ConfigError(
-        f"The trainable_token_indices in the {CONFIG} of {path} do not name the rows of "
+        f"The trainable_token_indices in the {ADAPTER_CONFIG} of {path} do not name the rows of "
         f"{rows.name!r}. Check that the two belong together."
     )

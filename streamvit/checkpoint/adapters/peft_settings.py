@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from streamvit.checkpoint.adapters.changes import CONFIG, Training, number, setting
-from streamvit.checkpoint.side_files import Config
+from streamvit.checkpoint.adapters.changes import Training, number, setting
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG, Config
 from streamvit.errors import ConfigError, Error, listing
 from streamvit.io.remote.paths import Location
 
@@ -100,8 +100,8 @@ def by_layer(config: Config, key: str, exceptions: str, path: Location) -> Calla
             pattern = re.compile(rf"(?<![^.])({text})$")
         except re.error as error:
             raise ConfigError(
-                f"The {exceptions} in the {CONFIG} of {path} has {text!r:.80}, and {error.msg}. "
-                "Name the modules."
+                f"The {exceptions} in the {ADAPTER_CONFIG} of {path} has {text!r:.80}, and "
+                f"{error.msg}. Name the modules."
             ) from None
         patterns.append((pattern, number(key, value, path, least=key == "r")))
     return lambda layer: next((value for each, value in patterns if each.search(layer)), usual)

@@ -309,7 +309,7 @@ def _entries(model: torch.Contents, joined: dict[str, Array], is_stage_3: bool) 
             case ["module", name] if unwrapped(name) in frozen:
                 pass
             case ["module", name] if (
-                is_stage_3 and entry.describe and unwrapped(name) not in buffers
+                is_stage_3 and entry.make_array and unwrapped(name) not in buffers
             ):
                 is_state = name.endswith("_extra_state")
                 yield entry if is_state else Entry(entry.keys, partial(_refuse, model.file, name))
@@ -373,8 +373,8 @@ def _joined(vectors: Sequence[Array]) -> Array:
 def _shaped(vector: Array, shape: Shape) -> Array:
     """Shape a vector, less its padding. Pieces of whole rows stay apart, for a quick transpose."""
     vector, row = vector.crop((range(prod(shape)),)), prod(shape[1:])
-    if isinstance(vector, Joined) and not any(piece.shape[0] % row for piece in vector.parts):
+    if isinstance(vector, Joined) and not any(piece.shape[0] % row for piece in vector.members):
         return _joined(
-            [piece.reshape((piece.shape[0] // row, *shape[1:])) for piece in vector.parts]
+            [piece.reshape((piece.shape[0] // row, *shape[1:])) for piece in vector.members]
         )
     return vector.reshape(shape)

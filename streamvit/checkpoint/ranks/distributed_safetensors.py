@@ -33,9 +33,9 @@ def join(
     for path in found:
         file = File.at(path)
         entries = list(diagnosis.format_of(file).read(file))
-        if any(entry.describe and not entry.share for entry in entries):
+        if any(entry.make_array and not entry.share for entry in entries):
             raise file.damaged("it does not say where its pieces belong")
-        gathered.add(path, (entry for entry in entries if entry.describe))
+        gathered.add(path, (entry for entry in entries if entry.make_array))
 
     ranks, files = (max(1, *(int(each[n]) for each in found.values())) for n in (1, 3))
     divided = [

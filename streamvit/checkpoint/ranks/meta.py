@@ -48,7 +48,7 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
     check_alike("their tensors' names", listed)
     ledger.note(f"Joined the pieces of {ranks} ranks.")
     entries = [
-        Entry(entry.keys, entry.describe and partial(_joined, gathered, sizes, entry.keys))
+        Entry(entry.keys, entry.make_array and partial(_joined, gathered, sizes, entry.keys))
         for entry in gathered.entries()
     ]
     return Whole(torch.FORMAT, entries, paths, folder)
@@ -57,7 +57,11 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
 def _count_ranks(path: Location, sizes: dict[str, int]) -> int | None:
     """Count the ranks from one's share of the heads, since no file states their number."""
     for entry in open_torch(path).entries():
-        if entry.keys == _QUERY and entry.describe and len(shape := entry.describe().shape) == 2:
+        if (
+            entry.keys == _QUERY
+            and entry.make_array
+            and len(shape := entry.make_array().shape) == 2
+        ):
             rows, width = shape
             whole = sizes.get("n_heads", 0) * sizes.get("head_dim", 0) or width
             return whole // rows if rows and whole % rows == 0 else None

@@ -98,9 +98,9 @@ def _held(entry: Entry) -> Held:
     try:
         if entry.share:
             return entry.share()
-        if entry.describe is None:
+        if entry.make_array is None:
             return None
-        array = entry.describe()
+        array = entry.make_array()
     except Error as error:
         return type(error)(*error.args, kind=error.kind)  # Its traceback would keep the pickle.
     return Share(array.dtype, array.shape, (Piece(array, (0,) * len(array.shape)),))

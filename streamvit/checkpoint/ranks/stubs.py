@@ -24,7 +24,7 @@ def ranks_behind(
     ranks = fsdp.distributed_in(folder)
     if not (ranks or deepspeed.has_steps(folder)):
         return None
-    if any(entry.describe for entry in entries) and not any(map(_is_empty_entry, entries)):
+    if any(entry.make_array for entry in entries) and not any(map(_is_empty_entry, entries)):
         deepspeed.mention_masters(folder, ledger)
         return None
     with suppress(NotFoundError):  # The stub is the better cause to give.
@@ -53,7 +53,7 @@ def refuse(path: Location, entries: Sequence[Entry], weights: Sequence[Tensor]) 
 
 def _is_empty_entry(entry: Entry) -> bool:
     with suppress(Error):
-        return bool(entry.describe and _is_empty("".join(entry.keys), entry.describe().shape))
+        return bool(entry.make_array and _is_empty("".join(entry.keys), entry.make_array().shape))
     return False
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from streamvit.checkpoint.adapter_names import has_adapter
 from streamvit.checkpoint.ranks.series import Whole
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.io.remote.paths import is_listed
 
 STEM = "adapter_model"  # Of the file that peft would have saved it in.
@@ -19,7 +20,7 @@ _OWN_NAME = re.compile(
 def is_in(whole: Whole) -> bool:
     """Do the ranks hold an adapter? Its config is no proof: it may lie beside a merged model."""
     folder = whole.model_folder
-    if not (folder and is_listed(folder / "adapter_config.json")):
+    if not (folder and is_listed(folder / ADAPTER_CONFIG)):
         return False
     return has_adapter(".".join(entry.keys) for entry in whole.entries)
 

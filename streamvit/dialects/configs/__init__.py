@@ -35,6 +35,8 @@ class Documents:
     config: Config = field(default_factory=dict)
     processors: Configs = field(default_factory=dict)  # transformers' files on preprocessing.
     is_supplied: bool = False  # The config is from --config, and not the source's own.
+    # Gives the config in transformers' form. A job that needs no model must not fail at that.
+    translated: Callable[[], Config] = dict
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,8 @@ def _scaling(fields: Config) -> dict[str, Any]:
 
 def of_encoders(config: Config, model: Model, table: Table) -> dict[str, Any]:
     """Collect the activation, epsilon and heads that the config gives each part, as facts."""
-    if not (stated := registry.stated_by(Documents(config=config), table)):
+    documents = Documents(config=config, translated=lambda: registry.in_transformers_form(config))
+    if not (stated := registry.stated_by(documents, table)):
         return {}
     facts = {**stated.defaults, **stated.facts}
     wanted = (scope + name for scope in sorted(table.family.members) for name in _OF_ENCODERS)

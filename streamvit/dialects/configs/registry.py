@@ -62,7 +62,7 @@ def in_transformers_form(config: Config) -> Config:
 
 
 def stated_by(documents: Documents, table: Table) -> Stated | None:
-    config = in_transformers_form(documents.config)
+    config = documents.translated()
     stated = (form_of(config) or TRANSFORMERS).read(config, table) if config else Stated()
     processor = preprocessing.image_processor(documents.processors)
     if stated is None or processor is None or table.family.tower is None:

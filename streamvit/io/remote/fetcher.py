@@ -21,7 +21,7 @@ from streamvit.io.system import read_at, scratch_file, using_scratch, write_at
 @dataclass(frozen=True, slots=True)
 class Region:
     path: RemotePath
-    part: range
+    span: range
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class _Held:
 
     def place_of(self, offset: int) -> int:
         """Find where a byte of the remote file lies in the scratch file."""
-        return self.offset + offset - self.region.part.start
+        return self.offset + offset - self.region.span.start
 
 
 class Fetcher:
@@ -49,7 +49,7 @@ class Fetcher:
 
     def read(self, path: RemotePath, offset: int, out: memoryview) -> None:
         nearest = _last_from(self._held.get(path, []), offset)
-        if nearest and offset + len(out) <= nearest.region.part.stop:
+        if nearest and offset + len(out) <= nearest.region.span.stop:
             with using_scratch(self._folder):
                 read_at(nearest.scratch.fileno(), nearest.place_of(offset), out)
         else:
@@ -69,12 +69,12 @@ class Fetcher:
     def _spill(self, regions: Collection[Region], staying: Sequence[_Held]) -> None:
         scratch, size = scratch_file(self._folder), 0
         added: dict[RemotePath, list[_Held]] = defaultdict(list)
-        for region in sorted(regions, key=lambda region: region.part.start):
+        for region in sorted(regions, key=lambda region: region.span.start):
             added[region.path].append(_Held(region, scratch, size))
-            size += len(region.part)
+            size += len(region.span)
         try:
             for path, held in added.items():
-                self._fetch(path, [each.region.part for each in held], _writing_to(held))
+                self._fetch(path, [each.region.span for each in held], _writing_to(held))
         except BaseException:
             scratch.close()
             raise
@@ -82,29 +82,29 @@ class Fetcher:
 
     def _index(self, held: Sequence[_Held]) -> None:
         index = defaultdict(list)
-        for each in sorted(held, key=lambda each: each.region.part.start):
+        for each in sorted(held, key=lambda each: each.region.span.start):
             index[each.region.path].append(each)
         self._held = index
 
     def _fetch(
-        self, path: RemotePath, parts: Sequence[range], put: Callable[[int, bytes], None]
+        self, path: RemotePath, spans: Sequence[range], put: Callable[[int, bytes], None]
     ) -> None:
         crcs: dict[range, int] = defaultdict(int)
 
-        def deliver(part: range, offset: int, data: bytes) -> None:
+        def deliver(span: range, offset: int, data: bytes) -> None:
             put(offset, data)
-            crcs[part] = zlib_ng.crc32(data, crcs[part])
+            crcs[span] = zlib_ng.crc32(data, crcs[span])
 
-        path.download(parts, deliver, self._stopping)
-        self._crcs[path].update({part.start: (len(part), crc) for part, crc in crcs.items()})
+        path.download(spans, deliver, self._stopping)
+        self._crcs[path].update({span.start: (len(span), crc) for span, crc in crcs.items()})
 
-    def crc(self, path: RemotePath, part: range) -> int:
+    def crc(self, path: RemotePath, span: range) -> int:
         """Compute the CRC-32 of a span, and fetch only the bytes that no read has asked for."""
-        noted, crc, position = self._crcs[path], 0, part.start
-        while position < part.stop:
-            if position not in noted or position + noted[position][0] > part.stop:
-                stop = min((each for each in list(noted) if each > position), default=part.stop)
-                self._fetch(path, [range(position, min(stop, part.stop))], lambda *_: None)
+        noted, crc, position = self._crcs[path], 0, span.start
+        while position < span.stop:
+            if position not in noted or position + noted[position][0] > span.stop:
+                stop = min((each for each in list(noted) if each > position), default=span.stop)
+                self._fetch(path, [range(position, min(stop, span.stop))], lambda *_: None)
             size, following = noted[position]
             crc, position = zlib_ng.crc32_combine(crc, following, size), position + size
         return crc
@@ -112,7 +112,7 @@ class Fetcher:
 
 def _last_from(held: Sequence[_Held], offset: int) -> _Held | None:
     """Find the last held region that starts at `offset` or before it."""
-    place = bisect_right(held, offset, key=lambda each: each.region.part.start)
+    place = bisect_right(held, offset, key=lambda each: each.region.span.start)
     return held[place - 1] if place else None
 
 

@@ -65,5 +65,5 @@ def _is_70b(facts: Facts) -> bool:
     """Does llama.cpp take it for a 70B? See its src/models/llama.cpp and qwen2.cpp."""
     if facts["depth"] != 80:
         return False
-    is_grouped = facts["heads"] != facts["key_heads"]
+    is_grouped = facts.get("key_heads") not in (None, facts["heads"])
     return facts["gguf_architecture"] in (("qwen2", "llama") if is_grouped else ("qwen2",))

@@ -99,7 +99,7 @@ def _open_trained(path: Location, ledger: Ledger) -> Checkpoint:
     """Open what was trained beside an adapter. The trainer writes the file even if it is empty."""
     with explaining(f"read {path}"):
         format = diagnosis.format_of(file := File.at(path))
-        is_empty = not any(entry.describe for entry in format.read(file))
+        is_empty = not any(entry.make_array for entry in format.read(file))
     if not is_empty:
         return open_added(path, ledger)
     local = [path] if isinstance(path, Path) else []

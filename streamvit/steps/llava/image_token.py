@@ -11,7 +11,7 @@ from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Flattened, Joined, Strided, as_type
 from streamvit.tensor.dtypes import CASTABLE
 from streamvit.tensor.sums import column_means
-from streamvit.tokenizer import new_tokens
+from streamvit.tokenizer import added_tokens
 
 _TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 _TOKENS = {"image_token": "<image>", "pad_token": "<pad>"}
@@ -30,7 +30,7 @@ def add_image_token(source: Checkpoint, options: Options, ledger: Ledger) -> Che
     if not (tables and all(fit) and llava_original.recognise(side.config)):
         return source
     try:
-        extended = new_tokens.with_special_tokens(side, _TOKENS, tables[0].shape[0])
+        extended = added_tokens.with_special_tokens(side, _TOKENS, tables[0].shape[0])
     except DamagedError as error:
         ledger.warn(f"The tokenizer gets no image token. {error}")
         return source

@@ -11,7 +11,7 @@ from streamvit.errors import Error, UsageError
 from streamvit.io.remote.secrets import scrubbed
 from streamvit.ledger import Ledger
 from streamvit.options import Options, parse_options
-from streamvit.steps.dequantize import describe_as_floats
+from streamvit.steps.dequantize import drop_leftover_settings
 from streamvit.steps.detect import detect
 from streamvit.steps.select import select
 from streamvit.steps.translate import translate
@@ -72,7 +72,7 @@ def _as_clip_tower(
         wanted = replace(wanted, set={"activation": "quick_gelu"})
     try:
         clip = replace(added, target=wanted.target)
-        for step in (select, describe_as_floats, detect, translate):
+        for step in (select, drop_leftover_settings, detect, translate):
             clip = step(clip, wanted, own)
         tensors = list(own.account(clip.translated))
         assert clip.fit  # There is a target.

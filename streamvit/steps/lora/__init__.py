@@ -8,6 +8,7 @@ from pathlib import Path
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.adapters import open_adapter
 from streamvit.checkpoint.adapters.changes import WHOLE, Adapter, Change
+from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.table import Table as Table
@@ -15,7 +16,7 @@ from streamvit.errors import Error, UsageError
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.steps import ties
-from streamvit.steps.hints import tables_for
+from streamvit.steps.hints import recognise, tables_for
 from streamvit.steps.lora import classes, doubts, embeddings, layers, places
 from streamvit.steps.lora.base import Base, base_for
 from streamvit.steps.lora.pieces import Pieces
@@ -32,9 +33,10 @@ def merge_lora(source: Checkpoint, options: Options, ledger: Ledger) -> Checkpoi
         doubts.check_none_is_beside(source, ledger)
         return source
     adapted: Adapted = {}
-    tables, stated = tables_for(source, options), source.side_files.config
+    tables, stated = tables_for(source, options), source.side_files
     for path, strength in zip(options.lora, _strengths(options), strict=True):
         adapter = open_adapter(path, strength, ledger)
+        source = replace(source, recognised=recognise(source, tables))
         source = ties.settle(source, tables, ledger, drop=False)
         base = base_for(adapter, source, tables, options.heads, ledger)
         doubts.check_not_merged(adapter, source, ledger)
@@ -52,7 +54,7 @@ def _strengths(options: Options) -> Sequence[float]:
 
 def _with_adapter(
     source: Checkpoint,
-    stated: Config,
+    stated: SideFiles,
     base: Base,
     adapter: Adapter,
     adapted: Adapted,

@@ -5,7 +5,7 @@ The base may be in another dialect, with its layers fused, stacked or rearranged
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from streamvit.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from streamvit.models.patterns import Numbers
 from streamvit.steps.architecture import doubt_row_order
 
 NUMBER = re.compile(r"\d+")
+_TRANSPOSED = Layout.parse("out in -> in out")
 
 # For families without a table: the stacks of transformers and of mlx-lm, with each spelling of the
 # layers that one expert has on disk.
@@ -43,6 +44,7 @@ class Spread:
     pieces: Callable[[int], Sequence[Piece | None]]  # For the expert of this number, in a stack.
     is_stack: bool
     layout: Layout | None = None  # From the canonical form of its one piece to its own.
+    is_conv1d: bool = False  # It is stored as [in, out], and yet its factors are as any layer's.
 
     def of_expert(self, number: int) -> list[Piece]:
         """List the pieces, or none unless the base has them all."""
@@ -83,8 +85,10 @@ class Base:
             place = {**numbers, rule.stack: expert} if rule.stack else numbers
             return [self.names.piece(slot, place) for slot in _slots(rule)]
 
-        is_plain = not (rule.addend or rule.padding or (rule.layout and len(rule.slots) > 1))
-        spread = Spread(pieces, bool(rule.stack), rule.layout)
+        is_conv1d = rule.layout == _TRANSPOSED and rule.pattern.endswith(".weight")
+        layout = None if is_conv1d else rule.layout
+        is_plain = not (rule.addend or rule.padding or (layout and len(rule.slots) > 1))
+        spread = Spread(pieces, bool(rule.stack), layout, is_conv1d)
         return spread if is_plain and spread.of_expert(0) else None
 
     def _of_experts(self, name: str) -> Spread | None:
@@ -108,21 +112,22 @@ def base_for(
     heads: Mapping[str, int],
     ledger: Ledger,
 ) -> Base:
-    """Recognise the base among these tables, to find the adapter's layers in it."""
+    """Index a base whose names are recognised, to find the adapter's layers in it."""
 
     @cache
     def detected() -> Detected:
         documents = documents_of(source, ledger)
         hints = Hints(documents, heads, allow_absent_parts=True, way_out="leave --lora out")
-        found = detect_model(source.tensors, tables, hints)
+        found = detect_model(source.tensors, tables, replace(hints, recognised=source.recognised))
         doubt_row_order(source, found.table, ledger)
         return found
 
-    names = Names.of(source.tensors, tables, source.side_files.config)
+    assert source.recognised
+    names = Names.of(source.tensors, source.recognised.table, source.recognised.prefix)
     spelling = names.table and _spelling(adapter, names.table)
     if names.table and spelling and _are_foreign(names.table, spelling):
         # Names alone may fit several tables, which arrange their values differently.
-        names = Names.by_table(source.tensors, detected().table, detected().prefix)
+        names = Names.of(source.tensors, detected().table, detected().prefix)
         spelling = _spelling(adapter, detected().table)
     return Base(names, spelling, lambda: detected().model.facts)
 

@@ -6,7 +6,7 @@ from math import inf
 
 from streamvit.checkpoint import Checkpoint, adapters
 from streamvit.checkpoint.adapters import Adapter
-from streamvit.checkpoint.adapters.changes import CONFIG
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.checkpoint.source import open_source
 from streamvit.dialects.configs import Config, model_types
 from streamvit.errors import Error, listing
@@ -40,8 +40,8 @@ def check_not_merged(adapter: Adapter, source: Checkpoint, ledger: Ledger) -> No
 def check_none_is_beside(source: Checkpoint, ledger: Ledger) -> None:
     """Doubt a model whose folder has an adapter too, which transformers applies as it loads it."""
     side = source.side_files
-    has_adapter = CONFIG in side.entries and side.entries.keys() & adapters.WEIGHTS
-    if has_adapter and side.config_path != side.entries[CONFIG]:  # Or it is the source.
+    has_adapter = ADAPTER_CONFIG in side.entries and side.entries.keys() & adapters.WEIGHTS
+    if has_adapter and side.config_path != side.entries[ADAPTER_CONFIG]:  # Or it is the source.
         ledger.doubt(
             "unmerged-adapter",
             f"{source.name} holds an adapter beside the model, and the output would lack it. "

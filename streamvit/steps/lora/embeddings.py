@@ -7,6 +7,7 @@ from typing import Any
 
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.adapters.changes import Adapter, Change, Role
+from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import Config, model_types, registry
 from streamvit.dialects.configs.template import Field
 from streamvit.dialects.names import Names
@@ -29,7 +30,7 @@ _WITH_OTHER_HEADS = ("trocr", "whisper")
 
 def untie(
     source: Checkpoint,
-    stated: Config,
+    stated: SideFiles,
     changes: Changes,
     adapter: Adapter,
     names: Names,
@@ -38,7 +39,7 @@ def untie(
     """Give a tied head a table of its own, if the adapter may make it differ from the embedding.
 
     Unmerged, peft gives each table its own change. Its own merge gives both changes to both.
-    `stated` is the base's config as peft saw it, before its tie was settled.
+    `stated` has the base's config as peft saw it, before its tie was settled.
     """
     pair = ties.tied_pair(stated, names)
     if pair is None:
@@ -50,7 +51,7 @@ def untie(
     first, second = (changes.get(name, Change(name, {})) for name in pair)
     tensors = {tensor.name: tensor for tensor in source.tensors}
 
-    if not ties.tied_pair(source.side_files.config, names):
+    if not ties.tied_pair(source.side_files, names):
         # The tables differ, and peft still gives trained tokens to a head that is said to be tied.
         if rows := first.by_role.get("tokens"):
             by_role: dict[Role, Tensor] = {"tokens": rows, **second.by_role}

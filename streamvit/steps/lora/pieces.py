@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import prod
 
-from streamvit.checkpoint.adapters.changes import Adapter, Change
+from streamvit.checkpoint.adapters.changes import WHOLE, Adapter, Change
+from streamvit.dialects import apply
 from streamvit.dialects.layout import Layout
 from streamvit.dialects.names import Piece
 from streamvit.dialects.read import sizes_for, to_canonical
@@ -45,6 +46,8 @@ class Pieces:
         return list(dict.fromkeys(piece.host for each in found[:-1] for piece in each))
 
     def apply(self, change: Change, spread: Spread, adapter: Adapter) -> None:
+        if spread.is_conv1d:
+            change = _with_wholes_transposed(change)
         for number, own in enumerate(experts.each_of(change) if spread.is_stack else [change]):
             pieces = spread.of_expert(number)
             tensors = [self._get(piece) for piece in pieces]
@@ -80,11 +83,11 @@ class Pieces:
             return self._changed.get(host) or self._tensors[host]
         if host not in self._apart:
             self._apart[host] = list(self._taken_apart(self._tensors[host], rule))
-        return self._apart[host][piece.layer][piece.part]
+        return self._apart[host][piece.layer][piece.member]
 
     def _put(self, piece: Piece, tensor: Tensor) -> None:
         if piece.host in self._apart:
-            self._apart[piece.host][piece.layer][piece.part] = tensor
+            self._apart[piece.host][piece.layer][piece.member] = tensor
             self._changed[piece.host] = tensor
         else:
             dtype = self._dtype or self._tensors[piece.host].dtype
@@ -94,7 +97,7 @@ class Pieces:
         """Yield each layer's pieces in float32, so that they can be joined and rounded once."""
         rule = _without_row_order(rule)
         facts = self._base.facts() if rule.layout or rule.is_unequal else {}
-        for layer in stages.unstack(host) if rule.stack else [host]:
+        for layer, _ in apply.layers_of(host, rule, {}):
             yield [
                 replace(each, array=widened(each.array)) if each.dtype in CASTABLE else each
                 for each in to_canonical(layer, rule, {}, facts, keep_padding=True)
@@ -103,14 +106,13 @@ class Pieces:
     def _together(self, name: str) -> Tensor:
         host, rule = self._tensors[name], self._base.names.rule_of(name)
         assert rule
+        rule = replace(_without_row_order(rule), padding=None)  # Its pieces have kept theirs.
+        pieces = [piece for layer in self._apart.pop(name) for piece in layer]
         # A constant is taken off again later, and rounding must not come before that.
-        dtype = host.dtype if rule.addend else self._dtype or host.dtype
-        layout, joined = _without_row_order(rule).layout, []
-        for pieces in self._apart.pop(name):
-            layer = stages.join(name, pieces if rule.addend else [*stages.cast(pieces, dtype)])
-            layer = layout.apply(layer, self._sizes(rule)) if layout else layer
-            joined.append(layers.in_dtype(stages.add(layer, rule.addend), dtype))
-        whole = stages.stack(name, joined) if rule.stack else joined[0]
+        pieces = pieces if rule.addend else [*stages.cast(pieces, self._dtype or host.dtype)]
+        sizes = self._sizes(rule) if rule.layout else {}
+        whole = apply.forwards(rule, name, pieces, len(rule.slots), sizes, None)
+        whole = layers.in_dtype(whole, host.dtype) if rule.addend else whole
         return replace(host, array=whole.array, changed=self._changed[name].changed)
 
     def _sizes(self, rule: Rule) -> Mapping[str, int]:
@@ -130,6 +132,16 @@ def _reorders_rows(rule: Rule) -> bool:
 
 def _without_row_order(rule: Rule) -> Rule:
     return replace(rule, layout=None) if _reorders_rows(rule) else rule
+
+
+def _with_wholes_transposed(change: Change) -> Change:
+    wholes = ((role, each) for role, each in change.by_role.items() if role in WHOLE)
+    flipped = {
+        role: replace(each, array=each.array.permute((1, 0)))
+        for role, each in wholes
+        if len(each.shape) == 2
+    }
+    return replace(change, by_role={**change.by_role, **flipped})
 
 
 def _with_rows_reordered(

@@ -148,6 +148,6 @@ def check_fit(
 
 
 def check_not_quantized(adapter: Adapter, tensors: Mapping[str, Tensor]) -> None:
-    if what := recognition.describe(tensors.values()):
+    if what := recognition.summary_of(tensors.values()):
         remedy = "Add --dequantize." if "quantized" in what else "Name the base model first."
         raise Error(f"The base holds {what}, into which {adapter} cannot be merged. {remedy}")

@@ -11,9 +11,8 @@ from streamvit.dialects.configs import without
 from streamvit.errors import listing
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import generation, stops, templates
+from streamvit.tokenizer import Tokenizer, generation, stops, templates
 from streamvit.tokenizer.added_tokens import CONFIG, SPECIAL_MAP
-from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.tokens import unless_damaged
 
 _TAKEN_ROLES = ("tokenizer", "generation", "images", "whole")

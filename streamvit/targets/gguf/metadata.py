@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from streamvit import tokenizer
 from streamvit.checkpoint import pooling
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import Config, behaviour
@@ -13,10 +12,11 @@ from streamvit.dialects.fit import Fit
 from streamvit.formats.gguf import Items, Metadata, Value
 from streamvit.ledger import Ledger
 from streamvit.options import Options
-from streamvit.quantization.ggml.mixes import MIXES
-from streamvit.targets.gguf import tower
+from streamvit.quantization import ggml
+from streamvit.targets.gguf import tower, vocabulary
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType, commonest_float
+from streamvit.tokenizer import generation
 
 _FILE_TYPE = "general.file_type"
 _FILE_TYPES = {DType.FLOAT32: 0, DType.FLOAT16: 1, DType.BFLOAT16: 32}
@@ -55,8 +55,8 @@ def of_language(
         keys[pooling_key] = kind
     embeds = pooling.MODULES in side.entries or bool(side.metadata.get(pooling_key))
 
-    own = {**_stored(keys, tensors, options.quantize), **tokenizer.sampling_keys(side)}
-    own |= tokenizer.for_gguf(side, facts[f"{scope}vocabulary"], ledger, embeds=embeds)
+    own = {**_stored(keys, tensors, options.quantize), **generation.sampling_keys(side)}
+    own |= vocabulary.keys_of(side, facts[f"{scope}vocabulary"], ledger, embeds=embeds)
     return _with_carried(own, side, _outdated(own, side, options), ledger)
 
 
@@ -66,7 +66,7 @@ def _stored(keys: Keys, tensors: Sequence[Tensor], mix: str | None) -> Metadata:
     metadata = {key: _typed(value) for key, value in keys.items() if key not in rope.TENSORS}
     metadata.setdefault("general.type", "model")
     return metadata | {
-        _FILE_TYPE: MIXES[mix].file_type if mix else _FILE_TYPES[floats],
+        **(ggml.WRITTEN[mix].config(tensors) if mix else {_FILE_TYPE: _FILE_TYPES[floats]}),
         "general.quantization_version": _QUANTIZATION_VERSION,
     }
 

@@ -16,8 +16,9 @@ from streamvit.tensor.arrays import recast
 from streamvit.tensor.dtypes import CASTABLE, DType
 
 _PATCH = "v.patch_embd.weight"
-# llama.cpp aborts, or computes nonsense, unless these matrices are float32.
-_IN_FLOAT32 = ("ffn_gate_inp.", "v.patch_embd.", "v.position_embd.", "mm.input_projection.")
+# llama.cpp aborts, or computes nonsense, unless these matrices are float32. Its
+# src/llama-quant.cpp leaves a language model's positions alone too.
+_IN_FLOAT32 = ("ffn_gate_inp.", "v.patch_embd.", "position_embd.", "mm.input_projection.")
 
 
 def is_of_tower(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ def cast(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint
     """Cast the floats as for any dialect, and refuse what MLX cannot load."""
     if checkpoint.fit and checkpoint.fit.model.absent:
         raise Error("MLX needs the whole model. For its text alone, use --part language.")
-    floats = plain.TARGET.cast(checkpoint, options, ledger).translated
+    floats = plain.cast(checkpoint, options, ledger).translated
     return replace(checkpoint, translated=map(_checked, floats))
 
 

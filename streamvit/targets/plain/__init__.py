@@ -16,10 +16,10 @@ from streamvit.targets.plain.weights import lay_out_weights
 from streamvit.tensor import Tensor, stages
 
 
-def finish(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
+def cast(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
     """Cast the floats to the dtype of the options or of the dialect, if either has one."""
-    cast = stages.cast(checkpoint.translated, options.dtype_for(checkpoint.target))
-    return replace(checkpoint, translated=cast)
+    floats = stages.cast(checkpoint.translated, options.dtype_for(checkpoint.target))
+    return replace(checkpoint, translated=floats)
 
 
 def lay_out(
@@ -45,4 +45,4 @@ def lay_out(
     return replace(files, as_loaded=traits.in_planned_files(beside, side))
 
 
-TARGET = Target(finish, lay_out)
+TARGET = Target(cast, lay_out)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint, side_files
 from streamvit.checkpoint.documents import documents_of
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.dialects.catalogue import tables_of
 from streamvit.dialects.configs import (
     Config,
@@ -35,7 +36,6 @@ from streamvit.tensor.wrappers import WRAPPERS
 from streamvit.tokenizer import conversation
 
 _ALL = ALWAYS | {"tokenizer", "generation", "images", "whole"}
-_ADAPTER = "adapter_config.json"
 _VIDEO = "video_preprocessor_config.json"
 
 
@@ -102,7 +102,7 @@ def _with_names_unchanged(
         ledger.warn(
             f"{documents.name} is for a library that does not load {own.table.dialect} names."
         )
-    if not is_edited or documents.is_supplied or documents.name == _ADAPTER:
+    if not is_edited or documents.is_supplied or documents.name == ADAPTER_CONFIG:
         return _as_it_is(documents)
     ledger.warn(
         f"{documents.name} describes the source and not what is left of it, so it was not written. "
@@ -153,8 +153,8 @@ def _are_wrapped(tensors: Sequence[Tensor]) -> bool:
 def _as_it_is(documents: Documents) -> Beside:
     """Carry the config over, under the name that its library looks for."""
     config, form = documents.config, registry.form_of(documents.config)
-    if documents.name == _ADAPTER:
-        return Beside({_ADAPTER: config}, _ALL, weights_stem="adapter_model")
+    if documents.name == ADAPTER_CONFIG:
+        return Beside({ADAPTER_CONFIG: config}, _ALL, weights_stem="adapter_model")
     if form is registry.TRANSFORMERS:
         config = rope.in_both_spellings(config)
     if meta.recognise(config):

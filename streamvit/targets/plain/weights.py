@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from streamvit.checkpoint.older import ADAPTER_CONFIG, is_adapter, older_checkpoint
+from streamvit.checkpoint.older import is_adapter, older_checkpoint
 from streamvit.checkpoint.shards import json_file, lay_out_shards, shards_by_size
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.dialects.fit import Fit
 from streamvit.errors import Error
 from streamvit.formats import FileFormat, Files, FolderWriter

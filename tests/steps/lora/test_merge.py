@@ -221,13 +221,19 @@ def gpt2():
     ],
     ids=str,
 )
-def test_a_model_of_no_known_family_whose_layers_are_transposed(settings):
-    assert_merges(gpt2(), **settings)
+@pytest.mark.parametrize("kind", ["gpt2", "of_no_known_family"])
+def test_a_model_whose_layers_are_transposed(settings, kind):
+    edit_config(folder_of(model := gpt2()), lambda config: config | {"model_type": kind})
+    plain, expected = model(WORDS).logits, adapted(model, **settings)(WORDS).logits
+    assert not torch.allclose(plain, expected, atol=1e-2)
+    streamvit.convert("in", "out/", lora="adapter")
+    assert_close(pretrained(transformers.GPT2LMHeadModel, "out")(WORDS).logits, expected, 1e-4)
 
 
-def test_a_base_that_was_saved_without_its_head_and_prefix():
+@pytest.mark.parametrize("kind", ["gpt2", "of_no_known_family"])
+def test_a_base_that_was_saved_without_its_head_and_prefix(kind):
     model = gpt2()
-    model.transformer.save_pretrained("in")
+    edit_config(folder_of(model.transformer), lambda config: config | {"model_type": kind})
     expected = adapted(model, target_modules=["c_attn"])(WORDS).logits
     streamvit.convert("in", "out/", lora="adapter")
     assert_close(pretrained(transformers.GPT2LMHeadModel, "out")(WORDS).logits, expected)

@@ -89,6 +89,23 @@ def test_it_goes_back_to_the_same_model(settings):
     assert keys_in("again.gguf") == keys_in("m.gguf")
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["c_attn", "c_proj", "c_fc"]},
+        {"target_modules": ["attn.c_proj"]},
+        {"target_modules": ["c_attn", "c_proj"], "use_dora": True},
+        {"target_modules": ["c_fc"], "modules_to_save": ["c_attn", "attn.c_proj"]},
+    ],
+    ids=["all", "square", "dora", "whole"],
+)
+def test_an_adapter_goes_into_its_gguf(settings):
+    streamvit.convert(folder_of(model := gpt2()), "m.gguf")
+    expected = adapted(model, fan_in_fan_out=True, **settings)(WORDS).logits
+    streamvit.convert("m.gguf", "out/", lora="adapter")
+    assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-4)
+
+
 def test_a_state_dict_needs_its_config_or_its_heads():
     source = saved(model := gpt2(layer_norm_epsilon=1e-5))
     assert "--config" in refusal(source, "out.gguf")
@@ -112,6 +129,17 @@ def test_a_setting_that_llama_cpp_lacks_is_refused_and_goes_to_transformers(fiel
     assert words in refusal("in", "out.gguf")
     streamvit.convert("in", "out/", target="hf", strict=True)
     assert config_in("out") == config_in("in")
+
+
+@pytest.mark.conda
+@pytest.mark.parametrize("sizes", [{"n_embd": 256}, {"n_layer": 80}], ids=str)
+def test_each_tensor_is_quantized_as_by_llama_quantize(sizes):
+    streamvit.convert(folder_of(gpt2(**sizes)), "whole.gguf")
+    for mix in ("q8_0", "q4_k_m"):
+        streamvit.convert("in", f"{mix}.gguf", quantize=mix, ggml=llama_cpp.HOME)
+        llama_cpp.run("llama-quantize", "whole.gguf", "theirs.gguf", mix, 2)
+        ours, theirs = tensors_in(f"{mix}.gguf"), tensors_in("theirs.gguf")
+        assert [name for name in theirs if ours[name] != theirs[name]] == []
 
 
 def test_cross_attention_is_refused():

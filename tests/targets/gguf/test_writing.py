@@ -112,6 +112,12 @@ def test_a_setting_that_llama_cpp_lacks_is_refused(name, settings, word):
     assert word in refusal(folder_of(language(name, **settings)), "out.gguf")
 
 
+def test_a_recipe_with_architectures_is_refused():
+    Path("mine.toml").write_text('extends = "gguf"\n[architectures.mine]\nmodel_type = "llama"')
+    source = folder_of(language("llama"))
+    assert "only a built-in dialect" in refusal(source, "out.gguf", recipe="mine.toml")
+
+
 def test_what_cannot_be_a_gguf_is_refused_with_a_remedy():
     model = language("llama")
     assert "--config" in refusal(saved(model), "out.gguf")

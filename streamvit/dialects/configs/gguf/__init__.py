@@ -39,7 +39,7 @@ class Algorithm:
 
 def architecture_named(name: object) -> Entry:
     """Look up an architecture, with all that it includes. It is empty for an unknown name."""
-    sections = built_in_library().documents["gguf"]["parts"]["architectures"]["facts"]
+    sections = built_in_library().documents["gguf"]["architectures"]
     own, whole = sections.get(str(name), {}), dict[str, Any]()
     for section in (*(sections[each] for each in own.get("include", ())), own):
         whole = _merged(whole, section)

@@ -10,9 +10,8 @@ from streamvit.checkpoint.side_files import Config, SideFiles
 from streamvit.errors import DamagedError, listing
 from streamvit.formats.gguf import Items, Metadata, Value
 from streamvit.ledger import Ledger
-from streamvit.tokenizer import added_tokens, pre_tokenizers, stops, stripping, templates
+from streamvit.tokenizer import Tokenizer, added_tokens, pre_tokenizers, stops, stripping, templates
 from streamvit.tokenizer.added_tokens import CONFIG
-from streamvit.tokenizer.entry import Tokenizer
 from streamvit.tokenizer.from_gguf import KEY, id_in
 from streamvit.tokenizer.stripping import NAME
 from streamvit.tokenizer.tokens import NEVER_MERGED, ROLES, SPACE, Index, Kind, Tokens, reading
