@@ -162,7 +162,7 @@ class WorkFolder:
 
 
 def _move(origin: Path, destination: Path) -> None:
-    """Settle a swap of the first release, which left links or a list of its renames."""
+    """Rename an entry. It trades places with a link of ours, so that no name is ever missing."""
     if not (os.path.lexists(destination) and system.exchange(origin, destination)):
         destination.unlink(missing_ok=True)
         origin.rename(destination)
