@@ -21,14 +21,13 @@ from streamvit.formats.registry import WRITABLE, format_by_suffix
 from streamvit.io import system
 from streamvit.io.files import watching
 from streamvit.jobs.report import Report, hold_against, report_of
-from streamvit.jobs.stream import finished
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.options.values import Given, parse_output, parse_source
 from streamvit.output import Output, leftovers
 from streamvit.output.conversion import Conversion
 from streamvit.output.inputs import inputs_of
-from streamvit.steps.order import open_checkpoint
+from streamvit.steps.order import open_checkpoint, through_steps
 from streamvit.targets import traits
 from streamvit.targets.registry import check_quantize, dialect_of, target_in, target_of
 from streamvit.tensor.device import Device
@@ -73,9 +72,12 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
         options = options.implying("hf")  # Nothing loads a folder in the names of such a format.
     options = replace(options, to_folder=output.has_shards)
 
-    source, tensors = finished(source, options, ledger)
+    source = through_steps(source, options, ledger)
+    target = target_of(source.target)
+    source = target.finish(source, options, ledger)
+    tensors = list(source.translated)  # A file's header lists them all, so the plan needs them all.
     system.return_free_memory()  # With 100,000 tensors, the stages' tables have left much.
-    files = target_of(source.target).lay_out(source, tensors, output, options, ledger)
+    files = target.lay_out(source, tensors, output, options, ledger)
     traits.account(source.side_files, files.as_loaded, source.fit, ledger)
     system.return_free_memory()  # So has a large tokenizer.
     # The index is published last.

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from streamvit.checkpoint import Checkpoint
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.options import Options
@@ -27,16 +26,8 @@ def converted(
 ) -> list[Tensor]:
     """Pass all handles through now, so that a refusal comes at the call and not midway."""
     check_quantize(options)
-    checkpoint, tensors = finished(open_checkpoint(source, options, ledger), options, ledger)
+    checkpoint = through_steps(open_checkpoint(source, options, ledger), options, ledger)
+    tensors = list(target_of(checkpoint.target).finish(checkpoint, options, ledger).translated)
     advise(checkpoint.fit, options, ledger)
     ledger.insist(options.accept, strict=options.strict)
     return tensors
-
-
-def finished(
-    source: Checkpoint, options: Options, ledger: Ledger
-) -> tuple[Checkpoint, list[Tensor]]:
-    """Take a source through the steps and its target's last stage, and list what comes out."""
-    checkpoint = through_steps(source, options, ledger)
-    checkpoint = target_of(checkpoint.target).finish(checkpoint, options, ledger)
-    return checkpoint, list(ledger.account(checkpoint.translated))

@@ -27,7 +27,7 @@ class Target:
     schemes: Mapping[str, Scheme] = field(default_factory=dict)  # By their names in --quantize.
     takes_quantized: Callable[[Tensor], bool] = lambda tensor: False  # The others stay floats.
     format: FileFormat | None = None  # Its own, of which an output implies it.
-    precision: DType | None = None  # For arithmetic, if `finish` gives each tensor a type.
+    precision: DType | None = None  # For arithmetic, if `cast` gives each tensor a type.
     ties_heads: bool = False  # Its loader takes the embedding for a tied head that is absent.
     keeps_unmapped: bool = True  # Its loader passes over tensors that it does not know.
 
@@ -35,14 +35,13 @@ class Target:
         return self.schemes[options.quantize] if options.quantize else None
 
     def finish(self, checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
-        """Add the last stages to `translated`: the cast, and quantizing if that is asked."""
+        """Add the last stages to `translated`: the cast, any quantizing, and the ledger's."""
         checkpoint = self.cast(checkpoint, options, ledger)
-        if not (scheme := self.scheme_for(options)):
-            return checkpoint
+        tensors = checkpoint.translated
 
         def wants(tensor: Tensor) -> bool:
             return self.takes_quantized(tensor) and tensor.name not in ledger.kept_unmapped
 
-        assert scheme.quantize  # It is among those that are written.
-        job = Job(checkpoint, wants, ledger, options.ggml)
-        return replace(checkpoint, translated=scheme.quantize(checkpoint.translated, job))
+        if (scheme := self.scheme_for(options)) and scheme.quantize:
+            tensors = scheme.quantize(tensors, Job(checkpoint, wants, ledger, options.ggml))
+        return replace(checkpoint, translated=ledger.account(tensors))
