@@ -23,7 +23,7 @@ from streamvit.errors import DamagedError
 from streamvit.tokenizer.added_tokens import with_special_tokens
 from tests.support import faults
 from tests.support.batches import batch, files_in, statuses, write_jobs
-from tests.support.checkpoints import assert_same, read, refusal, save, timm_vit
+from tests.support.checkpoints import assert_same, read, refusal, save, timm_vit, within
 from tests.support.doubts import accepting
 from tests.support.hub import serving_hub
 from tests.support.llava import PICTURE, PROMPT, ROWS, Release, write_json
@@ -148,7 +148,9 @@ def test_a_stored_tower_under_other_names(released):
     save(read(WHOLE) | tower, "other.safetensors")
     renaming = {"eyes.": "model.vision_tower.vision_tower."}
     found = read("other.safetensors", target="hf", rename=renaming, heads=2)
-    assert_same(found, read(WHOLE, target="hf", add="clip"))
+    stored = {name.removeprefix("eyes."): each for name, each in tower.items()}
+    assert_same(within("vision_tower.vision_model.", found), stored)
+    assert len(found) == len(read(WHOLE)) + len(stored)
 
 
 def test_what_was_trained_takes_the_place_of_the_base(released):
