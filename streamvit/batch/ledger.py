@@ -12,7 +12,7 @@ from streamvit import __version__
 from streamvit.errors import Error, explaining
 from streamvit.io.system import sync_file, try_lock
 
-_VERSION = 2  # Lines of version 1 have the same form.
+_VERSION = 2
 
 FileStamps = Mapping[str, str]  # Each file's size and time of modification.
 
@@ -25,6 +25,7 @@ class Record:
     files: FileStamps = field(default_factory=dict)
     is_started: bool = False  # Once more since, so it may have been published unrecorded.
     release: str = __version__  # That wrote it, or found it right. The first did not say.
+    version: int = _VERSION  # Of the line.
 
 
 def path_beside(jobs: Path) -> Path:
@@ -43,7 +44,8 @@ def read_records(path: Path) -> dict[str, Record]:
                 case {"version": int(version)} if version > _VERSION:
                     raise Error(f"{path} is from a later streamvit. Upgrade, or delete that file.")
                 case {"output": str(output), "plan": str(plan), "files": dict(files)} as entry:
-                    records[output] = Record(plan, files, release=str(entry.get("release", "")))
+                    version, release = entry.get("version", 1), str(entry.get("release", ""))
+                    records[output] = Record(plan, files, version=version, release=release)
                 case {"output": str(output), "started": bool(started)}:
                     records[output] = replace(records.get(output, Record()), is_started=started)
     return records

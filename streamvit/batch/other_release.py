@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from streamvit.batch.ledger import Record
 from streamvit.checkpoint import Checkpoint, folders, side_files
 from streamvit.dialects.catalogue import tables_of
 from streamvit.dialects.configs.behaviour import are_alike
@@ -21,10 +22,8 @@ from streamvit.output.conversion import Conversion
 from streamvit.steps import ties
 
 
-def is_still_right(
-    conversion: Conversion, recorded: Collection[str], on_progress: OnProgress
-) -> bool:
-    """Does the output, whose files were recorded under these names, hold what the job gives?"""
+def is_still_right(conversion: Conversion, record: Record, on_progress: OnProgress) -> bool:
+    """Does the recorded output hold what the job gives?"""
     try:
         written = verify.open_output(conversion)
         repeats_head = len(written.tensors) > len(conversion.ledger.written)
@@ -33,8 +32,8 @@ def is_still_right(
             written = ties.settle(written, tables, Ledger(), drop=True)
         return (
             written.format == conversion.output.format.name
-            and (repeats_head or _shards(recorded) == _shards(conversion.files.weights))
-            and _has_right_side_files(conversion, recorded)
+            and (repeats_head or _shards(record.files) == _shards(conversion.files.weights))
+            and _has_right_side_files(conversion, record)
             and _has_the_same_keys(conversion, written)
             and _has_the_planned_tensors(conversion, written, on_progress)
             and not second_opinion.faults_of(conversion, written, on_progress)
@@ -49,16 +48,16 @@ def _shards(names: Collection[str]) -> int:
     return max(sum(bool(folders.NUMBERED.fullmatch(Path(name).name)) for name in names), 1)
 
 
-def _has_right_side_files(conversion: Conversion, recorded: Collection[str]) -> bool:
-    """Is each as planned? It may lack one that a loader knows by name, but none that is named."""
+def _has_right_side_files(conversion: Conversion, record: Record) -> bool:
+    """Has it the planned side files and no others? Version 1 of the ledger stands for fewer."""
     known = {Path(file.name).name for file in conversion.plan}
-    others = {Path(name).name for name in recorded} - known
+    others = {Path(name).name for name in record.files} - known
     if not all(folders.NUMBERED.fullmatch(name) or folders.is_index(name) for name in others):
         return False
     for file in (each for each in conversion.plan if each.name in conversion.files.beside):
         path = conversion.output.path_of(file.name)
         if not path.is_file():
-            is_right = side_files.role_of(file.name) is not None
+            is_right = record.version == 1
         elif file.name == "config.json" and not _has_runtime(conversion):
             is_right = _is_within(side_files.read(path), conversion.files.as_loaded.config)
         else:
@@ -80,9 +79,14 @@ def _is_within(older: Any, newer: Any) -> bool:
 
 
 def _has_the_same_keys(conversion: Conversion, written: Checkpoint) -> bool:
+    """Has the model's file the planned keys in any order, and each companion its planned header?"""
     planned, found = conversion.files.as_loaded.metadata, written.side_files.metadata
     keys = (key for key in {*planned, *found} if not key.startswith("split."))
-    return all(are_alike(planned.get(key), found.get(key)) for key in keys)
+    companions = (file for file in conversion.plan if file.name in conversion.files.companions)
+    return all(are_alike(planned.get(key), found.get(key)) for key in keys) and all(
+        verify.holds(conversion.output.path_of(each.name), each, is_beside=False)
+        for each in companions
+    )
 
 
 def _has_the_planned_tensors(

@@ -86,7 +86,7 @@ def plan(task: Task, on_progress: OnProgress) -> Planned:
     if is_untouched and _digest(conversion.plan) == record.plan:
         return Planned(size, _reads(conversion), is_finished=True)
     is_of_another_release = is_untouched and record.release != __version__
-    if is_of_another_release and is_still_right(conversion, record.files, on_progress):
+    if is_of_another_release and is_still_right(conversion, record, on_progress):
         renewed = Record(_digest(conversion.plan), stamps)
         return Planned(size, _reads(conversion), is_finished=True, renewed=renewed)
     may_replace = record.is_started or _is_ours(stamps, record)

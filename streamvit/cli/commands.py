@@ -20,7 +20,8 @@ from streamvit.cli.progress import BatchDisplay, showing_progress
 from streamvit.cli.screens import screen
 from streamvit.engine.sinks.comparison import Tolerance
 from streamvit.errors import explaining
-from streamvit.jobs import convert, diff, inspect, targets, verify
+from streamvit.jobs import convert, diff, inspect, verify
+from streamvit.jobs.list_targets import list_targets
 from streamvit.options import OPTIONS, Options, OutputOptions, names_of, parse_options
 from streamvit.options.values import parse_path, parse_tolerance
 from streamvit.output.conversion import Conversion
@@ -214,7 +215,7 @@ def batch_command(
 @_command("targets", "recipe", example="targets --json")
 def targets_command(*, as_json: _Json = False, **given: Any) -> None:
     """List the dialects, their settings and the formats."""
-    _show(targets.list_targets(parse_options(given).catalogue), results.print_targets, as_json)
+    _show(list_targets(parse_options(given).catalogue), results.print_targets, as_json)
 
 
 def _prepare(source: str, output: str, options: Options) -> Conversion:

@@ -9,8 +9,8 @@ from streamvit.batch.run import BatchReport, Outcome
 from streamvit.cli.printing import Row, fold, print_table, show_names, show_shape
 from streamvit.jobs.diff import Comparison, Difference
 from streamvit.jobs.inspect import Inspection
+from streamvit.jobs.list_targets import Targets
 from streamvit.jobs.report import Report, ShapeCheck, Trace
-from streamvit.jobs.targets import Targets
 from streamvit.sizes import show_size
 
 _MOST_DIFFERENCES = 10

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from streamvit.dialects.catalogue import built_in
 from streamvit.engine.budget import Budget, MemoryUse, choose_budget
 from streamvit.engine.journal import Journal
 from streamvit.engine.loop import OnProgress, fill, ignore
@@ -17,19 +16,19 @@ from streamvit.engine.plan import Plan, plan_file, tensors_of
 from streamvit.engine.shares import make_on_cluster
 from streamvit.engine.sinks.files import FileSink
 from streamvit.formats import FileFormat
-from streamvit.formats.registry import WRITABLE, format_by_suffix
+from streamvit.formats.registry import WRITABLE
 from streamvit.io import system
 from streamvit.io.files import watching
 from streamvit.jobs.report import Report, hold_against, report_of
 from streamvit.ledger import Ledger
 from streamvit.options import Options
-from streamvit.options.values import Given, parse_output, parse_source
+from streamvit.options.values import Given, parse_source
 from streamvit.output import Output, leftovers
 from streamvit.output.conversion import Conversion
 from streamvit.output.inputs import inputs_of
 from streamvit.steps.order import open_checkpoint, through_steps
 from streamvit.targets import traits
-from streamvit.targets.registry import check_quantize, dialect_of, target_in, target_of
+from streamvit.targets.registry import check_quantize, output_and_target, target_in, target_of
 from streamvit.tensor.device import Device
 
 
@@ -44,13 +43,7 @@ def convert(
 
 def prepare(given: Given, output_path: str | os.PathLike[str], options: Options) -> Conversion:
     """Plan a conversion from the headers. Whatever refuses it does so here, before any byte."""
-    format = options.format or format_by_suffix(parse_output(output_path))
-    if owner := target_in(format):
-        options = options.implying(dialect_of(owner))
-    elif (own := options.target) and target_of(own).format and own.name not in built_in():
-        # In another format than its runtime's, a recipe gives the names and layouts alone.
-        options = replace(options, target=replace(own, runtime=""))
-    output = (owner or target_of(options.target)).choose_output(os.fspath(output_path), options)
+    output, options = output_and_target(os.fspath(output_path), options)
     check_quantize(options)
     with watching() as opened:
         conversion = _planned(given, output, options)
@@ -70,7 +63,6 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
     source = open_checkpoint(location, options, ledger)
     if output.has_shards and target_in(WRITABLE.get(source.format)):
         options = options.implying("hf")  # Nothing loads a folder in the names of such a format.
-    options = replace(options, to_folder=output.has_shards)
 
     source = through_steps(source, options, ledger)
     target = target_of(source.target)

@@ -27,8 +27,8 @@ from streamvit.models.rope import INTERLEAVED
 from streamvit.options import Options
 from streamvit.output.conversion import Conversion
 from streamvit.quantization.floats import in_floats
-from streamvit.steps.architecture import tables_in_architecture
 from streamvit.steps.detect import detect
+from streamvit.steps.gguf_source import tables_in_architecture
 from streamvit.steps.translate import canonical
 from streamvit.targets import traits
 from streamvit.targets.registry import target_of

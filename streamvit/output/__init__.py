@@ -5,28 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from streamvit.checkpoint.older import is_adapter as is_adapter
-from streamvit.checkpoint.older import older_checkpoint as older_checkpoint
-from streamvit.checkpoint.shards import json_file as json_file
-from streamvit.checkpoint.shards import lay_out_shards as lay_out_shards
-from streamvit.checkpoint.shards import shards_by_size as shards_by_size
 from streamvit.checkpoint.side_files import SideFiles
-from streamvit.dialects.fit import Fit as Fit
 from streamvit.engine.destination import Destination, Older
 from streamvit.engine.disk.publish import DiskDestination
 from streamvit.errors import Error, UsageError, explaining
 from streamvit.formats import FileFormat, Files, FolderFormat, FolderWriter, Format
-from streamvit.formats import gguf as gguf
-from streamvit.formats.registry import FILE_FORMATS as FILE_FORMATS
 from streamvit.formats.registry import SUFFIXES, folder_format, format_by_suffix
 from streamvit.io.remote.paths import Location, RemotePath
-from streamvit.ledger import Ledger as Ledger
-from streamvit.models import pipeline as pipeline
 from streamvit.options import OutputOptions
 from streamvit.options.values import parse_output
 from streamvit.output.guard import DataGuard
 from streamvit.output.inputs import Inputs
-from streamvit.tensor import Tensor as Tensor
 
 
 @dataclass(frozen=True)
@@ -73,6 +62,7 @@ class OutputFiles:
     wrapper: str = ""  # The key that the weights are under.
     as_loaded: SideFiles = field(default_factory=SideFiles)  # What a loader finds beside them.
     scope: str = ""  # The part of the model that the output gives when it is opened as a source.
+    companions: Sequence[str] = ()  # The files of weights that hold the other parts.
 
 
 def choose_output(given: str, options: OutputOptions) -> Output:

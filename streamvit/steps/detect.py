@@ -18,7 +18,7 @@ from streamvit.models import positions
 from streamvit.options import Options
 from streamvit.quantization import guards, recognition
 from streamvit.steps import ties
-from streamvit.steps.architecture import doubt_row_order
+from streamvit.steps.gguf_source import doubt_row_order
 from streamvit.steps.hints import hints_for, tables_for
 from streamvit.steps.translate import edited_values
 from streamvit.targets.advice import label_warnings

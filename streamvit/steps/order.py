@@ -10,9 +10,9 @@ from streamvit.checkpoint.source import open_source
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.options import Options
-from streamvit.steps.architecture import follow_architecture
 from streamvit.steps.dequantize import dequantize, drop_leftover_settings
 from streamvit.steps.detect import detect
+from streamvit.steps.gguf_source import follow_architecture
 from streamvit.steps.llava import add_sources
 from streamvit.steps.llava.image_token import add_image_token
 from streamvit.steps.lora import merge_lora

@@ -15,7 +15,7 @@ from streamvit.tensor.dtypes import DType
 
 @dataclass(frozen=True)
 class Target:
-    """The last two things that happen to a checkpoint, and what the steps must know for them."""
+    """What a runtime needs done to a translated checkpoint, and what the steps must know of it."""
 
     # Adds the stage to `translated` that gives each float its type, in the one cast.
     cast: Callable[[Checkpoint, Options, Ledger], Checkpoint]

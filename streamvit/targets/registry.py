@@ -1,9 +1,14 @@
 """Find the target of a dialect, or the one that an output's format implies."""
 
+from dataclasses import replace
+
 from streamvit.dialects.catalogue import Dialect, built_in
 from streamvit.errors import UsageError, choose
 from streamvit.formats import Format
+from streamvit.formats.registry import format_by_suffix
 from streamvit.options import Options
+from streamvit.options.values import parse_output
+from streamvit.output import Output
 from streamvit.targets import Target, gguf, mlx, plain
 
 TARGETS = {each.runtime.lower(): each for each in (gguf.TARGET, mlx.TARGET)}
@@ -21,7 +26,19 @@ def target_in(format: Format | None) -> Target | None:
     return next((each for each in TARGETS.values() if format and each.format is format), None)
 
 
-def dialect_of(target: Target) -> str:
+def output_and_target(given: str, options: Options) -> tuple[Output, Options]:
+    """Tell from its name what the output is, and give the options the target that it implies."""
+    owner = target_in(options.format or format_by_suffix(parse_output(given)))
+    if owner:
+        options = options.implying(_dialect_of(owner))
+    elif (own := options.target) and target_of(own).format and own.name not in built_in():
+        # In another format than its runtime's, a recipe gives the names and layouts alone.
+        options = replace(options, target=replace(own, runtime=""))
+    output = (owner or target_of(options.target)).choose_output(given, options)
+    return output, replace(options, to_folder=output.has_shards)
+
+
+def _dialect_of(target: Target) -> str:
     """Name the built-in dialect that is for this target."""
     return next(name for name, each in built_in().items() if each.runtime == target.runtime)
 
@@ -32,6 +49,6 @@ def check_quantize(options: Options) -> None:
         owner = next(each for each in TARGETS.values() if options.quantize in each.schemes)
         offers = (f"{each.runtime} has {', '.join(each.schemes)}" for each in TARGETS.values())
         raise UsageError(
-            f"--quantize {options.quantize} is for --target {dialect_of(owner)}. "
+            f"--quantize {options.quantize} is for --target {_dialect_of(owner)}. "
             f"{', and '.join(offers)}."
         )

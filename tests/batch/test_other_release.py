@@ -11,9 +11,10 @@ from streamvit.batch import tasks
 from streamvit.ledger import Ledger
 from streamvit.steps import ties
 from streamvit.targets import mlx
+from streamvit.targets.gguf import tower
 from tests.support.adapters import adapted
 from tests.support.batches import batch, files_in, statuses, write_jobs
-from tests.support.gguf import language, tensors_in
+from tests.support.gguf import language, qwen2_5_vl, tensors_in
 from tests.support.transformers import config_in, folder_of
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,28 @@ def test_a_folder_whose_config_was_wrong_is_redone():
         patch.setattr(mlx.config, "_with_window", lambda config, *_, **__: config)
     assert statuses(batch()) == {"out/": "converted"}
     assert config_in()["max_position_embeddings"] == 4
+
+
+def test_a_job_that_has_got_a_config_since_is_redone():
+    folder_of(language("llama"))
+    job = {"source": str(Path("in/model.safetensors").rename("bare.safetensors")), "output": "out/"}
+    write_jobs([job])
+    with as_an_earlier_release():
+        pass
+    write_jobs([job | {"config": "in"}])
+    assert statuses(batch()) == {"out/": "converted"}
+    assert config_in()["model_type"] == "llama"
+
+
+@pytest.mark.parametrize(("mean", "status"), [(None, "skipped"), ([0.1] * 3, "converted")])
+def test_the_keys_of_an_mmproj_count(mean, status):
+    folder_of(qwen2_5_vl())
+    write_jobs([{"source": "in", "output": "out.gguf"}])
+    keys_of = tower.keys_of
+    with as_an_earlier_release() as patch:
+        wrong = {"clip.vision.image_mean": mean} if mean else {}
+        patch.setattr(tower, "keys_of", lambda *given: keys_of(*given) | wrong)
+    assert statuses(batch()) == {"out.gguf": status}
 
 
 def test_a_job_whose_source_has_changed_since_is_redone():

@@ -64,6 +64,12 @@ def test_its_own_rule_is_the_only_change(base, quantize):
     assert verify(prepare("in", mine, options), ignore).same
 
 
+def test_its_dtype_is_that_of_a_ggufs_matrices():
+    small_llama()
+    _, mine = both("gguf", 'extends = "gguf"\ndtype = "bfloat16"')
+    assert streamvit.open(mine)["token_embd.weight"].dtype == "bfloat16"
+
+
 @pytest.mark.parametrize("source_dialect", [None, "mine"])
 @pytest.mark.parametrize("experts", [0, 2])
 @pytest.mark.parametrize("base", OUTPUTS)

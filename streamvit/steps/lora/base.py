@@ -21,7 +21,7 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.model import Facts
 from streamvit.models.patterns import Numbers
-from streamvit.steps.architecture import doubt_row_order
+from streamvit.steps.gguf_source import doubt_row_order
 
 NUMBER = re.compile(r"\d+")
 _TRANSPOSED = Layout.parse("out in -> in out")

@@ -81,11 +81,10 @@ def lay_out(
 
     none = Beside(roles=frozenset(), reason="a GGUF has no place for it", is_embedded=is_held)
     files_beside(none, replace(checkpoint, side_files=side), ledger)
-    files = {**files, **_in_splits(path, splits, keys)}
     as_loaded = SideFiles(metadata=keys, embedded=settings(keys, of_text))
-    return OutputFiles(
-        {}, files, partial(_older, path), as_loaded=as_loaded, scope=fit.model.family.stack
-    )
+    weights, scope = {**files, **_in_splits(path, splits, keys)}, fit.model.family.stack
+    older = partial(_older, path)
+    return OutputFiles({}, weights, older, as_loaded=as_loaded, scope=scope, companions=[*files])
 
 
 def _in_splits(path: Location, splits: Sequence[Sequence[Tensor]], keys: Metadata) -> Files:

@@ -36,14 +36,16 @@ def cast(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint
     if fit.model.absent:
         raise Error("A GGUF needs the whole model. For its text alone, use --part language.")
     keys = language.keys_of(fit.model, fit.table)
-    tensors = _stored(checkpoint.translated, fit, keys, options)
+    tensors = _stored(checkpoint.translated, fit, keys, options.dtype_for(checkpoint.target))
     return replace(checkpoint, translated=tensors, settings=keys)
 
 
-def _stored(tensors: Iterable[Tensor], fit: Fit, keys: Keys, options: Options) -> Iterator[Tensor]:
+def _stored(
+    tensors: Iterable[Tensor], fit: Fit, keys: Keys, dtype: DType | None
+) -> Iterator[Tensor]:
     tensors = (each for tensor in tensors for each in _cut_along_time(tensor))
     dtypes = {header.origin: header.dtype for header in fit.model.headers.values()}
-    yield from (_in_float(each, options.dtype or dtypes.get(each.origin)) for each in tensors)
+    yield from (_in_float(each, dtype or dtypes.get(each.origin)) for each in tensors)
     for name in (each for each in rope.TENSORS if each in keys):
         array = in_memory.held(np.array(keys[name], np.float32))
         yield Tensor(name, array, (), generated="the rotary scaling, as llama.cpp takes it")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from streamvit.checkpoint import Checkpoint
-from streamvit.dialects.configs import Config
+from streamvit.dialects.configs import Config as Config
 from streamvit.errors import Error
 from streamvit.formats import safetensors
 from streamvit.ledger import Ledger
@@ -48,12 +48,8 @@ def lay_out(
     ledger: Ledger,
 ) -> OutputFiles:
     """Lay out a plain folder, with a config in the form that MLX's classes read."""
-
-    def for_mlx(given: Config) -> Config:
-        is_tied = bool(checkpoint.fit and checkpoint.fit.omits_head)
-        config, scheme = adapted(given, ledger, is_tied=is_tied), TARGET.scheme_for(options)
-        return {**config, **scheme.config(tensors)} if scheme else config
-
+    is_tied = bool(checkpoint.fit and checkpoint.fit.omits_head)
+    for_mlx = partial(adapted, ledger=ledger, is_tied=is_tied)
     return plain.lay_out(checkpoint, tensors, _marked(output, ledger), options, ledger, for_mlx)
 
 
