@@ -125,8 +125,7 @@ def _measured(
     remarks, prefix = Ledger(), known.prefix
     stated = _stated(table, hints, remarks)
     found = [(each, table.by_name.find(unwrap(each.name, prefix))) for each in tensors]
-    geometry = Geometry(table.family, table.facts)
-    measured, unmapped = _measure_all(found, geometry, table, stated, hints)
+    geometry, measured, unmapped = _measure_all(found, table, stated, hints)
     if unmapped and not hints.allow_unmapped:
         return Misfit(_unmapped_error(table, unmapped, prefix, hints))
 
@@ -140,16 +139,14 @@ def _measured(
             remarks.warn(f"--heads does nothing for the {part} part, which is left out.")
         else:
             geometry.learn(f"{scope}heads", heads, "--heads", UsageError)
-    name = hints.documents.name
-    remarks.warn(*learn_config(stated, name, model, geometry, is_edited=hints.is_edited))
+    learn_config(stated, hints.documents.name, model, geometry, remarks, is_edited=hints.is_edited)
     guesses = dict.fromkeys(_guessed(table, geometry), table.dialect)
     model = replace(model, facts=geometry.conclude(headers), guesses=guesses)
 
     ties = list(_ties(model, may_assume=not hints.is_edited))
     slots = table.family.slots
-    model = model.holding(
-        {tie.name: replace(headers[tie.twin], slot=slots[tie.name]) for tie in ties}
-    )
+    copies = {tie.name: replace(headers[tie.twin], slot=slots[tie.name]) for tie in ties}
+    model = model.holding(copies)
     if missing := listing(table.missing(model)):
         remedy = "Convert a checkpoint that has every part, name the parts that it has with --only"
         return Misfit(
@@ -165,11 +162,12 @@ def _measured(
 
 def _stated(table: Table, hints: Hints, remarks: Ledger) -> Stated:
     """Read what the config says of the table's model, with a remark where it is of another."""
-    stated, name = registry.stated_by(hints.documents, table), hints.documents.name
+    documents, name = hints.documents, hints.documents.name
+    stated = registry.stated_by(documents.translated(), documents.processors, table)
     is_asked_for = hints.is_edited or hints.as_plainer_family
     if stated and not stated.others:
         return stated
-    if hints.documents.is_supplied and not (stated and is_asked_for):
+    if documents.is_supplied and not (stated and is_asked_for):
         raise ConfigError(f"{name} is not of a {table.family}. Check --config.")
     if stated is None:
         remarks.warn(f"{name} is not of a {table.family}, and is not read.")
@@ -184,21 +182,17 @@ def _stated(table: Table, hints: Hints, remarks: Ledger) -> Stated:
 
 
 def _measure_all(
-    found: Sequence[tuple[Tensor, Found]],
-    geometry: Geometry,
-    table: Table,
-    stated: Stated,
-    hints: Hints,
-) -> tuple[list[tuple[Tensor, Header]], list[Tensor]]:
-    """Learn the sizes from every tensor. Return the canonical ones, and those without a rule."""
+    found: Sequence[tuple[Tensor, Found]], table: Table, stated: Stated, hints: Hints
+) -> tuple[Geometry, list[tuple[Tensor, Header]], list[Tensor]]:
+    """Return the sizes that the tensors show, the canonical ones, and those without a rule."""
     for tensor, entry in found:
         if entry and isinstance(entry[0], Aside) and entry[0].action == "refuse":
             raise Error(
                 f"{tensor.name!r} belongs to {entry[0].reason}, which no target can hold. To "
                 f"convert the checkpoint with its names unchanged, {hints.way_out}."
             )
-    measured: list[tuple[Tensor, Header]] = []
-    unmapped = []
+    geometry = Geometry(table.family, table.facts)
+    measured, unmapped = list[tuple[Tensor, Header]](), []
     # A flat patch shows only the product of its sizes.
     defaults = {**table.facts, **stated.defaults}
     usual = {fact: defaults[fact] for fact in defaults if split_fact(fact)[1] == "patch_size"}
@@ -208,11 +202,11 @@ def _measure_all(
         match entry:
             case (Rule() as rule, numbers) if not read.is_void(tensor, rule):
                 for layer, place in apply.layers_of(tensor, rule, numbers):
-                    measured += _measure(layer, rule, place, geometry, facts, hints.keep_padding)
+                    measured += _measure(layer, rule, place, geometry, facts, hints)
             case None | (Aside(action="unmapped"), _):
                 unmapped.append(tensor)
     geometry.count()
-    return measured, unmapped
+    return geometry, measured, unmapped
 
 
 def _is_unequal(entry: Found) -> bool:
@@ -262,12 +256,7 @@ def _scope_of(part: str, model: Model) -> str:
 
 
 def _measure(
-    tensor: Tensor,
-    rule: Rule,
-    numbers: Numbers,
-    geometry: Geometry,
-    stated: Facts,
-    keep_padding: bool,
+    tensor: Tensor, rule: Rule, numbers: Numbers, geometry: Geometry, stated: Facts, hints: Hints
 ) -> Iterator[tuple[Tensor, Header]]:
     if rule.is_unequal:
         sizes = (slot.sizes[0] for slot in rule.slots)
@@ -278,10 +267,10 @@ def _measure(
         merged = rule.layout.reverse().merged_sizes(tensor, read.sizes_for(rule, stated))
         for factor, size in merged.items():
             geometry.learn(rule.scope + factor, size, f"the shape of {tensor.name!r}", DamagedError)
-    members = read.to_canonical(tensor, rule, numbers, stated, keep_padding=keep_padding)
+    members = read.to_canonical(tensor, rule, numbers, stated, keep_padding=hints.keep_padding)
     for member, slot in zip(members, rule.slots, strict=True):
         header = Header.of(member, slot, numbers)
-        geometry.measure(header, rule.padding.axis if rule.padding and keep_padding else None)
+        geometry.measure(header, rule.padding.axis if rule.padding and hints.keep_padding else None)
         yield member, header
 
 
@@ -291,6 +280,7 @@ def _ties(model: Model, *, may_assume: bool) -> Iterator[Tie]:
         if slot.tied_to is None:
             continue
         tied = model.facts.get(f"{slot.scope}tied")
+        how = "tied" if tied else "taken to be tied: the source lacks it, and no config says"
         # transformers saves the embedding alone, and its config may omit a tie that is on.
         # safetensors' save_model keeps whichever name sorts first.
         for name, twin, allowed in [
@@ -298,9 +288,6 @@ def _ties(model: Model, *, may_assume: bool) -> Iterator[Tie]:
             (slot.tied_to, slot.name, tied),
         ]:
             if allowed and name not in model.headers and twin in model.headers:
-                how = (
-                    "tied" if tied else "taken to be tied: the source lacks it, and no config says"
-                )
                 reason = f"a copy of {model.headers[twin].origin}, to which it is {how}"
                 yield Tie(name, twin, reason)
 

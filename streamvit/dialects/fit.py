@@ -105,12 +105,9 @@ def _is_for(table: Table, family: Family) -> bool:
 
 
 def _with_parts_of(family: Family, table: Table) -> Table:
-    is_same = table.family.lineup == family.lineup
-    return table if is_same else table.best_variant(lambda each: (_in_common(each.family, family),))
-
-
-def _in_common(family: Family, other: Family) -> int:
-    return len(family.lineup.items() & other.lineup.items())
+    if table.family.lineup == (own := family.lineup):
+        return table
+    return table.best_variant(lambda each: (len(each.family.lineup.items() & own.items()),))
 
 
 def _best_trial(
@@ -228,17 +225,15 @@ def _homeless(model: Model, table: Table) -> Iterator[tuple[str, str]]:
 def _defaults(model: Model, table: Table) -> Iterator[tuple[Tensor, Header]]:
     facts = {**table.facts, **model.facts}
     for rule in table.rules:
-        if not (
-            rule.default and rule.condition.holds(model) and rule.default.condition.holds(model)
-        ):
+        conditions = (rule.condition, rule.defaults_when)
+        if rule.default is None or not all(each.holds(model) for each in conditions):
             continue
         for numbers in rule.places(model):
             for name, slot in zip(rule.canonical_names(numbers), rule.slots, strict=True):
                 shape = tuple(facts.get(size, -1) for size in slot.sizes)
-                if name not in model.headers and all(
-                    type(size) is int and size >= 0 for size in shape
-                ):
-                    array = in_memory.filled(rule.default.value, model.weight_dtype, shape)
-                    reason = f"all {rule.default.value:g}, as a new model has it"
+                is_known = all(type(size) is int and size >= 0 for size in shape)
+                if is_known and name not in model.headers:
+                    array = in_memory.filled(rule.default, model.weight_dtype, shape)
+                    reason = f"all {rule.default:g}, as a new model has it"
                     tensor = Tensor(name, array, (), generated=reason)
                     yield tensor, Header.of(tensor, slot, numbers)

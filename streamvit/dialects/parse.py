@@ -10,16 +10,7 @@ from typing import Any
 from streamvit.dialects.apply import Padding
 from streamvit.dialects.layout import Layout
 from streamvit.dialects.syntax import ASIDES, Document
-from streamvit.dialects.table import (
-    Aside,
-    Condition,
-    Constant,
-    Default,
-    Entry,
-    Note,
-    Rule,
-    Table,
-)
+from streamvit.dialects.table import Aside, Condition, Constant, Entry, Note, Rule, Table
 from streamvit.errors import Error
 from streamvit.io.toml_documents import MistakeError, under
 from streamvit.models import patterns
@@ -61,14 +52,11 @@ class _Place:
 
     def condition(self, value: Document) -> Condition:
         def terms(key: str) -> tuple[str, ...]:
-            given = value.get(key, [])
-            return tuple(
-                self.scope + term for term in ([given] if isinstance(given, str) else given)
-            )
+            given = [value[key]] if isinstance(value.get(key), str) else value.get(key, [])
+            return tuple(self.scope + term for term in given)
 
-        return Condition(
-            self.inherited.when + terms("when"), self.inherited.unless + terms("unless")
-        )
+        outer = self.inherited
+        return Condition(outer.when + terms("when"), outer.unless + terms("unless"))
 
 
 @dataclass(frozen=True)
@@ -133,13 +121,7 @@ def _build_table(variants: Variants, chosen: Mapping[str, str]) -> Table:
         rules=[entry for entry in entries if isinstance(entry, Rule)],
         constants=[entry for entry in entries if isinstance(entry, Constant)],
         asides=[entry for entry in entries if isinstance(entry, Aside)],
-        notes=[
-            Note(
-                note["text"], place.scope, place.condition(note), _kind(note), note.get("doubt", "")
-            )
-            for part, place in parts
-            for note in part.get("notes", [])
-        ],
+        notes=[_note(note, place) for part, place in parts for note in part.get("notes", [])],
         positions=Positions(**positions),
         facts={f"{scope}architecture": each[0] for scope, each in types.items()} | scoped("facts"),
         remedies=scoped("remedies"),
@@ -154,8 +136,9 @@ def _build_table(variants: Variants, chosen: Mapping[str, str]) -> Table:
     )
 
 
-def _kind(note: Document) -> str:
-    return next((kind for kind in ("refuse", "doubt", "warn") if note.get(kind)), "advice")
+def _note(note: Document, place: _Place) -> Note:
+    kind = next((kind for kind in ("refuse", "doubt", "warn") if note.get(kind)), "advice")
+    return Note(note["text"], place.scope, place.condition(note), kind, note.get("doubt", ""))
 
 
 def loose_rules(tensors: Document, family: Family) -> list[Entry]:
@@ -272,13 +255,10 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
     layout = Layout.parse(value["layout"]) if "layout" in value else None
     optional = value.get("optional", "default" in value)
     group = pattern if optional is True else place.scope + optional if optional else place.group
-    default = padding = None
-    if given := value.get("default"):
-        default = Default(given["value"], place.condition(given))
-    if pad := value.get("pad", {}):
-        padding = Padding(pad["axis"], tuple(sorted(pad["to"])))
+    default, pad = value.get("default", {}), value.get("pad", {})
+    padding = Padding(pad["axis"], tuple(sorted(pad["to"]))) if pad else None
     stack = value.get("stack", patterns.BLOCK if place.stacked else "")
-    condition, pads_when = place.condition(value), place.condition(pad)
+    condition, defaults_when, pads_when = map(place.condition, (value, default, pad))
     rule = partial(Rule, padding=padding, layout=layout, addend=addend_of(value), stack=stack)
 
     members = [place.into + name for name in value.get("fuse") or [value["is"]]]
@@ -296,10 +276,9 @@ def _rules(pattern: str, value: Document, place: _Place, family: Family) -> Iter
                     "either in the name or in `stack`, and no other"
                 )
         slots = tuple(family.slots[name] for name in names)
-        if len({(len(slot.sizes), slot.scope) for slot in slots}) > 1 or (
-            len(slots) > 1 and not slots[0].sizes
-        ):
+        kinds = {(len(slot.sizes), slot.scope) for slot in slots}
+        if len(kinds) > 1 or (len(slots) > 1 and not slots[0].sizes):
             raise Error("its tensors cannot be joined along a first axis")
         if padding and not 0 <= padding.axis < len(slots[0].sizes):
             raise Error(f"{names[0]!r} has no axis {padding.axis} to pad")
-        yield rule(each, slots, condition, group, default, pads_when)
+        yield rule(each, slots, condition, group, default.get("value"), defaults_when, pads_when)

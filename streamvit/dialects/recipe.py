@@ -119,8 +119,6 @@ def _adding(tensors: Document, table: Table, first: bool) -> Table:
 def _merged(own: Any, base: Any, key: str = "") -> Any:
     """Merge a recipe into the dialect that it extends. Its own keys come first, and prevail."""
     if isinstance(own, dict) and isinstance(base, dict):
-        shared = (
-            {} if key == "tensors" else {k: _merged(own[k], base[k], k) for k in own if k in base}
-        )
-        return {**own, **base, **own, **shared}
+        shared = () if key == "tensors" else own.keys() & base.keys()
+        return own | base | own | {each: _merged(own[each], base[each], each) for each in shared}
     return own + base if key in ("include", "notes") else own

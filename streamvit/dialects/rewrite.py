@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import cycle, islice, product
@@ -170,7 +169,7 @@ def rewrite(
         if not rule.members:
             ledger.drop(tensor, rule.reason)
             continue
-        with _blaming(rule):
+        try:
             _check_sizes(rule)
             if not rule.is_joining:
                 for layer, place in apply.layers_of(tensor, rule, numbers):
@@ -180,18 +179,12 @@ def rewrite(
             groups[key := _group(rule, numbers)].append((numbers, position, tensor))
             if len(groups[key]) == arriving[key]:
                 yield _joined(key[1], groups.pop(key), rule, dtype)
+        except Error as error:
+            raise UsageError(f"The rule on {rule.written.place} does not fit. {error}") from None
 
 
 def _group(rule: Rewrite, numbers: Numbers) -> tuple[Rewrite, str]:
     return rule, patterns.spell(rule.whole, numbers)
-
-
-@contextmanager
-def _blaming(rule: Rewrite) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise UsageError(f"The rule on {rule.written.place} does not fit. {error}") from None
 
 
 def _joined(name: str, found: Sequence[_Member], rule: Rewrite, dtype: DType | None) -> Tensor:

@@ -9,6 +9,11 @@ from streamvit.ledger import Ledger
 from streamvit.models.model import QUOTED_FACT, Model, split_fact, within
 
 OTHER_ARCHITECTURE = "the architecture "  # How an option starts that is a whole `model_type`.
+# transformers and timm have these under the same names.
+SHARED_ACTIVATIONS = (
+    *("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
+    *("relu6", "leaky_relu", "mish", "sigmoid", "tanh"),
+)
 
 _GELUS = ("gelu", "gelu_tanh")  # The second approximates the first.
 _SMALL_EPSILON = 1e-5

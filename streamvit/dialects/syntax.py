@@ -17,22 +17,16 @@ _LONGEST_TEXT = 1024
 
 
 @dataclass(frozen=True)
-class _Each:
-    """A table with keys of the author's choice."""
-
-    value: Any
-
-
-@dataclass(frozen=True)
 class _Needed:
     value: Any
 
 
 # A form is a type, a set of words, a [list], a {table}, or a (choice) of forms.
+# A table with the key `str` has keys of the author's choice.
 _TERMS = (str, [str])
 _CONDITION = {"when": _TERMS, "unless": _TERMS}
 _MAKING = {"is": str, "fuse": [str], "layout": str, "stack": str, "add": (float, int)}
-_REWRITE = {**_MAKING, "split": str, "shares": [int], "sizes": _Each(int), "drop": str}
+_REWRITE = {**_MAKING, "split": str, "shares": [int], "sizes": {str: int}, "drop": str}
 _RULE = {
     **_MAKING,
     "optional": (bool, str),
@@ -52,20 +46,20 @@ _PART = {
     "model": str,
     "types": [str],
     "include": [_INCLUSION],
-    "tensors": _Each((str, _RULE)),
-    "facts": _Each(object),
-    "remedies": _Each(str),
+    "tensors": {str: (str, _RULE)},
+    "facts": {str: object},
+    "remedies": {str: str},
     "fixed": [str],
     "holds": [str],
-    "config": _Each(object),
+    "config": {str: object},
     "positions": {"rows": [{"all", "class", "none"}], "resize": set(METHODS), "square": bool},
     "notes": [{"text": _Needed(str), "refuse": bool, "warn": bool, "doubt": str, **_CONDITION}],
 }
 _FAMILY = {
     **dict.fromkeys(["kind", "stack"], str),
     **{key: [str] for key in ("extends", "spare", "early")},
-    **dict.fromkeys(["shapes", "parts", "same", "tied", "counts"], _Each(str)),
-    "follows": _Each([str]),
+    **{key: {str: str} for key in ("shapes", "parts", "same", "tied", "counts")},
+    "follows": {str: [str]},
 }
 _SETTING = {
     "help": _Needed(str),
@@ -82,16 +76,17 @@ _DOCUMENT = {
     "signs": {"names": [str], "channels_last": [str]},
     "wrapper": str,
     "instead": str,
-    "settings": _Each(_SETTING),
-    "architectures": _Each(object),
-    "spellings": _Each(_Each([str])),
+    "settings": {str: _SETTING},
+    "architectures": {str: object},
+    "spellings": {str: {str: [str]}},
     "tensors": _PART["tensors"],
-    "parts": _Each(_PART),
-    "models": _Each({"target": bool, **_PART}),
-    "families": _Each(_FAMILY),
-    "rewrite": _Each((str, _REWRITE)),
+    "parts": {str: _PART},
+    "models": {str: {"target": bool, **_PART}},
+    "families": {str: _FAMILY},
+    "rewrite": {str: (str, _REWRITE)},
 }
 _TYPE_NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
+_TYPE_NAMES |= {list: "a list", dict: "a table"}
 
 
 def check_syntax(document: Document) -> None:
@@ -102,21 +97,21 @@ def check_syntax(document: Document) -> None:
 
 def _faults(value: Any, form: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
     """Yield each fault as its path, what is wrong there, and perhaps a key that shows its line."""
+    given = type(value)
     if isinstance(form, _Needed):
         form = form.value
     if isinstance(form, tuple):
-        form = next((each for each in form if _fits(value, each)), form[0])
+        form = next((each for each in form if _type_of(each) is given), form[0])
     if form is object:
-        kinds = {dict: _Each(object), list: [object], str: str, int: int, float: float, bool: bool}
-        form = kinds.get(type(value), str)
+        kinds = {dict: {str: object}, list: [object], str: str, int: int, float: float, bool: bool}
+        form = kinds.get(given, str)
 
     if len(path) > _MOST_DEPTH:
         yield path, "is nested too deeply"
     elif max(len(value) if isinstance(value, str) else 0, *map(len, ["", *path])) > _LONGEST_TEXT:
         yield path[:-1], f"has a text of more than {_LONGEST_TEXT} characters"
-    elif not _fits(value, form):
-        expected = {**_TYPE_NAMES, list: "a list", dict: "a table"}[_type_of(form)]
-        yield path, f"must be {expected}"
+    elif (expected := _type_of(form)) is not given:
+        yield path, f"must be {_TYPE_NAMES[expected]}"
     elif isinstance(form, set) and value not in form:
         yield path, f"must be one of {', '.join(sorted(form))}"
     elif isinstance(form, list):
@@ -124,21 +119,14 @@ def _faults(value: Any, form: Any, path: tuple[str, ...]) -> Iterator[tuple[Any,
             yield path, "must not be empty"
         for number, item in enumerate(value, start=1):
             yield from _faults(item, form[0], (*path, str(number)))
-    elif isinstance(form, _Each):
-        for key, item in value.items():
-            yield from _faults(item, form.value, (*path, key))
     elif isinstance(form, dict):
         for key, item in value.items():
-            if key not in form:
+            if key not in form and str not in form:
                 yield path, _unknown_key(key, form), key
-            yield from _faults(item, form[key], (*path, key))
+            yield from _faults(item, form.get(key) or form[str], (*path, key))
         for key in form.keys() - value.keys():
             if isinstance(form[key], _Needed):
                 yield path, f"needs the key {key!r}"
-
-
-def _fits(value: Any, form: Any) -> bool:
-    return type(value) is _type_of(form)
 
 
 def _type_of(form: Any) -> type:

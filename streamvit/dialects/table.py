@@ -25,9 +25,8 @@ class Condition:
     unless: tuple[str, ...] = ()
 
     def holds(self, model: Model) -> bool:
-        return all(term in model.truths or "{" in term for term in self.when) and (
-            model.truths.isdisjoint(self.unless)
-        )
+        is_met = all(term in model.truths or "{" in term for term in self.when)
+        return is_met and model.truths.isdisjoint(self.unless)
 
     def holds_at(self, model: Model, numbers: Numbers) -> bool:
         when, unless = (
@@ -38,14 +37,6 @@ class Condition:
 
 
 @dataclass(frozen=True, slots=True)
-class Default:
-    """The value of a tensor that the source lacks."""
-
-    value: float
-    condition: Condition
-
-
-@dataclass(frozen=True, slots=True)
 class Rule(Arrangement):
     """How one tensor of a dialect is made of canonical ones, which are its members."""
 
@@ -53,7 +44,8 @@ class Rule(Arrangement):
     slots: tuple[Slot, ...]
     condition: Condition  # For it to be needed and written. It is always read.
     group: str | None  # Of optional rules, which are all present or all absent.
-    default: Default | None
+    default: float | None  # The value of a tensor that the source lacks.
+    defaults_when: Condition
     pads_when: Condition  # Padding is always stripped.
 
     @property

@@ -31,9 +31,8 @@ def check_applied(
     tensors: Iterable[Tensor], frames: int | None, model: Model | None
 ) -> Iterator[Tensor]:
     """Refuse a number of frames that has no bearing on the output."""
-    is_met = not frames or any(
-        name.endswith("time.positions") for name in (model.headers if model else ())
-    )
+    names = model.headers if model else ()
+    is_met = not frames or any(name.endswith("time.positions") for name in names)
     for tensor in tensors:
         is_met = is_met or _has_frames(tensor)
         yield tensor
@@ -45,17 +44,13 @@ def check_applied(
 
 
 def _fit(tensor: Tensor, frames: int, inflation: str | None, dtype: DType | None) -> Tensor:
-    if not (
-        len(tensor.shape) == 3
-        and 0 < tensor.shape[1] <= resampling.LONGEST_AXIS
-        and tensor.dtype in CASTABLE
-    ):
+    before = tensor.shape[1] if len(tensor.shape) == 3 else 0
+    if not (0 < before <= resampling.LONGEST_AXIS and tensor.dtype in CASTABLE):
         raise UsageError(
             f"{tensor.name!r} is {tensor.dtype} {list(tensor.shape)}, where --frames expects "
             f"floats of [1, frames, width], with up to {resampling.LONGEST_AXIS} frames. "
             "Leave it out."
         )
-    before = tensor.shape[1]
     if before == frames:
         return tensor
     if inflation is None and _has_frames(tensor, _OF_THE_AUTHORS):

@@ -123,11 +123,7 @@ class Model:
 
 def within(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Take the entries whose names have the prefix, without it."""
-    return {
-        name.removeprefix(prefix): value
-        for name, value in values.items()
-        if name.startswith(prefix)
-    }
+    return {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}
 
 
 def split_fact(fact: str) -> tuple[str, str]:

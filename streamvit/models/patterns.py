@@ -73,9 +73,10 @@ def expand_first(pattern: str) -> list[str]:
     return _variants(_WORDS.split(pattern, maxsplit=1), ",")
 
 
-def spellings(pattern: str) -> list[str]:
+@lru_cache(maxsize=1024)
+def spellings(pattern: str) -> Sequence[str]:
     """List the pattern with each choice of its aliases."""
-    return _variants(_ALIASES.split(pattern), "|") if "|" in pattern else [pattern]
+    return _variants(_ALIASES.split(pattern), "|")
 
 
 def _variants(pieces: list[str], separator: str) -> list[str]:
@@ -97,12 +98,7 @@ def letters(pattern: str) -> list[str]:
 
 def spell(pattern: str, numbers: Numbers) -> str:
     """Make the name to write, in its first alias. A number that is not given is 0."""
-    return _LETTER.sub(lambda letter: str(numbers.get(letter[1], 0)), _first_spelling(pattern))
-
-
-@lru_cache(maxsize=1024)
-def _first_spelling(pattern: str) -> str:
-    return _ALIASES.sub(lambda aliases: aliases[1].partition("|")[0].strip(), pattern)
+    return _LETTER.sub(lambda letter: str(numbers.get(letter[1], 0)), spellings(pattern)[0])
 
 
 def census_of(names: Iterable[str]) -> Census:

@@ -50,7 +50,8 @@ def partition(
     for name in found.keys() - block_of.keys():
         nearest = next((each for each in reversed(list(_modules(name))) if each in spread), "")
         places = spread.get(nearest, ())
-        block_of[name] = min(places) if len(places) == 1 else 0 if _is_early(name) else depth - 1
+        by_name = 0 if _EARLY.search(name) else depth - 1
+        block_of[name] = min(places) if len(places) == 1 else by_name
 
     sizes = [0] * depth
     for tensor in tensors:
@@ -81,7 +82,8 @@ def numbered_blocks(tensors: Sequence[Tensor]) -> tuple[BlockOf, int]:
             numbers[found[1]].add(int(found[2]))
     if not sizes:
         raise UsageError("These names have no numbered blocks to divide. Leave --pipeline out.")
-    stack = max(sizes, key=lambda each: (len(numbers[each]) > 1, not _is_early(each), sizes[each]))
+    ranks = {each: (len(numbers[each]) > 1, not _EARLY.search(each), sizes[each]) for each in sizes}
+    stack = max(ranks, key=ranks.__getitem__)
     places = {number: place for place, number in enumerate(sorted(numbers[stack]))}
 
     def find_block(name: str) -> int | None:
@@ -89,10 +91,6 @@ def numbered_blocks(tensors: Sequence[Tensor]) -> tuple[BlockOf, int]:
         return places[int(found[2])] if found and found[1] == stack else None
 
     return find_block, len(places)
-
-
-def _is_early(name: str) -> bool:
-    return _EARLY.search(name) is not None
 
 
 def _blocks(division: Division, sizes: Sequence[int]) -> list[int]:

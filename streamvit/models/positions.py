@@ -69,9 +69,7 @@ def at_image_size(model: Model, image: Pair) -> Model:
             f"another --image-size, such as {_show(_pixels(model, (new[0] or 1, new[1] or 1)))}."
         )
     # A projector may merge a square of patches, or average them down to a square of tokens.
-    step = max(
-        _whole(model.facts.get("merged_side")), isqrt(_whole(model.facts.get("pooled_tokens")))
-    )
+    step = max(model.count("merged_side"), isqrt(max(model.count("pooled_tokens"), 1)))
     if new[0] % step or new[1] % step:
         nearest = _pixels(model, (max(new[0] // step, 1) * step, max(new[1] // step, 1) * step))
         raise UsageError(
@@ -86,10 +84,6 @@ def at_image_size(model: Model, image: Pair) -> Model:
     for name in _embeddings(model):
         model = _with_more_rows(model, name, prod(new) - prod(old))
     return _on_grid(model, new, model.of_tower("prefix_rows"))
-
-
-def _whole(fact: object) -> int:
-    return fact if type(fact) is int and fact > 0 else 1
 
 
 def resized_names(before: Model, after: Model) -> list[str]:
@@ -155,8 +149,10 @@ def move_prefix_rows(tensors: Iterable[Tensor], before: Model, after: Model) -> 
         waiting.append(tensor)
         while waiting and (positions or waiting[0].name not in taking):
             first = waiting.popleft()
-            own = taking.get(first.name)
-            yield _plus(first, positions[own.start : own.stop]) if positions and own else first
+            if positions and (own := taking.get(first.name)):
+                total = resampling.added(_floats(first), _floats(positions[own.start : own.stop]))
+                first = first.altered(total, "its position embedding is added to it")
+            yield first
 
 
 def _with_rows(positions: Tensor, rows: int, wanted: int) -> Tensor:
@@ -166,11 +162,6 @@ def _with_rows(positions: Tensor, rows: int, wanted: int) -> Tensor:
         kept.insert(1, in_memory.filled(0, positions.dtype, (wanted - rows, positions.shape[1])))
         reason = "given zero rows for the tokens before the patches"
     return positions.altered(Joined(tuple(each for each in kept if each.shape[0]), axis=0), reason)
-
-
-def _plus(token: Tensor, rows: Tensor) -> Tensor:
-    total = resampling.added(_floats(token), _floats(rows))
-    return token.altered(total, "its position embedding is added to it")
 
 
 def _resized(tensor: Tensor, old: Pair, new: Pair, method: str) -> Tensor:
@@ -192,9 +183,8 @@ def _floats(tensor: Tensor) -> Array:
 
 
 def _has_positions(model: Model) -> bool:
-    return all(
-        f"{model.family.tower}{name}" in model.headers for name in ("positions", "patch.weight")
-    )
+    tower = model.family.tower
+    return f"{tower}positions" in model.headers and f"{tower}patch.weight" in model.headers
 
 
 def _embeddings(model: Model) -> list[str]:

@@ -11,20 +11,11 @@ from typing import Any, TypeVar
 
 from streamvit.errors import ConfigError, UsageError
 from streamvit.ledger import Ledger
-from streamvit.models.model import Facts, Model, split_fact
-from streamvit.models.positions import ASK_FOR_GRID
+from streamvit.models.model import Facts, Model
 
 Config = Mapping[str, Any]
 Configs = Mapping[str, Config]  # By file name.
 Number = TypeVar("Number", int, float)
-
-LEGACY_EOS = 2  # With this id, transformers' CLIP pools at the largest id instead.
-
-# transformers and timm have these under the same names.
-SHARED_ACTIVATIONS = (
-    *("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
-    *("relu6", "leaky_relu", "mish", "sigmoid", "tanh"),
-)
 
 
 @dataclass(frozen=True)
@@ -68,19 +59,6 @@ class GapError(UsageError):
     """A config cannot be written. The message completes "It needs ..."."""
 
 
-def check_gaps(model: Model, needed: Sequence[str]) -> None:
-    """Refuse to write a config without heads or an image size, where it needs those."""
-    unknown = [fact for fact in needed if fact not in model.facts]
-    if scopes := [scope for scope, name in map(split_fact, unknown) if name == "heads"]:
-        main = model.family.tower or ""
-        example = ",".join("N" if scope == main else f"{scope[:-1]}=N" for scope in scopes)
-        raise GapError(
-            f"the number of heads, which the weights do not show. Give it with --heads {example}."
-        )
-    if any(fact.endswith("image_size") for fact in unknown):
-        raise GapError(f"the image size, and the source's grid is not square. {ASK_FOR_GRID}")
-
-
 def get(config: Config, key: str, *types: type) -> Any:
     """Get a field that must be of one of these types, or None where it is absent or null."""
     value = config.get(key)
@@ -116,8 +94,3 @@ def without(config: Config, *keys: str) -> dict[str, Any]:
 
 def known(facts: Facts, scope: str = "") -> dict[str, Any]:
     return {scope + fact: value for fact, value in facts.items() if value is not None}
-
-
-def ratio_of(size: int, whole: int) -> float:
-    """Divide such that `int(whole * ratio)` gives `size` back, as a plain quotient may not."""
-    return size / whole if int(whole * (size / whole)) == size else (size + 0.5) / whole

@@ -6,16 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamvit.dialects.configs import (
-    Config,
-    Documents,
-    known,
-    model_types,
-    positive,
-    registry,
-    rope,
-    section,
-)
+from streamvit.dialects.configs import Config, known, model_types, positive, registry, rope, section
 from streamvit.dialects.settings import applies
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
@@ -69,8 +60,7 @@ def _scaling(fields: Config) -> dict[str, Any]:
 
 def of_encoders(config: Config, model: Model, table: Table) -> dict[str, Any]:
     """Collect the activation, epsilon and heads that the config gives each part, as facts."""
-    documents = Documents(config=config, translated=lambda: registry.in_transformers_form(config))
-    if not (stated := registry.stated_by(documents, table)):
+    if not (stated := registry.stated_by(registry.in_transformers_form(config), {}, table)):
         return {}
     facts = {**stated.defaults, **stated.facts}
     wanted = (scope + name for scope in sorted(table.family.members) for name in _OF_ENCODERS)

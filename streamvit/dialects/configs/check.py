@@ -1,11 +1,13 @@
-"""Hold what a config says against what the tensors show, and learn the rest from it."""
+"""Hold a config against a model: learn what the tensors do not show, and refuse a gap in it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from streamvit.dialects.configs import Stated
+from streamvit.dialects.configs import GapError, Stated
 from streamvit.errors import ConfigError
+from streamvit.ledger import Ledger
 from streamvit.models.model import Geometry, Model, split_fact
+from streamvit.models.positions import ASK_FOR_GRID
 
 # The settings that a config may leave to its library. Sizes are the tensors' to tell.
 _DEFAULTED = (
@@ -17,14 +19,13 @@ _OF_HEADS = ("heads", "head_width")
 
 
 def learn_config(
-    stated: Stated, name: str, model: Model, geometry: Geometry, *, is_edited: bool
-) -> list[str]:
-    """Learn a config's facts, and return warnings. With `is_edited`, blocks may be left out."""
-    warnings = []
+    stated: Stated, name: str, model: Model, geometry: Geometry, remarks: Ledger, *, is_edited: bool
+) -> None:
+    """Learn a config's facts. With `is_edited`, blocks may be left out."""
     for fact, value in stated.facts.items():
         (scope, kind), found = split_fact(fact), geometry.get(fact)
         if is_edited and kind == "depth" and type(value) is int and 0 < (found or 0) < value:
-            warnings.append(f"The model is left with {found} of its {value} blocks.")
+            remarks.warn(f"The model is left with {found} of its {value} blocks.")
         elif scope in model.scopes:
             geometry.learn(fact, value, name)
     for fact, value in stated.defaults.items():
@@ -35,7 +36,6 @@ def learn_config(
         geometry.learn(fact, value, name)
     if not is_edited:
         _check_presences(stated, name, model)
-    return warnings
 
 
 def _default_heads(stated: Stated, model: Model, geometry: Geometry) -> Iterator[tuple[str, int]]:
@@ -59,3 +59,16 @@ def _check_presences(stated: Stated, name: str, model: Model) -> None:
                 f"The model has {'a' if is_there else 'no'} {tensor} according to {name}, and its "
                 "tensors say otherwise. Check that they belong to one model."
             )
+
+
+def check_gaps(model: Model, needed: Sequence[str]) -> None:
+    """Refuse to write a config without heads or an image size, where it needs those."""
+    unknown = [fact for fact in needed if fact not in model.facts]
+    if scopes := [scope for scope, name in map(split_fact, unknown) if name == "heads"]:
+        main = model.family.tower or ""
+        example = ",".join("N" if scope == main else f"{scope[:-1]}=N" for scope in scopes)
+        raise GapError(
+            f"the number of heads, which the weights do not show. Give it with --heads {example}."
+        )
+    if any(fact.endswith("image_size") for fact in unknown):
+        raise GapError(f"the image size, and the source's grid is not square. {ASK_FOR_GRID}")

@@ -5,16 +5,8 @@ It is the language model's config, with fields of their own that mostly start wi
 
 import re
 
-from streamvit.dialects.configs import (
-    Config,
-    Configs,
-    Translation,
-    get,
-    known,
-    model_types,
-    section,
-    without,
-)
+from streamvit.dialects.configs import Config, Configs, Translation, get, known, section, without
+from streamvit.dialects.configs.model_types import type_of
 from streamvit.dialects.configs.preprocessing import PREPROCESSOR, PROCESSOR
 from streamvit.ledger import Ledger
 from streamvit.models.model import Model
@@ -44,7 +36,7 @@ def recognise(config: Config) -> bool:
 
 
 def translated(config: Config) -> Config:
-    kind = re.sub(r"^llava[_-]?", "", model_types.type_of(config) or "")
+    kind = re.sub(r"^llava[_-]?", "", type_of(config) or "")
     text = {key: each for key, each in config.items() if not _THEIR_OWN.fullmatch(key)}
     with_class = config.get("mm_vision_select_feature") == "cls_patch"
     fields = {

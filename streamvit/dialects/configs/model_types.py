@@ -12,6 +12,7 @@ from streamvit.models.family import Family, built_in_families
 
 # The sub-config of a composition that describes each kind of part.
 SUB_CONFIGS = {"vision": "vision_config", "language": "text_config", "text": "text_config"}
+LEGACY_EOS = 2  # With this id, transformers' CLIP pools at the largest id instead.
 
 _DTYPES = ("dtype", "torch_dtype")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -88,10 +89,7 @@ def is_flat(config: Config) -> bool:
 
 def flattened(config: Config) -> Config:
     """Move the language model's fields to the top, for the libraries that take no other form."""
-    return {
-        **without(config, "text_config"),
-        **without(section(config, "text_config"), "model_type"),
-    }
+    return without(config, "text_config") | without(section(config, "text_config"), "model_type")
 
 
 def resolved(config: Config) -> Config:

@@ -3,27 +3,10 @@
 import re
 from typing import Any
 
-from streamvit.dialects.configs import (
-    LEGACY_EOS,
-    Config,
-    Configs,
-    GapError,
-    Stated,
-    check_gaps,
-    get,
-    known,
-    ratio_of,
-    section,
-    timm,
-    without,
-)
-from streamvit.dialects.configs.preprocessing import (
-    OPENAI_MEAN,
-    OPENAI_STD,
-    Preprocessing,
-    numbers,
-    sides,
-)
+from streamvit.dialects.configs import Config, GapError, Stated, get, known, section, timm, without
+from streamvit.dialects.configs.check import check_gaps
+from streamvit.dialects.configs.model_types import LEGACY_EOS
+from streamvit.dialects.configs.preprocessing import Preprocessing, sides, stated_in
 from streamvit.dialects.table import Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
@@ -70,7 +53,6 @@ def read(config: Config, table: Table) -> Stated | None:
         "embedding_width": whole.get("embed_dim"),
         "image_size": size and square_or_pair(*size),
         "pooling": _POOLINGS.get(pooling, pooling),
-        "preprocessing": _preprocessing(config),
     }
     of_text = {"heads": text.get("heads"), "pooling": get(text, "pool_type", str) or "argmax"}
     if of_text["pooling"] == "eos":
@@ -84,10 +66,10 @@ def read(config: Config, table: Table) -> Stated | None:
     if trunk := _trunk(vision):
         shown = without(trunk.facts, timm.CARRIED, "preprocessing")
         of_vision = {"image_size": of_vision["image_size"]} | known(shown)
-        of_vision["preprocessing"] = _preprocessing(config)
         defaults = without(defaults, "vision.width", "vision.head_width")
         defaults |= known(trunk.defaults, "vision.")
         unknown += trunk.unknown
+    of_vision["preprocessing"] = _preprocessing(config)
     if _sees_all(table.family):
         of_text["open_clip_options"] = ", ".join(_options(text, {"no_causal_mask": True})) or None
     facts |= known(of_vision, "vision.") | known(of_text, "text.")
@@ -103,10 +85,8 @@ def _trunk(vision: Config) -> Stated | None:
     """Read the settings of a tower that timm builds, if it is one."""
     if not (name := get(vision, "timm_model_name", str)):
         return None
-    arguments = {
-        **section(vision, "timm_model_kwargs"),
-        "global_pool": vision.get("timm_pool", "avg"),
-    }
+    pooling = vision.get("timm_pool", "avg")
+    arguments = {**section(vision, "timm_model_kwargs"), "global_pool": pooling}
     return timm.read_tower({"architecture": name, "model_args": arguments})
 
 
@@ -136,15 +116,11 @@ def _preprocessing(config: Config) -> Preprocessing | None:
     if "model_cfg" not in config:
         return None
     pixels = section(config, "preprocess_cfg")
-    return Preprocessing(
-        numbers(pixels, "mean", OPENAI_MEAN),
-        numbers(pixels, "std", OPENAI_STD),
-        get(pixels, "interpolation", str) or "bicubic",
-        {"squash": "squash", "longest": "longest"}.get(get(pixels, "resize_mode", str), "shortest"),
-    )
+    mode = get(pixels, "resize_mode", str)
+    return stated_in(pixels, mode if mode in ("squash", "longest") else "shortest", is_clip=True)
 
 
-def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
+def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> dict[str, Config]:
     if not model.family.has("text"):
         raise GapError("both towers, since open_clip builds no lone one from a folder.")
     check_gaps(model, ["vision.heads", "text.heads", "vision.image_size"])
@@ -175,8 +151,7 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
 
     pixels = without(section(carried, "preprocess_cfg"), "size")
     pixels = pixels or _pixels(vision.get("preprocessing"), ledger)
-    config = {**carried, "model_cfg": model_cfg, "preprocess_cfg": pixels}
-    return {"open_clip_config.json": config}
+    return {"open_clip_config.json": {**carried, "model_cfg": model_cfg, "preprocess_cfg": pixels}}
 
 
 def _vision(model: Model, carried: Config) -> dict[str, Any]:
@@ -186,10 +161,8 @@ def _vision(model: Model, carried: Config) -> dict[str, Any]:
 
 def _by_timm(model: Model, carried: Config) -> dict[str, Any]:
     """Configure a tower that timm builds, with arguments that fit any architecture's name."""
-    arguments = {
-        **section(carried, "timm_model_kwargs"),
-        **timm.arguments_for(model.part("vision.")),
-    }
+    own = timm.arguments_for(model.part("vision."))
+    arguments = {**section(carried, "timm_model_kwargs"), **own}
     fields = {"timm_pool": arguments.pop("global_pool"), "timm_proj": "none"}
     fields |= {"image_size": model.of_tower("image_size"), "timm_model_kwargs": arguments}
     return {"timm_model_name": "vit_base_patch16_siglip_224", **carried, **fields}
@@ -199,7 +172,7 @@ def _sizes(model: Model, scope: str, carried: Config) -> dict[str, Any]:
     facts = within(scope, model.facts)
     tower = without(carried, "act_kwargs", "norm_kwargs")
     tower |= {"layers": facts["depth"], "width": facts["width"]}
-    tower["mlp_ratio"] = ratio_of(facts["mlp_width"], facts["width"])
+    tower["mlp_ratio"] = timm.ratio_of(facts["mlp_width"], facts["width"])
     has_scales = f"{scope}block.0.scale1" in model.headers
     if has_scales or "ls_init_value" in tower:
         tower["ls_init_value"] = tower.get("ls_init_value") or 1e-5 if has_scales else None

@@ -52,7 +52,14 @@ class Preprocessing:
         return f"mean {list(self.mean)}, std {list(self.std)}, {self.interpolation}{crop}"
 
 
-def numbers(config: Config, key: str, default: Sequence[float] | float) -> tuple[float, ...]:
+def stated_in(pixels: Config, fit: str, crop: float = 1.0, *, is_clip: bool) -> Preprocessing:
+    """Read the fields that timm and open_clip share, with OpenAI's defaults or ImageNet's."""
+    mean = _numbers(pixels, "mean", OPENAI_MEAN if is_clip else IMAGENET_MEAN)
+    std = _numbers(pixels, "std", OPENAI_STD if is_clip else IMAGENET_STD)
+    return Preprocessing(mean, std, get(pixels, "interpolation", str) or "bicubic", fit, crop)
+
+
+def _numbers(config: Config, key: str, default: Sequence[float] | float) -> tuple[float, ...]:
     """Get a field as one number for each channel."""
     given = get(config, key, list, tuple, int, float)
     given = default if given in (None, []) else given
@@ -84,7 +91,7 @@ def read(processor: Config) -> Preprocessing:
     defaults |= next((each for name, each in _OWN_DEFAULTS.items() if kind.startswith(name)), {})
     fields = defaults | {key: each for key, each in processor.items() if each is not None}
 
-    mean, std = (numbers(fields, key, defaults[key]) for key in ("image_mean", "image_std"))
+    mean, std = (_numbers(fields, key, defaults[key]) for key in ("image_mean", "image_std"))
     if not fields.get("do_normalize", True):
         mean, std = (0.0,) * len(mean), (1.0,) * len(std)
     factor = get(fields, "rescale_factor", int, float) if fields.get("do_rescale", True) else 1

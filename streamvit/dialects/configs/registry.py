@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from streamvit.dialects.configs import (
     Config,
     Configs,
-    Documents,
     Stated,
     Translation,
     llava_original,
@@ -61,10 +60,10 @@ def in_transformers_form(config: Config) -> Config:
     return translation_of(config).translate(config)
 
 
-def stated_by(documents: Documents, table: Table) -> Stated | None:
-    config = documents.translated()
+def stated_by(config: Config, processors: Configs, table: Table) -> Stated | None:
+    """Read what a config, once translated, and the processors say of the table's model."""
     stated = (form_of(config) or TRANSFORMERS).read(config, table) if config else Stated()
-    processor = preprocessing.image_processor(documents.processors)
+    processor = preprocessing.image_processor(processors)
     if stated is None or processor is None or table.family.tower is None:
         return stated
     pixels = {f"{table.family.tower}preprocessing": preprocessing.read(processor)}

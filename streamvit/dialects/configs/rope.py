@@ -22,9 +22,8 @@ _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 def in_both_spellings(config: Config) -> Config:
     """State the rope settings in both spellings. What transformers 5 reads prevails."""
     nodes = model_types.nodes_of(config).items()
-    return overlaid(
-        config, {(*path, key): each for path, node in nodes for key, each in _both(node).items()}
-    )
+    fields = {(*path, key): each for path, node in nodes for key, each in _both(node).items()}
+    return overlaid(config, fields)
 
 
 def kind_of(scaling: Config) -> Any:
@@ -91,9 +90,8 @@ def _both(config: Config) -> dict[str, Any]:
     # The newer spelling is another for some types, so only a known one gets it.
     if not newer and not ("vocab_size" in defaults and "rope_local_base_freq" not in defaults):
         return {}
-    return _older(parameters) | {
-        "rope_parameters": {"rope_type": kind_of(parameters) or "default", **parameters}
-    }
+    kind = kind_of(parameters) or "default"
+    return _older(parameters) | {"rope_parameters": {"rope_type": kind, **parameters}}
 
 
 def _older(parameters: Config) -> dict[str, Any]:

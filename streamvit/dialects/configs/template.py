@@ -4,7 +4,7 @@ In a template, "{width}" stands for a fact, and "{has block.0.q.bias}" for a ten
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from streamvit.dialects.configs import Config
@@ -19,24 +19,17 @@ _PRESENCE = re.compile(r"\{has ([\w.]+)\}")
 def facts_in(config: Config, table: Table) -> dict[str, Any]:
     """Read the facts that a config states. Of several fields for one, a true value wins."""
     values: dict[str, list[Any]] = {}
-    for path, fact in fact_fields(table).items():
+    for path, fact in blanks(table).items():
         if (value := field_of(config, path)) is not None:
             values.setdefault(fact, []).append(table.meant(fact, value))
     return {fact: next(filter(None, found), found[0]) for fact, found in values.items()}
 
 
-def fact_fields(table: Table) -> dict[Field, str]:
-    return dict(_fields(table, QUOTED_FACT))
-
-
-def presence_fields(table: Table) -> dict[Field, str]:
-    return dict(_fields(table, _PRESENCE))
-
-
-def _fields(table: Table, form: re.Pattern[str]) -> Iterator[tuple[Field, str]]:
-    for path, leaf in table.config.items():
-        if match := form.fullmatch(str(leaf)):
-            yield path, match[1]
+def blanks(table: Table, *, presences: bool = False) -> dict[Field, str]:
+    """Find the fields that stand for a fact, or else for a presence, each with the name in it."""
+    form = _PRESENCE if presences else QUOTED_FACT
+    matches = ((path, form.fullmatch(str(leaf))) for path, leaf in table.config.items())
+    return {path: match[1] for path, match in matches if match}
 
 
 def filled(model: Model, table: Table) -> dict[Field, Any]:

@@ -4,27 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from streamvit.dialects.configs import (
-    SHARED_ACTIVATIONS,
-    Config,
-    Configs,
-    Stated,
-    check_gaps,
-    get,
-    known,
-    ratio_of,
-    section,
-    timm_names,
-    without,
-)
-from streamvit.dialects.configs.preprocessing import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Preprocessing,
-    numbers,
-    sides,
-)
-from streamvit.dialects.settings import is_close
+from streamvit.dialects.configs import Config, Stated, get, known, section, timm_names, without
+from streamvit.dialects.configs.check import check_gaps
+from streamvit.dialects.configs.preprocessing import Preprocessing, sides, stated_in
+from streamvit.dialects.settings import SHARED_ACTIVATIONS, is_close
 from streamvit.dialects.table import Table
 from streamvit.errors import Error
 from streamvit.ledger import Ledger
@@ -112,9 +95,8 @@ def read_tower(config: Config, has_rope: bool = False) -> Stated:
     if sizes is None:
         return Stated(known(facts), unknown=[f"the architecture {name!r}", *unknown])
     # A model that was tuned on the mean has a norm after it, unlike its base.
-    presences = (
-        {"pool_norm.weight": bool(given.get("fc_norm"))} if facts["pooling"] == "token" else {}
-    )
+    has_norm = bool(given.get("fc_norm"))
+    presences = {"pool_norm.weight": has_norm} if facts["pooling"] == "token" else {}
     return Stated(known(facts), {"width": sizes[0], "heads": sizes[1]}, presences, unknown)
 
 
@@ -149,16 +131,12 @@ def _labels(config: Config) -> tuple[str, ...] | None:
 def _preprocessing(pixels: Config) -> Preprocessing | None:
     if not pixels.keys() & {"mean", "std", "crop_pct", "interpolation"}:
         return None
-    return Preprocessing(
-        numbers(pixels, "mean", IMAGENET_MEAN),
-        numbers(pixels, "std", IMAGENET_STD),
-        get(pixels, "interpolation", str) or "bicubic",
-        _FITS.get(get(pixels, "crop_mode", str), "shortest"),
-        max(get(pixels, "crop_pct", int, float) or 0.875, 0.01),
-    )
+    fit = _FITS.get(get(pixels, "crop_mode", str), "shortest")
+    crop = max(get(pixels, "crop_pct", int, float) or 0.875, 0.01)
+    return stated_in(pixels, fit, crop, is_clip=False)
 
 
-def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
+def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> dict[str, Config]:
     """Write config.json, with `model_args` that fit under any architecture's name."""
     carried: Config = model.facts.get(CARRIED, {})
     if carried and timm_names.sizes_of(carried["architecture"]) is None:
@@ -264,6 +242,11 @@ def arguments_for(model: Model) -> dict[str, Any]:
     if pooling.startswith("avg") and pooling != "avgmax":
         arguments["pool_include_prefix"] = pooling == "avg_all"
     return arguments
+
+
+def ratio_of(size: int, whole: int) -> float:
+    """Divide such that `int(whole * ratio)` gives `size` back, as a plain quotient may not."""
+    return size / whole if int(whole * (size / whole)) == size else (size + 0.5) / whole
 
 
 def _pixels(model: Model, carried: Config, ledger: Ledger) -> dict[str, Any]:

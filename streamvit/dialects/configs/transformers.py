@@ -6,24 +6,13 @@ from math import inf, prod
 from typing import Any
 
 from streamvit.dialects.catalogue import built_in
-from streamvit.dialects.configs import (
-    LEGACY_EOS,
-    SHARED_ACTIVATIONS,
-    Config,
-    Configs,
-    Stated,
-    check_gaps,
-    get,
-    known,
-    model_types,
-    preprocessing,
-    rope,
-    section,
-    template,
-    without,
-)
-from streamvit.dialects.configs.template import Field, field_of, overlaid
-from streamvit.dialects.settings import OTHER_ARCHITECTURE
+from streamvit.dialects.configs import Config, Stated, get, known, model_types, section, without
+from streamvit.dialects.configs.check import check_gaps
+from streamvit.dialects.configs.model_types import LEGACY_EOS
+from streamvit.dialects.configs.preprocessing import PREPROCESSOR, for_transformers, tiles_resized
+from streamvit.dialects.configs.rope import in_both_spellings, interleaved_share, kind_of
+from streamvit.dialects.configs.template import Field, blanks, facts_in, field_of, filled, overlaid
+from streamvit.dialects.settings import OTHER_ARCHITECTURE, SHARED_ACTIVATIONS
 from streamvit.dialects.table import Table
 from streamvit.ledger import Ledger
 from streamvit.models.family import Family
@@ -40,13 +29,13 @@ _BACKBONE_STAGES = ("out_features", "out_indices", "stage_names")
 
 
 def read(given: Config, table: Table) -> Stated | None:
-    whole, family = rope.in_both_spellings(model_types.resolved(given)), table.family
+    whole, family = in_both_spellings(model_types.resolved(given)), table.family
     nodes = model_types.nodes_for(family, whole)
     own = table if table.config else _own_table(nodes.get("", {}), family)
     if not (nodes and own):
         return None
     config, defaults = nodes[""], model_types.defaults_of(nodes[""])
-    facts = template.facts_in(config, own)
+    facts = facts_in(config, own)
     facts.pop("classes", None)  # A model that was tuned on other labels may borrow this config.
     if len(nodes) > 1 and model_types.is_flat(given):
         facts[_FLAT] = True
@@ -57,7 +46,7 @@ def read(given: Config, table: Table) -> Stated | None:
         definition, kind = model_types.definition_of(part), model_types.type_of(part)
         # It may be of another type by itself.
         if scope and member.kind == "language" and (alone := _own_table(part, member)):
-            facts |= known(template.facts_in(part, alone), scope)
+            facts |= known(facts_in(part, alone), scope)
         # It rotates otherwise when it is alone, and each of the two configs that go along says how.
         if scope and kind != model_types.type_of(nodes.get(scope, part)):
             facts = without(facts, f"{scope}rope_scaling", f"{scope}rope_parameters")
@@ -71,12 +60,10 @@ def read(given: Config, table: Table) -> Stated | None:
             unknown.append(f"an eos_token_id of {eos}, outside its vocabulary")
     presences |= {
         name: bool(field_of(config, path))
-        for path, name in template.presence_fields(own).items()
+        for path, name in blanks(own, presences=True).items()
         if None not in (field_of(config, path), field_of(defaults, path))
     }
-    return Stated(
-        facts, template.facts_in(defaults, own), presences, [*dict.fromkeys(unknown)], others
-    )
+    return Stated(facts, facts_in(defaults, own), presences, [*dict.fromkeys(unknown)], others)
 
 
 def _routers(config: Config) -> dict[str, bool]:
@@ -131,9 +118,9 @@ def _settings(config: Config, family: Family) -> dict[str, Any]:
         classes = config.get("architectures")
         is_own = "ForCausalLM" in str(classes) or classes == definition.get("body", ())
         settings["model_classes"] = classes if is_own else [model_types.class_of(config)]
-        settings["rope_type"] = rope.kind_of(section(config, "rope_scaling"))
+        settings["rope_type"] = kind_of(section(config, "rope_scaling"))
         settings["window"] = model_types.window_of(config)
-        settings[INTERLEAVED] = rope.interleaved_share(config)
+        settings[INTERLEAVED] = interleaved_share(config)
     elif _pools_at_eos(family):
         # Where the last id ends each text, its first place is that of the largest id.
         is_argmax = (eos := _eos(config)) in (None, LEGACY_EOS) or (eos or 0) >= _last_id(config)
@@ -153,12 +140,12 @@ def _labels(by_number: Config) -> tuple[str, ...] | None:
     return labels if any(label != f"LABEL_{n}" for n, label in enumerate(labels)) else None
 
 
-def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
+def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> dict[str, Config]:
     """Write the source's config with only the changes that it needs, or else a new one."""
     carried: Config = model.facts.get(CARRIED, {})
-    fields = template.filled(model, table)
+    fields = filled(model, table)
     changes = dict(_changes(carried, fields, table, before))
-    fact_fields = template.fact_fields(table)
+    fact_fields = blanks(table)
     check_gaps(model, [*fact_fields.values()])
 
     config = overlaid(carried, changes)
@@ -173,9 +160,9 @@ def write(model: Model, table: Table, before: Facts, ledger: Ledger) -> Configs:
         config |= _image_tokens(config, model, before)
 
     whole = model_types.flattened(config) if _FLAT in model.facts else config
-    files: dict[str, Config] = {"config.json": rope.in_both_spellings(whole)}
-    if processor := preprocessing.for_transformers(model, ledger):
-        files[preprocessing.PREPROCESSOR] = processor
+    files: dict[str, Config] = {"config.json": in_both_spellings(whole)}
+    if processor := for_transformers(model, ledger):
+        files[PREPROCESSOR] = processor
     return files
 
 
@@ -183,13 +170,12 @@ def _changes(
     carried: Config, fields: dict[Field, Any], table: Table, before: Facts
 ) -> Iterator[tuple[Field, Any]]:
     """Yield the fields that must change. One that is absent and right by default stays so."""
-    defaults, fact_fields = model_types.defaults_of(carried), template.fact_fields(table)
+    defaults, fact_fields = model_types.defaults_of(carried), blanks(table)
     for path, value in fields.items():
         node, fact = field_of(carried, path[:-1]) or {}, fact_fields.get(path)
         is_foreign, kind = model_types.is_foreign(node), node.get("model_type")
-        is_new = not kind or not (
-            is_foreign or kind == fields.get((*path[:-1], "model_type"), kind)
-        )
+        wanted = fields.get((*path[:-1], "model_type"), kind)
+        is_new = not kind or not (is_foreign or kind == wanted)
         stated, default = field_of(carried, path), field_of(defaults, path)
         said = default if stated is None else stated
         if is_new or path == ("architectures",):
@@ -199,7 +185,7 @@ def _changes(
         elif fact:
             is_changed = table.meant(fact, said) not in (table.meant(fact, value), [value, value])
         else:
-            is_presence = path in template.presence_fields(table) and default is not None
+            is_presence = path in blanks(table, presences=True) and default is not None
             is_changed = is_presence and bool(said) != value
         if is_changed:
             yield path, value
@@ -229,4 +215,4 @@ def _image_tokens(config: Config, model: Model, before: Facts) -> dict[str, Any]
     is_full = config.get("vision_feature_select_strategy") == "full"
     count = prod(grid) + (model.of_tower("prefix_rows") or 0) - (not is_full)
     fields: dict[str, Any] = {"image_seq_length": count}
-    return fields | preprocessing.tiles_resized(config, before.get("vision.grid", grid), grid)
+    return fields | tiles_resized(config, before.get("vision.grid", grid), grid)

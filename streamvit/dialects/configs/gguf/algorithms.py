@@ -57,7 +57,7 @@ def _read_scalar(entry: Entry, keys: Keys, config: Config) -> Config:
 
 
 def _scalar(entry: Entry, depth: int, width: int, heads: int, head_width: int) -> int:
-    """Work it out from the model's size, as llama.cpp's src/models/gemma2.cpp does."""
+    """Work out the scale of the queries, as llama.cpp's src/models/gemma2.cpp does."""
     return width // heads if depth == entry.get("depth") else head_width
 
 

@@ -6,11 +6,9 @@ from streamvit.dialects.configs import Config, as_positive, positive, rope, sect
 from streamvit.dialects.configs.gguf import Algorithm, Entry, Keys, Subject, refuse
 from streamvit.errors import ConfigError, Error
 
-TENSORS = _FREQUENCIES, LONG, _SHORT = (
-    "rope_freqs.weight",
-    "rope_factors_long.weight",
-    "rope_factors_short.weight",
-)
+LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
+_FREQUENCIES = "rope_freqs.weight"
+TENSORS = (_FREQUENCIES, LONG, _SHORT)
 _WIDTH, _TYPE, _FACTOR = "rope.dimension_count", "rope.scaling.type", "rope.scaling.factor"
 _CONTEXT, STRENGTH = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 _OLD_FACTOR = "rope.scale_linear"
