@@ -10,10 +10,10 @@ from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 
 
-def open_added(path: Location, ledger: Ledger) -> Checkpoint:
-    """Open a further source, whose tensors go by its name in the ledger."""
+def open_added(path: Location, ledger: Ledger, weights: Location | None = None) -> Checkpoint:
+    """Open a further source, or only these `weights` of it. The ledger calls it by its `path`."""
     own = Ledger()
-    source = open_source(path, None, own)
+    source = open_source(weights or path, None, own)
     tensors = [replace(each, origins=(f"{each.name} in {path}",)) for each in source.tensors]
     ledger.read.extend(replace(each, name=each.origin) for each in tensors)
     ledger.left_out.update({f"{name} in {path}": why for name, why in own.left_out.items()})

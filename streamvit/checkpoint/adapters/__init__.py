@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from streamvit.checkpoint import Checkpoint, diagnosis, folders, side_files
+from streamvit.checkpoint import diagnosis, folders, side_files
 from streamvit.checkpoint.adapters import mlx, peft, peft_settings
-from streamvit.checkpoint.adapters.changes import Adapter, Change
+from streamvit.checkpoint.adapters.changes import Adapter, Settings
+from streamvit.checkpoint.added import open_added
 from streamvit.checkpoint.side_files import ADAPTER_CONFIG, SideFiles
-from streamvit.checkpoint.source import open_source
 from streamvit.errors import Error, NotFoundError, explaining
 from streamvit.io.remote.paths import Location
 from streamvit.io.remote.secrets import scrubbed
@@ -26,30 +26,21 @@ _OF_RANKS = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+")
 def open_adapter(path: Location, strength: float, ledger: Ledger) -> Adapter:
     """Open the adapter in a folder, a file or a trainer's ranks. `strength` scales its products."""
     folder = _folder_of(path)
-    config = _fit_to_show(side_files.read(folder / ADAPTER_CONFIG))
-    library = mlx if mlx.recognise(config) else peft
+    settings = Settings(_fit_to_show(side_files.read(folder / ADAPTER_CONFIG)), path)
+    library = mlx if mlx.recognise(settings.config) else peft
     if library is peft:
-        peft_settings.check(config, path)
-    source = _open_weights(path, library.WEIGHTS, ledger)
-    training, found = library.read(source.tensors, config, path, ledger)
-    changes = [_at(strength, change) for change in found]
+        peft_settings.check(settings.config, path)
+    # The weights are opened as a model's are, which joins a trainer's ranks.
+    source = open_added(path, ledger, _weights_at(path, library.WEIGHTS))
+    training, changes = library.read(source.tensors, settings, ledger)
     if library is peft and not any(change.has_factors for change in changes):
         raise Error(
             f"{path} has an {ADAPTER_CONFIG}, and its weights have no lora_A. If they are a merged "
             "model's, convert it without --lora."
         )
-    source = replace(
-        source,
-        name=str(path),
-        files=[*source.files, folder / ADAPTER_CONFIG],
-        side_files=SideFiles(folder, library.WEIGHTS[0]),
-    )
-    return Adapter(source, training, changes)
-
-
-def _at(strength: float, change: Change) -> Change:
-    rivals = tuple(_at(strength, each) for each in change.rivals)
-    return replace(change, scale=strength * change.scale, rivals=rivals)
+    files, side = [*source.files, folder / ADAPTER_CONFIG], SideFiles(folder, library.WEIGHTS[0])
+    source = replace(source, name=str(path), files=files, side_files=side)
+    return Adapter(source, training, changes, strength)
 
 
 def _folder_of(path: Location) -> Location:
@@ -66,17 +57,6 @@ def _folder_of(path: Location) -> Location:
         "that peft or mlx-lm saved. If a trainer left that file out, peft's "
         "LoraConfig.save_pretrained writes it."
     )
-
-
-def _open_weights(path: Location, usual: Sequence[str], ledger: Ledger) -> Checkpoint:
-    """Open them as a model's are opened, which joins a trainer's ranks."""
-    own = Ledger()
-    source = open_source(_weights_at(path, usual), None, own)
-    tensors = [replace(each, origins=(f"{each.name} in {path}",)) for each in source.tensors]
-    ledger.read.extend(replace(each, name=each.origin) for each in tensors)
-    ledger.left_out.update({f"{name} in {path}": why for name, why in own.left_out.items()})
-    ledger.take_remarks(own)
-    return replace(source, tensors=tensors)
 
 
 def _weights_at(path: Location, usual: Sequence[str]) -> Location:

@@ -78,54 +78,58 @@ class Adapter:
     source: Checkpoint
     training: Training
     changes: Sequence[Change]
+    strength: float  # From --lora-scale. It multiplies the scale of each change.
 
     def __str__(self) -> str:
         return f"the adapter {self.source.name!r}"
 
 
-def setting(config: Config, key: str, kind: Any, path: Location) -> Any:
-    """Get a setting of this type, which may be absent."""
-    if isinstance(value := config.get(key), kind) or value is None:
-        return value
-    raise setting_error(key, value, path)
+@dataclass(frozen=True)
+class Settings:
+    """An adapter's config, with the checks that every library's needs."""
 
+    config: Config
+    path: Location  # Of the adapter, for messages.
 
-def number(key: str, value: Any, path: Location, least: float = 0) -> float:
-    """Check that a setting is a number of a sane size."""
-    if type(value) not in (int, float) or not least <= value < 1e9:
-        raise setting_error(key, value, path)
-    return float(value)
+    def get(self, key: str, kind: Any) -> Any:
+        """Get a list or a dict, as `kind` says. One that is absent is empty."""
+        if isinstance(value := self.config.get(key), kind) or value is None:
+            return value or kind()
+        raise self.error(key, value)
 
+    def number(self, key: str, value: Any, least: float = 0) -> float:
+        """Check that a setting is a number of a sane size."""
+        if type(value) not in (int, float) or not least <= value < 1e9:
+            raise self.error(key, value)
+        return float(value)
 
-def setting_error(key: str, value: object, path: Location) -> Error:
-    return ConfigError(
-        f"The {key} in the {ADAPTER_CONFIG} of {path} cannot be {value!r:.60}. Correct it."
-    )
-
-
-def check_roles(by_role: Mapping[Role, Tensor], is_dora: bool, path: Location) -> None:
-    """Refuse a layer that lacks one of its factors, or has more than its method saves."""
-    roles = by_role.keys() - {*WHOLE, "tokens", "bias"}
-    if roles and roles not in [{*pair, *["lengths"] * is_dora} for pair in _PAIRS]:
-        names = listing(each.name for each in by_role.values())
-        raise DamagedError(
-            f"For one layer, {path} has {names}, which is not what {'DoRA' if is_dora else 'LoRA'} "
-            f"saves. Check that the adapter is complete, and has its own {ADAPTER_CONFIG}."
+    def error(self, key: str, value: object) -> Error:
+        return ConfigError(
+            f"The {key} in the {ADAPTER_CONFIG} of {self.path} cannot be {value!r:.60}. Correct it."
         )
 
-
-def check_rank(by_role: Mapping[Role, Tensor], rank: float, path: Location) -> None:
-    """Refuse factors of another rank than the config's, which their scale may depend on."""
-    for role in by_role.keys() & FIRST_FACTORS:
-        first = by_role[role]
-        if len(first.shape) < 2 or first.shape[role == "stack A"] != rank:
+    def check_roles(self, by_role: Mapping[Role, Tensor], is_dora: bool) -> None:
+        """Refuse a layer that lacks one of its factors, or has more than its method saves."""
+        roles = by_role.keys() - {*WHOLE, "tokens", "bias"}
+        if roles and roles not in [{*pair, *["lengths"] * is_dora} for pair in _PAIRS]:
             raise DamagedError(
-                f"{first.name!r} in {path} has the shape {list(first.shape)}, and {ADAPTER_CONFIG} "
-                f"gives it the rank {rank:g}. Check that the two belong together, and that the "
-                "trainer gathered the adapter from all its ranks."
+                f"For one layer, {self.path} has {listing(each.name for each in by_role.values())}"
+                f", which is not what {'DoRA' if is_dora else 'LoRA'} saves. Check that the "
+                f"adapter is complete, and has its own {ADAPTER_CONFIG}."
             )
-        if rank > HIGHEST_RANK:
-            raise Error(
-                f"The adapter {path} has the rank {rank:g}, and streamvit merges up to "
-                f"{HIGHEST_RANK}. Merge this one with the library that trained it."
-            )
+
+    def check_rank(self, by_role: Mapping[Role, Tensor], rank: float) -> None:
+        """Refuse factors of another rank than the config's, which their scale may depend on."""
+        for role in by_role.keys() & FIRST_FACTORS:
+            first = by_role[role]
+            if len(first.shape) < 2 or first.shape[role == "stack A"] != rank:
+                raise DamagedError(
+                    f"{first.name!r} in {self.path} has the shape {list(first.shape)}, and "
+                    f"{ADAPTER_CONFIG} gives it the rank {rank:g}. Check that the two belong "
+                    "together, and that the trainer gathered the adapter from all its ranks."
+                )
+            if rank > HIGHEST_RANK:
+                raise Error(
+                    f"The adapter {self.path} has the rank {rank:g}, and streamvit merges up to "
+                    f"{HIGHEST_RANK}. Merge this one with the library that trained it."
+                )

@@ -4,19 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from streamvit.checkpoint.adapters.changes import (
-    Change,
-    Role,
-    Training,
-    check_rank,
-    check_roles,
-    number,
-    setting,
-    setting_error,
-)
+from streamvit.checkpoint.adapters.changes import Change, Role, Settings, Training
 from streamvit.checkpoint.side_files import Config
 from streamvit.errors import DamagedError
-from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 
@@ -35,10 +25,11 @@ def recognise(config: Config) -> bool:
 
 
 def read(
-    tensors: Sequence[Tensor], config: Config, path: Location, ledger: Ledger
-) -> tuple[Training, Iterator[Change]]:
+    tensors: Sequence[Tensor], settings: Settings, ledger: Ledger
+) -> tuple[Training, list[Change]]:
     """Read an adapter of mlx-lm's, by the settings that its tuner/utils.py follows in loading."""
-    number("num_layers", config.get("num_layers"), path, least=-1e9)
+    config = settings.config
+    settings.number("num_layers", config.get("num_layers"), least=-1e9)
     training = Training(
         "mlx",
         base=config.get("model"),
@@ -50,19 +41,17 @@ def read(
     )
     match config.get(_KIND, "lora"):
         case "full":
-            return training, (Change(each.name, {"saved": each}) for each in tensors)
+            return training, [Change(each.name, {"saved": each}) for each in tensors]
         case "lora" | "dora" as kind:
-            settings = setting(config, _LORA, dict, path) or {}
-            return training, _changes(tensors, settings, kind == "dora", path)
+            return training, list(_changes(tensors, settings, kind == "dora"))
         case other:
-            raise setting_error(_KIND, other, path)
+            raise settings.error(_KIND, other)
 
 
-def _changes(
-    tensors: Sequence[Tensor], settings: Config, is_dora: bool, path: Location
-) -> Iterator[Change]:
-    rank = number("rank", settings.get("rank"), path, least=1)
-    scale = number("scale", settings.get("scale"), path)
+def _changes(tensors: Sequence[Tensor], settings: Settings, is_dora: bool) -> Iterator[Change]:
+    lora = settings.get(_LORA, dict)
+    rank = settings.number("rank", lora.get("rank"), least=1)
+    scale = settings.number("scale", lora.get("scale"))
     found: dict[str, dict[Role, Tensor]] = {}
     for tensor in tensors:
         module, _, ending = tensor.name.rpartition(".")
@@ -70,13 +59,13 @@ def _changes(
         roles = _OF_STACKS if len(tensor.shape) == 3 else roles
         if ending not in roles:
             raise DamagedError(
-                f"{path} has {tensor.name!r}, which is no part of a LoRA of mlx-lm's. Check that "
-                "the adapter has its own config."
+                f"{settings.path} has {tensor.name!r}, which is no part of a LoRA of mlx-lm's. "
+                "Check that the adapter has its own config."
             )
         if roles is _OF_LAYERS and len(tensor.shape) == 2:
             tensor = replace(tensor, array=tensor.array.permute((1, 0)))
         found.setdefault(module, {})[roles[ending]] = tensor
     for module, by_role in found.items():
-        check_roles(by_role, is_dora, path)
-        check_rank(by_role, rank, path)
+        settings.check_roles(by_role, is_dora)
+        settings.check_rank(by_role, rank)
         yield Change(f"{module}.weight", by_role, scale)

@@ -6,15 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from streamvit.checkpoint.adapters import peft_settings
-from streamvit.checkpoint.adapters.changes import (
-    Change,
-    Role,
-    Training,
-    check_rank,
-    check_roles,
-    setting,
-)
-from streamvit.checkpoint.side_files import ADAPTER_CONFIG, Config
+from streamvit.checkpoint.adapters.changes import Change, Role, Settings, Training
+from streamvit.checkpoint.side_files import ADAPTER_CONFIG
 from streamvit.errors import ConfigError, Error, listing
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
@@ -24,6 +17,7 @@ from streamvit.tensor.wrappers import WRAPPERS
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 ByRole = dict[Role, Tensor]
+Grouped = Iterator[tuple[str, ByRole]]  # Each with the name of its parameter.
 
 # How a name ends. A raw state dict also has the adapter's own name in it.
 _ENDINGS: Mapping[Role, str] = {
@@ -48,15 +42,13 @@ _NESTING = re.compile(r"((?:base_layer\.){1,8})lora_")
 
 
 def read(
-    tensors: Sequence[Tensor], config: Config, path: Location, ledger: Ledger
-) -> tuple[Training, Iterator[Change]]:
-    changes = _changes(_by_parameter(tensors, path, ledger), config, path)
-    return peft_settings.training(config), changes
+    tensors: Sequence[Tensor], settings: Settings, ledger: Ledger
+) -> tuple[Training, list[Change]]:
+    changes = _changes(_by_parameter(tensors, settings.path, ledger), settings)
+    return peft_settings.training(settings.config), list(changes)
 
 
-def _by_parameter(
-    tensors: Sequence[Tensor], path: Location, ledger: Ledger
-) -> Iterator[tuple[str, ByRole]]:
+def _by_parameter(tensors: Sequence[Tensor], path: Location, ledger: Ledger) -> Grouped:
     """Group the tensors. A module with several adapted parameters has a nested layer for each."""
     found: dict[tuple[str, str], ByRole] = {}
     wrappers: dict[str, None] = {}
@@ -97,27 +89,25 @@ def _parameter_of(name: str) -> tuple[str, Role]:
     return plain, "base" if is_untrained else "saved"
 
 
-def _changes(
-    grouped: Iterator[tuple[str, ByRole]], config: Config, path: Location
-) -> Iterator[Change]:
-    rank_of = peft_settings.by_layer(config, "r", "rank_pattern", path)
-    alpha_of = peft_settings.by_layer(config, "lora_alpha", "alpha_pattern", path)
-    saved = setting(config, "modules_to_save", list, path) or []
-    targets = [*map(str, setting(config, "target_parameters", list, path) or [])]
+def _changes(grouped: Grouped, settings: Settings) -> Iterator[Change]:
+    rank_of = peft_settings.by_layer(settings, "r", "rank_pattern")
+    alpha_of = peft_settings.by_layer(settings, "lora_alpha", "alpha_pattern")
+    config, saved = settings.config, settings.get("modules_to_save", list)
+    targets = [*map(str, settings.get("target_parameters", list))]
 
     def reading(name: str, by_role: ByRole, layer: str) -> Change:
         rank = rank_of(layer)
-        check_rank(by_role, rank, path)
+        settings.check_rank(by_role, rank)
         return Change(
             name,
             by_role,
             scale=alpha_of(layer) / (rank**0.5 if config.get("use_rslora") else rank),
-            tokens=_tokens(layer, by_role["tokens"], config, path) if "tokens" in by_role else (),
+            tokens=_tokens(layer, by_role["tokens"], settings) if "tokens" in by_role else (),
             is_saved_module=any(f"{each}." in name for each in saved),
         )
 
     for name, by_role in grouped:
-        check_roles(by_role, bool(config.get("use_dora")), path)
+        settings.check_roles(by_role, bool(config.get("use_dora")))
         module = name.rpartition(".")[0]
         # peft's patterns match a targeted parameter by its own path, and any other by its module's.
         readings = {
@@ -155,8 +145,8 @@ def _of_parameter(by_role: ByRole, rank: float, *, is_weight: bool) -> ByRole | 
     return rest | factors if is_weight or not rest else None
 
 
-def _tokens(module: str, rows: Tensor, config: Config, path: Location) -> Sequence[int]:
-    indices: Any = config.get("trainable_token_indices")
+def _tokens(module: str, rows: Tensor, settings: Settings) -> Sequence[int]:
+    indices: Any = settings.config.get("trainable_token_indices")
     if isinstance(indices, dict):
         # A tied head that the config does not name follows the embedding.
         named = [each for name, each in indices.items() if module.endswith(name)]
@@ -165,6 +155,6 @@ def _tokens(module: str, rows: Tensor, config: Config, path: Location) -> Sequen
     if fits and all(type(each) is int and each >= 0 for each in indices):
         return list(indices)
     raise ConfigError(
-        f"The trainable_token_indices in the {ADAPTER_CONFIG} of {path} do not name the rows of "
-        f"{rows.name!r}. Check that the two belong together."
+        f"The trainable_token_indices in the {ADAPTER_CONFIG} of {settings.path} do not name the "
+        f"rows of {rows.name!r}. Check that the two belong together."
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from streamvit.checkpoint.adapters.changes import Training, number, setting
+from streamvit.checkpoint.adapters.changes import Settings, Training
 from streamvit.checkpoint.side_files import ADAPTER_CONFIG, Config
 from streamvit.errors import ConfigError, Error, listing
 from streamvit.io.remote.paths import Location
@@ -88,20 +88,19 @@ def _is_for_all_blocks(config: Config) -> bool:
     return any(targets) and are_plain and not is_narrowed and not re.search(r"\b\d", str(targets))
 
 
-def by_layer(config: Config, key: str, exceptions: str, path: Location) -> Callable[[str], float]:
+def by_layer(settings: Settings, key: str, exceptions: str) -> Callable[[str], float]:
     """Look a setting up by a layer's path. The first exception to match the path's end wins."""
-    values = setting(config, exceptions, dict, path) or {}
-    usual = number(key, config.get(key, 8), path, least=key == "r")
+    usual = settings.number(key, settings.config.get(key, 8), least=key == "r")
     patterns = []
-    for text, value in values.items():
+    for text, value in settings.get(exceptions, dict).items():
         try:
             if len(text) > _LONGEST_PATTERN or _RISKY.search(text):
                 raise re.error("it is too long, or has too many repeats")
             pattern = re.compile(rf"(?<![^.])({text})$")
         except re.error as error:
             raise ConfigError(
-                f"The {exceptions} in the {ADAPTER_CONFIG} of {path} has {text!r:.80}, and "
-                f"{error.msg}. Name the modules."
+                f"The {exceptions} in the {ADAPTER_CONFIG} of {settings.path} has {text!r:.80}, "
+                f"and {error.msg}. Name the modules."
             ) from None
-        patterns.append((pattern, number(key, value, path, least=key == "r")))
+        patterns.append((pattern, settings.number(key, value, least=key == "r")))
     return lambda layer: next((value for each, value in patterns if each.search(layer)), usual)

@@ -3,7 +3,6 @@
 Their loader takes a language model, lays what was trained over it, and fetches the tower.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,8 +43,8 @@ def add_sources(source: Checkpoint, options: Options, ledger: Ledger) -> Checkpo
         )
     for each in projectors:
         source = _overlaid(source, each, ledger)
-    for folder in _folders(options.lora):
-        source = _with_the_rest_of(folder, source, ledger)
+    for path in options.lora:
+        source = _with_the_rest_of(path.parent if path.is_file() else path, source, ledger)
 
     if towers and not _has(source, _PROJECTOR):
         raise UsageError(
@@ -75,10 +74,6 @@ def _is_projector(source: Checkpoint) -> bool:
 def _is_adapter(source: Checkpoint) -> bool:
     has_lora = any(".lora_A." in each.name for each in source.tensors)
     return has_lora and _BESIDE_ADAPTER in source.side_files.entries
-
-
-def _folders(adapters: Sequence[Location]) -> Iterator[Location]:
-    return (path.parent if path.is_file() else path for path in adapters)
 
 
 def _with_the_rest_of(adapter: Location, source: Checkpoint, ledger: Ledger) -> Checkpoint:

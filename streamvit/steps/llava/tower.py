@@ -1,6 +1,5 @@
 """Give LLaVA the tower of another source: a CLIP or its vision model, in any dialect."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint
@@ -32,9 +31,8 @@ def add(source: Checkpoint, added: Checkpoint, options: Options, ledger: Ledger)
             f"The tower's settings go into the config.json of LLaVA's authors, which {source.name} "
             "lacks. Give it with --config."
         )
-    tensors, files = _as_clip_tower(
-        added, bool(llava_original.named_sizes(config)), options, ledger
-    )
+    is_openai = bool(llava_original.named_sizes(config))
+    tensors, files = _as_clip_tower(added, is_openai, options, ledger)
     settings = without(files["config.json"], *_OF_A_WHOLE_MODEL)
     _check_fit(source, added, settings, ledger)
 
@@ -102,7 +100,9 @@ def _as_clip_tower(
 def _check_fit(source: Checkpoint, added: Checkpoint, settings: Config, ledger: Ledger) -> None:
     config = source.side_files.config
     named = f"{scrubbed(str(config.get('mm_vision_tower')))!r:.200}"
-    width, taken = settings.get("hidden_size", 768), _projector_input(source.tensors)
+    first = (each.shape for each in source.tensors if each.name == "model.mm_projector.0.weight")
+    taken = next((shape[1] for shape in first if len(shape) == 2), None)
+    width = settings.get("hidden_size", 768)
     if taken not in (None, width):
         raise UsageError(
             f"The projector takes tokens of width {taken}, and those of {added.name} have {width}. "
@@ -118,8 +118,3 @@ def _check_fit(source: Checkpoint, added: Checkpoint, settings: Config, ledger: 
         )
     else:
         ledger.note(f"The config names the tower {named}. Of {added.name}, only sizes are checked.")
-
-
-def _projector_input(tensors: Sequence[Tensor]) -> int | None:
-    first = (each for each in tensors if each.name == "model.mm_projector.0.weight")
-    return next((each.shape[1] for each in first if len(each.shape) == 2), None)

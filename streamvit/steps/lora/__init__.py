@@ -1,6 +1,6 @@
 """Merge LoRA adapters into a source, which keeps its names and its dialect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,17 +8,16 @@ from pathlib import Path
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.adapters import open_adapter
 from streamvit.checkpoint.adapters.changes import WHOLE, Adapter, Change
-from streamvit.checkpoint.side_files import SideFiles
+from streamvit.checkpoint.side_files import SideFiles as SideFiles
 from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.configs.template import overlaid
-from streamvit.dialects.table import Table as Table
 from streamvit.errors import Error, UsageError
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.steps import ties
 from streamvit.steps.hints import recognise, tables_for
 from streamvit.steps.lora import classes, doubts, embeddings, layers, places
-from streamvit.steps.lora.base import Base, base_for
+from streamvit.steps.lora.base import Base, Tensors, base_for
 from streamvit.steps.lora.pieces import Pieces
 from streamvit.steps.lora.side_files import with_files_of
 from streamvit.tensor import Tensor
@@ -38,9 +37,9 @@ def merge_lora(source: Checkpoint, options: Options, ledger: Ledger) -> Checkpoi
         adapter = open_adapter(path, strength, ledger)
         source = replace(source, recognised=recognise(source, tables))
         source = ties.settle(source, tables, ledger, drop=False)
-        base = base_for(adapter, source, tables, options.heads, ledger)
+        base = base_for(adapter, source, stated, options, ledger)
         doubts.check_not_merged(adapter, source, ledger)
-        source = _with_adapter(source, stated, base, adapter, adapted, options.output_dtype, ledger)
+        source = _with_adapter(source, base, adapted, options.output_dtype, ledger)
         doubts.check_values(adapter, ledger)
     return source
 
@@ -53,19 +52,14 @@ def _strengths(options: Options) -> Sequence[float]:
 
 
 def _with_adapter(
-    source: Checkpoint,
-    stated: SideFiles,
-    base: Base,
-    adapter: Adapter,
-    adapted: Adapted,
-    dtype: DType | None,
-    ledger: Ledger,
+    source: Checkpoint, base: Base, adapted: Adapted, dtype: DType | None, ledger: Ledger
 ) -> Checkpoint:
-    """Merge one adapter, and enter in `adapted` each tensor that it changes."""
-    _check_names_are_enough(adapter, base, source.side_files.config)
+    """Merge the base's adapter, and enter in `adapted` each tensor that it changes."""
+    adapter = base.adapter
+    _check_names_are_enough(base, source.side_files.config)
     pieces = Pieces({tensor.name: tensor for tensor in source.tensors}, base, dtype)
-    placed = places.place(adapter, base, pieces)
-    source, changes = embeddings.untie(source, stated, placed.by_name, adapter, base.names, ledger)
+    changes, spreads = places.place(base, pieces)
+    source, changes = embeddings.untie(source, base, changes, ledger)
     before = {tensor.name: tensor for tensor in source.tensors}
     places.check_fit(adapter, changes, before)
     with_factors: list[str] = []
@@ -79,9 +73,9 @@ def _with_adapter(
             return _on_top_of(earlier, change, is_resized, adapter, ledger)
         return change
 
-    for change, spread in placed.spread:
-        hosts = [before[name] for name in pieces.hosts_of(change, spread, adapter)]
-        pieces.apply(entered(change, hosts), spread, adapter)
+    for change, spread in spreads:
+        hosts = [before[name] for name in pieces.hosts_of(change, spread)]
+        pieces.apply(entered(change, hosts), spread)
     changed = pieces.changed()
     are_transposed = layers.stores_transposed(adapter, changes, before)
     for name, change in changes.items():
@@ -91,36 +85,28 @@ def _with_adapter(
         changed[name] = layers.changed(host, own, adapter, are_transposed, dtype)
     adapted |= dict.fromkeys(changed, adapter)
     doubts.check_depth(adapter, with_factors, before, source.side_files.config, ledger)
-    return _with_config(source, before, before | changed, adapter, ledger)
+    return _with_config(source, before | changed, adapter, ledger)
 
 
 def _with_config(
-    source: Checkpoint,
-    before: Mapping[str, Tensor],
-    after: Mapping[str, Tensor],
-    adapter: Adapter,
-    ledger: Ledger,
+    source: Checkpoint, after: Tensors, adapter: Adapter, ledger: Ledger
 ) -> Checkpoint:
     """Give the source its merged tensors, and the config and side files that go with them."""
-    side = source.side_files
+    before, side = {tensor.name: tensor for tensor in source.tensors}, source.side_files
     if fields := embeddings.new_sizes(before, after, side.config, adapter, ledger):
         side = side.edited(partial(overlaid, fields=fields))
     if trained_on := adapter.training.base:
         ledger.note(f"The base of {adapter} was {trained_on!r:.200}. Only shapes are checked.")
     local = [file for file in adapter.source.files if isinstance(file, Path)]
-    source = replace(
-        source,
-        tensors=list(after.values()),
-        local_files=[*source.local_files, *local],
-        side_files=with_files_of(adapter, source, side, ledger),
-    )
+    source = replace(source, tensors=[*after.values()], local_files=[*source.local_files, *local])
+    source = replace(source, side_files=with_files_of(adapter, source, side, ledger))
     added = [name for name in after if name not in before]
     return classes.with_class_for(added, source, adapter, ledger)
 
 
-def _check_names_are_enough(adapter: Adapter, base: Base, config: Config) -> None:
+def _check_names_are_enough(base: Base, config: Config) -> None:
     """Refuse whole tensors of an unknown model, if their library may alter them as it loads."""
-    training = adapter.training
+    adapter, training = base.adapter, base.adapter.training
     is_whole = training.merger_of_whole_layers and not adapter.changes[0].has_factors
     is_foreign = any(map(model_types.is_foreign, model_types.nodes_of(config).values()))
     is_known = not is_foreign and base.spelling and base.spelling.dialect == training.dialect

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from streamvit.checkpoint import Checkpoint
-from streamvit.checkpoint.adapters import Adapter
+from streamvit.checkpoint.adapters.changes import Adapter, Change
 from streamvit.checkpoint.documents import documents_of
+from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.catalogue import built_in
 from streamvit.dialects.detect import Hints, detect_model
 from streamvit.dialects.layout import Layout
@@ -21,7 +22,13 @@ from streamvit.ledger import Ledger
 from streamvit.models import patterns
 from streamvit.models.model import Facts
 from streamvit.models.patterns import Numbers
+from streamvit.options import Options
 from streamvit.steps.gguf_source import doubt_row_order
+from streamvit.steps.hints import tables_for
+from streamvit.tensor import Tensor
+
+Changes = Mapping[str, Change]  # Both are by the name of a tensor of the base.
+Tensors = Mapping[str, Tensor]
 
 NUMBER = re.compile(r"\d+")
 _TRANSPOSED = Layout.parse("out in -> in out")
@@ -57,6 +64,8 @@ Place = str | Spread  # A text is the name of a tensor that is the parameter as 
 
 @dataclass(frozen=True)
 class Base:
+    adapter: Adapter
+    stated: SideFiles  # Its config as peft saw it, before its tie was settled.
     names: Names
     spelling: Table | None  # The same family in the adapter's dialect.
     facts: Callable[[], Facts]  # They take a survey, which only a whole model passes.
@@ -106,18 +115,14 @@ class Base:
 
 
 def base_for(
-    adapter: Adapter,
-    source: Checkpoint,
-    tables: Sequence[Table],
-    heads: Mapping[str, int],
-    ledger: Ledger,
+    adapter: Adapter, source: Checkpoint, stated: SideFiles, options: Options, ledger: Ledger
 ) -> Base:
     """Index a base whose names are recognised, to find the adapter's layers in it."""
 
     @cache
     def detected() -> Detected:
-        documents = documents_of(source, ledger)
-        hints = Hints(documents, heads, allow_absent_parts=True, way_out="leave --lora out")
+        documents, tables = documents_of(source, ledger), tables_for(source, options)
+        hints = Hints(documents, options.heads, allow_absent_parts=True, way_out="leave --lora out")
         found = detect_model(source.tensors, tables, replace(hints, recognised=source.recognised))
         doubt_row_order(source, found.table, ledger)
         return found
@@ -129,7 +134,7 @@ def base_for(
         # Names alone may fit several tables, which arrange their values differently.
         names = Names.of(source.tensors, detected().table, detected().prefix)
         spelling = _spelling(adapter, detected().table)
-    return Base(names, spelling, lambda: detected().model.facts)
+    return Base(adapter, stated, names, spelling, lambda: detected().model.facts)
 
 
 def _spelling(adapter: Adapter, own: Table) -> Table:

@@ -23,7 +23,8 @@ def with_class_for(
     if not (added and (own := _stated(config))):
         return source
     trained = _trained(own, config, adapter)
-    if not _CLASS.fullmatch(trained) or (trained == own and not _has_task(own, adapter)):
+    has_task = adapter.training.task and own.endswith(adapter.training.task)
+    if not _CLASS.fullmatch(trained) or (trained == own and not has_task):
         ledger.doubt(
             "unknown-class",
             f"The base lacks {listing(added)}, and {adapter} does not name a class that has them. "
@@ -48,10 +49,6 @@ def _stated(config: Config) -> str:
         case [str(name), *_]:
             return name
     return ""
-
-
-def _has_task(name: str, adapter: Adapter) -> bool:
-    return bool(adapter.training.task) and name.endswith(adapter.training.task)
 
 
 def _trained(own: str, config: Config, adapter: Adapter) -> str:

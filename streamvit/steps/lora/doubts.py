@@ -57,10 +57,8 @@ def _holds(source: Checkpoint, adapter: Adapter) -> bool:
             theirs = {each.name: each for each in open_source(entries[name], ".", Ledger()).tensors}
             # The first factor of a layer may be frozen, so both are compared.
             sample = [each for each in ours if "lora_" in each.name][:2] or ours[:1]
-            if all(
-                each.name in theirs and are_equal(each.array, theirs[each.name].array)
-                for each in sample
-            ):
+            pairs = ((each, theirs.get(each.name)) for each in sample)
+            if all(other and are_equal(each.array, other.array) for each, other in pairs):
                 return True
     return False
 

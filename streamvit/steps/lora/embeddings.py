@@ -1,22 +1,18 @@
 """What an adapter does to the embedding and the head: it may untie them, or change their size."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.adapters.changes import Adapter, Change, Role
-from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import Config, model_types, registry
 from streamvit.dialects.configs.template import Field
-from streamvit.dialects.names import Names
 from streamvit.errors import Error, listing
 from streamvit.ledger import Ledger
 from streamvit.steps import ties
+from streamvit.steps.lora.base import Base, Changes, Tensors
 from streamvit.tensor import Tensor
-
-Changes = Mapping[str, Change]
 
 _CLASSIFIER = re.compile(r"(.*\.)?(classifier|score|out_proj)\.(weight|bias)")
 # The changes to the embedding that a tied head sees too.
@@ -29,19 +25,14 @@ _WITH_OTHER_HEADS = ("trocr", "whisper")
 
 
 def untie(
-    source: Checkpoint,
-    stated: SideFiles,
-    changes: Changes,
-    adapter: Adapter,
-    names: Names,
-    ledger: Ledger,
+    source: Checkpoint, base: Base, changes: Changes, ledger: Ledger
 ) -> tuple[Checkpoint, Changes]:
     """Give a tied head a table of its own, if the adapter may make it differ from the embedding.
 
     Unmerged, peft gives each table its own change. Its own merge gives both changes to both.
-    `stated` has the base's config as peft saw it, before its tie was settled.
     """
-    pair = ties.tied_pair(stated, names)
+    adapter, names = base.adapter, base.names
+    pair = ties.tied_pair(base.stated, names)
     if pair is None:
         return source, changes
     embedding, head = pair
@@ -63,9 +54,8 @@ def untie(
     shared = {role: first.by_role[role] for role in _SHARED if role in first.by_role}
     must_untie = bool(second.by_role) or first.by_role.keys() != shared.keys()
     if "base" in second.by_role:
-        changes[embedding] = replace(
-            first, by_role={"base": second.by_role["base"], **first.by_role}
-        )
+        by_role = {"base": second.by_role["base"], **first.by_role}
+        changes[embedding] = replace(first, by_role=by_role)
     if shared and (must_untie or head in tensors):
         tokens = second.tokens or first.tokens
         changes[head] = replace(second, by_role={**shared, **second.by_role}, tokens=tokens)
@@ -73,7 +63,12 @@ def untie(
         return source, changes
 
     config = source.side_files.config
-    _check_can_untie(config, names, adapter)
+    if not ties.can_untie(config, names):
+        raise Error(
+            f"The base's head is tied to its embedding, and {adapter} makes them differ. streamvit "
+            f"does not know how to untie them in a {config.get('architectures')!s:.80}. Keep the "
+            "adapter unmerged."
+        )
     if not (names.table or head in tensors or second.by_role or _has_usual_head(embedding, config)):
         ledger.doubt(
             "head-name",
@@ -88,26 +83,13 @@ def untie(
     return replace(source, tensors=list(tensors.values())), changes
 
 
-def _check_can_untie(config: Config, names: Names, adapter: Adapter) -> None:
-    if not ties.can_untie(config, names):
-        raise Error(
-            f"The base's head is tied to its embedding, and {adapter} makes them differ. streamvit "
-            f"does not know how to untie them in a {config.get('architectures')!s:.80}. Keep the "
-            "adapter unmerged."
-        )
-
-
 def _has_usual_head(embedding: str, config: Config) -> bool:
     is_unusual = "auto_map" in config or config.get("model_type") in _WITH_OTHER_HEADS
     return bool(_USUAL_EMBEDDING.fullmatch(embedding)) and not is_unusual
 
 
 def new_sizes(
-    before: Mapping[str, Tensor],
-    after: Mapping[str, Tensor],
-    config: Config,
-    adapter: Adapter,
-    ledger: Ledger,
+    before: Tensors, after: Tensors, config: Config, adapter: Adapter, ledger: Ledger
 ) -> dict[Field, Any]:
     """Return the config's fields for another number of tokens or of classes."""
     fields: dict[Field, Any] = {}
@@ -119,7 +101,7 @@ def new_sizes(
             fields |= _labels(tensor.shape[0], config)
             ledger.note(f"{adapter.source.name} does not name its classes, so they are numbered.")
         elif old is not None:
-            _check_vocabulary(name, before, after, config, adapter)
+            _check_vocabulary(before[name], after, config, adapter)
             nodes = model_types.language_nodes(config)
             paths = [path for path in nodes if "vocab_size" in nodes[path]] + [*nodes][-1:]
             fields |= {(*path, "vocab_size"): tensor.shape[0] for path in paths}
@@ -136,15 +118,9 @@ def _labels(count: int, config: Config) -> dict[Field, Any]:
     return fields | ({("num_labels",): count} if "num_labels" in config else {})
 
 
-def _check_vocabulary(
-    name: str,
-    before: Mapping[str, Tensor],
-    after: Mapping[str, Tensor],
-    config: Config,
-    adapter: Adapter,
-) -> None:
+def _check_vocabulary(table: Tensor, after: Tensors, config: Config, adapter: Adapter) -> None:
     """Refuse a change of size, unless it is to the embedding and the head alike."""
-    old, new = before[name].shape[0], after[name].shape[0]
+    old, new = table.shape[0], after[table.name].shape[0]
     translated = registry.in_transformers_form(config)
     nodes = model_types.nodes_of(model_types.resolved(translated)).values()
     stated = [(model_types.defaults_of(node) | dict(node)).get("vocab_size") for node in nodes]
@@ -152,14 +128,12 @@ def _check_vocabulary(
     is_stated = bool(config) and (translated is config or "vocab_size" in translated)
     if is_stated and old not in stated:
         raise Error(
-            f"{before[name].origin!r} has {old:,} rows in the base, and {new:,} in {adapter}. "
+            f"{table.origin!r} has {old:,} rows in the base, and {new:,} in {adapter}. "
             "Check that the adapter was trained on this base."
         )
     # A block's matrix, or a tower's, may have as many rows by chance.
-    tables = (
-        each for each in after if len(after[each].shape) == 2 and not re.search(r"\d|vis", each)
-    )
-    if left := listing(each for each in tables if after[each].shape[0] == old):
+    tables = (name for name in after if not re.search(r"\d|vis", name))
+    if left := listing(each for each in tables if after[each].shape[:-1] == (old,)):
         raise Error(
             f"{adapter.source.name} was trained with {new:,} tokens, and the base has {old:,}. The "
             f"adapter lacks {left} in the new size. Resize the base first, as the training did."

@@ -16,12 +16,8 @@ def is_stacked(change: Change) -> bool:
 
 def sides_of(change: Change) -> Shape:
     """Give the rows and columns of the product of a change's factors, for one expert."""
-    by_role = change.by_role
-    a, b = (
-        (by_role["stack A"], by_role["stack B"])
-        if is_stacked(change)
-        else (by_role["A"], by_role["B"])
-    )
+    roles: Sequence[Role] = ("stack A", "stack B") if is_stacked(change) else ("A", "B")
+    a, b = (change.by_role[role] for role in roles)
     return (*b.shape[-2:-1], *a.shape[-1:])
 
 

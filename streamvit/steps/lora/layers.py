@@ -1,6 +1,6 @@
 """Apply an adapter's change to one tensor of the base."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from sys import intern
@@ -8,6 +8,7 @@ from sys import intern
 from streamvit.checkpoint.adapters.changes import Adapter, Change, Role
 from streamvit.errors import Error
 from streamvit.steps.lora import experts
+from streamvit.steps.lora.base import NUMBER, Changes, Tensors
 from streamvit.tensor import Tensor, in_memory, stages
 from streamvit.tensor.arrays import Array, Joined, as_type, widened
 from streamvit.tensor.boxes import Shape
@@ -48,7 +49,8 @@ def changed(
         _check(bias, result.shape, base, adapter)
         one, row = in_memory.filled(1, DType.FLOAT32, (1, 1)), (1, prod(bias.shape))
         added = widened(bias.array).reshape(row)
-        array = with_product(array.reshape(row), one, added, change.scale).reshape(bias.shape)
+        summed = with_product(array.reshape(row), one, added, adapter.strength * change.scale)
+        array = summed.reshape(bias.shape)
     return _merged(base, as_type(array, final), adapter)
 
 
@@ -80,9 +82,7 @@ def in_dtype(tensor: Tensor, dtype: DType) -> Tensor:
     return replace(tensor, array=as_type(tensor.array, dtype)) if is_cast else tensor
 
 
-def stores_transposed(
-    adapter: Adapter, changes: Mapping[str, Change], base: Mapping[str, Tensor]
-) -> bool | None:
+def stores_transposed(adapter: Adapter, changes: Changes, base: Tensors) -> bool | None:
     """Are square layers [in, out], as GPT-2's are? None where the model has both kinds.
 
     The config has one flag for all layers, so those whose shapes tell are believed first.
@@ -90,18 +90,12 @@ def stores_transposed(
     seen = {
         base[name].shape[0] != change.by_role["B"].shape[0]
         for name, change in changes.items()
-        if "B" in change.by_role
-        and name in base
-        and _is_in_a_block(name)
-        and _is_oblong(base[name].shape)
+        if "B" in change.by_role and name in base and _is_oblong(base[name].shape)
+        if NUMBER.search(name)  # It is in a block.
     }
     if len(seen) > 1:
         return None
     return seen.pop() if seen else adapter.training.is_transposed
-
-
-def _is_in_a_block(name: str) -> bool:
-    return any(map(str.isdigit, name))
 
 
 def _is_oblong(shape: Shape) -> bool:
@@ -136,7 +130,7 @@ def _with_factors(
     if is_transposed:
         left, right = right.permute((1, 0)), left.permute((1, 0))
     matrix = widened(base.array).reshape((shape[0], prod(shape[1:])))
-    matrix = with_product(matrix, left, right, change.scale)
+    matrix = with_product(matrix, left, right, adapter.strength * change.scale)
     if lengths := by_role.get("lengths"):
         if prod(lengths.shape) != outputs:
             raise misfit_error(repr(lengths.name), base, adapter)

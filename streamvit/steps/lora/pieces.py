@@ -23,7 +23,7 @@ class Pieces:
     """The base's tensors, of which each is taken apart when a piece of it is first wanted."""
 
     def __init__(self, tensors: Mapping[str, Tensor], base: Base, dtype: DType | None) -> None:
-        self._tensors, self._base, self._dtype = tensors, base, dtype
+        self._tensors, self._base, self._adapter, self._dtype = tensors, base, base.adapter, dtype
         self._apart: dict[str, list[list[Tensor]]] = {}  # By layer, and then by slot.
         self._changed: dict[str, Tensor] = {}  # Of one that is apart, the last changed piece.
 
@@ -34,7 +34,7 @@ class Pieces:
         shapes = [self._get(piece).shape for piece in place.of_expert(0)]
         return (sum(prod(each[:1]) for each in shapes), *shapes[0][1:])
 
-    def hosts_of(self, change: Change, spread: Spread, adapter: Adapter) -> list[str]:
+    def hosts_of(self, change: Change, spread: Spread) -> list[str]:
         """List the tensors that hold a parameter, and check that it has the change's experts."""
         count = experts.count_in(change) if spread.is_stack else 1
         found = [spread.of_expert(number) for number in range(count + 1)]
@@ -42,18 +42,19 @@ class Pieces:
         is_wrong = are_held[-1] if spread.is_stack else experts.is_stacked(change)
         if is_wrong or not all(are_held[:-1]):
             host = self._tensors[found[0][0].host]
-            raise layers.misfit_error(f"the number of experts of {change.origin!r}", host, adapter)
+            what = f"the number of experts of {change.origin!r}"
+            raise layers.misfit_error(what, host, self._adapter)
         return list(dict.fromkeys(piece.host for each in found[:-1] for piece in each))
 
-    def apply(self, change: Change, spread: Spread, adapter: Adapter) -> None:
+    def apply(self, change: Change, spread: Spread) -> None:
         if spread.is_conv1d:
             change = _with_wholes_transposed(change)
         for number, own in enumerate(experts.each_of(change) if spread.is_stack else [change]):
             pieces = spread.of_expert(number)
             tensors = [self._get(piece) for piece in pieces]
-            cuts = _cut(own, tensors, adapter) if len(pieces) > 1 else [own]
+            cuts = _cut(own, tensors, self._adapter) if len(pieces) > 1 else [own]
             for piece, tensor, cut in zip(pieces, tensors, cuts, strict=True):
-                self._put(piece, self._with(tensor, cut, piece, spread.layout, adapter))
+                self._put(piece, self._with(tensor, cut, piece, spread.layout))
 
     def changed(self) -> dict[str, Tensor]:
         """Put the tensors together again that have a changed piece."""
@@ -61,10 +62,8 @@ class Pieces:
             host: self._together(host) for host in self._changed if host in self._apart
         }
 
-    def _with(
-        self, tensor: Tensor, change: Change, piece: Piece, layout: Layout | None, adapter: Adapter
-    ) -> Tensor:
-        rule = self._base.names.rule_of(piece.host)
+    def _with(self, tensor: Tensor, change: Change, piece: Piece, layout: Layout | None) -> Tensor:
+        rule, adapter = self._base.names.rule_of(piece.host), self._adapter
         if rule and rule.layout and _reorders_rows(rule):
             sizes = self._sizes(rule)
             change = _with_rows_reordered(change, tensor, rule.layout, sizes, adapter)
@@ -135,13 +134,11 @@ def _without_row_order(rule: Rule) -> Rule:
 
 
 def _with_wholes_transposed(change: Change) -> Change:
-    wholes = ((role, each) for role, each in change.by_role.items() if role in WHOLE)
-    flipped = {
-        role: replace(each, array=each.array.permute((1, 0)))
-        for role, each in wholes
-        if len(each.shape) == 2
-    }
-    return replace(change, by_role={**change.by_role, **flipped})
+    by_role = dict(change.by_role)
+    for role, each in change.by_role.items():
+        if role in WHOLE and len(each.shape) == 2:
+            by_role[role] = replace(each, array=each.array.permute((1, 0)))
+    return replace(change, by_role=by_role)
 
 
 def _with_rows_reordered(
@@ -151,9 +148,8 @@ def _with_rows_reordered(
     by_role = dict(change.by_role)
     for role, each in layers.by_output(change, base.shape[0], base, adapter).items():
         matrix = replace(each, array=each.array.reshape((each.shape[0], prod(each.shape[1:]))))
-        by_role[role] = replace(
-            each, array=of_matrix.apply(matrix, sizes).array.reshape(each.shape)
-        )
+        reordered = of_matrix.apply(matrix, sizes).array
+        by_role[role] = replace(each, array=reordered.reshape(each.shape))
     return replace(change, by_role=by_role)
 
 

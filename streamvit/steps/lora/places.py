@@ -1,17 +1,16 @@
 """Find where in the base each change of an adapter goes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from streamvit.checkpoint.adapters.changes import Adapter, Change
 from streamvit.errors import Error, listing, nearest
 from streamvit.models import patterns
 from streamvit.quantization import recognition
 from streamvit.steps.lora import experts
-from streamvit.steps.lora.base import Base, Place, Spread
+from streamvit.steps.lora.base import Base, Changes, Place, Spread, Tensors
 from streamvit.steps.lora.pieces import Pieces
-from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import CASTABLE
 
@@ -20,14 +19,9 @@ _MOST_PREFIXES = 8
 Shift = Callable[[str], str]
 
 
-@dataclass(frozen=True)
-class Placed:
-    by_name: Mapping[str, Change]  # By the tensor of the base, which may be one that it lacks.
-    spread: Sequence[tuple[Change, Spread]]
-
-
-def place(adapter: Adapter, base: Base, pieces: Pieces) -> Placed:
-    shift = _shift(adapter, base)
+def place(base: Base, pieces: Pieces) -> tuple[Changes, list[tuple[Change, Spread]]]:
+    """Sort the changes into those for one tensor, which the base may lack, and the spread ones."""
+    adapter, shift = base.adapter, _shift(base)
 
     def find(change: Change) -> Place | None:
         return base.find(shift(change.name)) or base.find(change.name)
@@ -50,7 +44,7 @@ def place(adapter: Adapter, base: Base, pieces: Pieces) -> Placed:
         else:
             name = at or base.name_for(change.name)
             by_name[name] = _together(by_name.get(name), change, name, adapter)
-    return Placed(by_name, [*spread.values()])
+    return by_name, [*spread.values()]
 
 
 def _reading(
@@ -87,9 +81,9 @@ def _together(earlier: Change | None, change: Change, name: str, adapter: Adapte
     return replace(factors, by_role={**factors.by_role, **whole.by_role})
 
 
-def _shift(adapter: Adapter, base: Base) -> Shift:
+def _shift(base: Base) -> Shift:
     """Find the prefix, such as "text_model.", that only one side has in its names."""
-    wanted = [[each.name for each in (change, *change.rivals)] for change in adapter.changes]
+    wanted = [[each.name for each in (change, *change.rivals)] for change in base.adapter.changes]
 
     def found(shift: Shift) -> int:
         return sum(any(base.find(shift(name)) for name in names) for names in wanted)
@@ -106,7 +100,7 @@ def _shift(adapter: Adapter, base: Base) -> Shift:
     if found(unprefixed) >= most:
         return unprefixed
     fitting = [prefix for prefix in counts if counts[prefix] == most]
-    return _part_of(adapter, fitting).__add__
+    return _part_of(base.adapter, fitting).__add__
 
 
 def _prefixes(names: Iterable[str]) -> list[str]:
@@ -126,9 +120,7 @@ def _part_of(adapter: Adapter, prefixes: list[str]) -> str:
     return (named or prefixes)[0]
 
 
-def check_fit(
-    adapter: Adapter, changes: Mapping[str, Change], tensors: Mapping[str, Tensor]
-) -> None:
+def check_fit(adapter: Adapter, changes: Changes, tensors: Tensors) -> None:
     """Refuse a change that the base has no tensor of floats for, unless it is a new module."""
     homeless = [
         change
@@ -147,7 +139,9 @@ def check_fit(
         )
 
 
-def check_not_quantized(adapter: Adapter, tensors: Mapping[str, Tensor]) -> None:
+def check_not_quantized(adapter: Adapter, tensors: Tensors) -> None:
     if what := recognition.summary_of(tensors.values()):
-        remedy = "Add --dequantize." if "quantized" in what else "Name the base model first."
+        bundles = recognition.find_bundles(tensors.values())
+        is_adapter = bundles and all(bundle.is_adapter for bundle in bundles)
+        remedy = "Name the base model first." if is_adapter else "Add --dequantize."
         raise Error(f"The base holds {what}, into which {adapter} cannot be merged. {remedy}")

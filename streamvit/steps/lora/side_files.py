@@ -1,7 +1,6 @@
 """Take the tokenizer and the processor that a trainer saved with an adapter."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 from streamvit.checkpoint import Checkpoint, side_files
@@ -9,7 +8,6 @@ from streamvit.checkpoint.adapters import Adapter
 from streamvit.checkpoint.side_files import SideFiles
 from streamvit.dialects.configs import without
 from streamvit.errors import listing
-from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tokenizer import Tokenizer, generation, stops, templates
 from streamvit.tokenizer.added_tokens import CONFIG, SPECIAL_MAP
@@ -24,9 +22,8 @@ def with_files_of(
 ) -> SideFiles:
     """Replace the base's side files by those that were saved with the adapter."""
     own = adapter.source.side_files
-    taken = {
-        name: each for name, each in own.entries.items() if side_files.role_of(name) in _TAKEN_ROLES
-    }
+    names = (name for name in own.entries if side_files.role_of(name) in _TAKEN_ROLES)
+    taken = {name: own.entries[name] for name in names}
     read = [*source.files, *adapter.source.files]
     for name, path in own.entries.items():
         if name not in taken and path not in read:
@@ -39,7 +36,8 @@ def with_files_of(
     if Tokenizer(own).file:
         older = {name for name in side.entries if side_files.role_of(name) == "tokenizer"}
         merged = _without(side, older - {*templates.FILES}, f"{adapter} has a tokenizer of its own")
-    merged = _taking(merged, taken)
+    outdated, written = without(merged.outdated, *taken), without(merged.written, *taken)
+    merged = replace(merged, taken={**merged.taken, **taken}, outdated=outdated, written=written)
     with unless_damaged():
         # A tokenizer that was saved unchanged says nothing of the template of the base's processor.
         if templates.in_files(own) in ({}, templates.of_tokenizer(side)):
@@ -50,11 +48,6 @@ def with_files_of(
         if taken.keys() & {CONFIG, SPECIAL_MAP, stops.GENERATION}:
             return _with_stops_of(side, merged, ledger)
     return merged
-
-
-def _taking(side: SideFiles, files: Mapping[str, Location]) -> SideFiles:
-    outdated, written = without(side.outdated, *files), without(side.written, *files)
-    return replace(side, taken={**side.taken, **files}, outdated=outdated, written=written)
 
 
 def _without(side: SideFiles, names: set[str], reason: str) -> SideFiles:
