@@ -88,8 +88,8 @@ def check_present(path: Location) -> None:
         )
 
 
-def head_of(file: File) -> bytes:
-    return documents.head(FileBytes.whole(file), _HEAD_BYTES)
+def head_of(file: File, count: int = _HEAD_BYTES) -> bytes:
+    return documents.head(FileBytes.whole(file), count)
 
 
 def _is_text(head: bytes) -> bool:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
-from streamvit.checkpoint import diagnosis
+from streamvit.checkpoint import diagnosis, side_files
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
 from streamvit.formats import INDEX_ENDING, FileFormat, gguf
 from streamvit.formats.common import headers
@@ -36,23 +37,16 @@ _LOADED = (
 )
 # What loaders call a model's weights, the one that they prefer first.
 STEMS = (
-    "model",
-    "pytorch_model",
-    "open_clip_model",
-    "open_clip_pytorch_model",
-    "adapter_model",
-    "consolidated",
+    *("model", "pytorch_model", "open_clip_model", "open_clip_pytorch_model"),
+    *("adapter_model", "consolidated"),
 )
 
 
 def _candidates(folder: Location) -> list[str]:
-    return sorted(
-        entry.name
-        for entry in folder.iterdir()
-        if not (
-            entry.name.startswith(".") or _TRAINER_STATE.fullmatch(entry.name) or entry.is_dir()
-        )
-    )
+    """List the names of a folder's files, but for hidden ones and a trainer's state."""
+    shown = (path for path in folder.iterdir() if not path.name.startswith("."))
+    own = (path for path in shown if not _TRAINER_STATE.fullmatch(path.name))
+    return sorted(path.name for path in own if not path.is_dir())
 
 
 def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
@@ -63,17 +57,12 @@ def choose_files(folder: Location, ledger: Ledger) -> list[Location]:
     names = _without_copies(_candidates(folder))
     if loaded := _as_transformers(folder, names, ledger):
         return _unbroken([folder / loaded])
-    for wants_index in (True, False):
-        for format in FILE_FORMATS:
-            found = [
-                name
-                for name in names
-                if _format_of(name) is format and is_index(name) == wants_index
-                if not _was_passed_over(name, names)
-            ]
-            if found:
-                models = [name for name in found if not name.startswith("mmproj-")]
-                return _one_checkpoint(folder, _preferred(folder, models or found, ledger))
+    kinds = {name: (is_index(name), _format_of(name)) for name in names}
+    for kind in product((True, False), FILE_FORMATS):
+        fitting = (name for name in names if kinds[name] == kind)
+        if found := [name for name in fitting if not _was_passed_over(name, names)]:
+            models = [name for name in found if not name.startswith("mmproj-")]
+            return _one_checkpoint(folder, _preferred(folder, models or found, ledger))
     if foreign := [name for name in names if name.lower().endswith(diagnosis.FOREIGN_SUFFIXES)]:
         return [folder / foreign[0]]  # Reading it tells what it is.
     raise _nothing_error(folder, names)
@@ -88,8 +77,10 @@ def _as_transformers(folder: Location, names: list[str], ledger: Ledger) -> str 
     if not found:
         return None
     chosen, index = found[0], found[0] + INDEX_ENDING
-    if index in held and _lists(folder / index, chosen):
-        return index
+    with suppress(DamagedError):
+        # The file may be one of its own index's shards, as MLX's one file is.
+        if index in held and chosen in _placed(folder / index).values():
+            return index
     # The same model in another format is nothing to remark on.
     rivals = (name for name in held if name != chosen and _format_of(name) is _format_of(chosen))
     if others := listing(rivals):
@@ -117,23 +108,11 @@ def _format_of(name: str) -> FileFormat | None:
 
 
 def _named_by_config(folder: Location) -> str | None:
-    if not is_listed(folder / "config.json"):
-        return None
-    file = File.at(folder / "config.json")
-    try:
-        name = json_documents.read_file(file).get(WEIGHTS_FIELD)
-    except DamagedError:
-        return None  # It stops only a job that needs the config.
+    path = folder / "config.json"
+    name = side_files.read_if_whole(path).get(WEIGHTS_FIELD) if is_listed(path) else None
     # A program that does not know the field copies it, and names its own files as usual.
-    is_there = isinstance(name, str) and headers.path_inside(folder, name, file).is_file()
+    is_there = isinstance(name, str) and headers.path_inside(folder, name, File.at(path)).is_file()
     return name if is_there else None
-
-
-def _lists(index: Location, shard: str) -> bool:
-    """Is this file one of the index's shards, as MLX's one file is?"""
-    with suppress(DamagedError):
-        return shard in _placed(index).values()
-    return False
 
 
 def _without_copies(names: list[str]) -> list[str]:
@@ -244,14 +223,12 @@ def _placed(index: Location) -> Mapping[str, str]:
 
 def other_weights(folder: Location, known: Collection[str]) -> list[str]:
     """List a folder's files, beyond those known, that a loader could take for its weights."""
-    formats = {name: format_by_suffix(Path(name)) for name in _candidates(folder)}
-    return [
-        name for name in formats if formats[name] not in (None, gguf.FORMAT) and name not in known
-    ]
+    names = (name for name in _candidates(folder) if name not in known)
+    return [name for name in names if format_by_suffix(Path(name)) not in (None, gguf.FORMAT)]
 
 
 def has_model(folder: Location) -> bool:
-    """Does it have weights under a name that loaders know?"""
+    """Does the folder have weights under a name that loaders know?"""
     known = re.compile(rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.\w+")
     return any(map(known.fullmatch, other_weights(folder, ())))
 

@@ -31,10 +31,8 @@ def read_splits(
             f"{path} is one split of {count!r:.20}, and its name does not say so. Name them all as "
             "llama.cpp does, as NAME-00001-of-00003.gguf."
         )
-    names = (
-        f"{numbered[1]}-{n:05}-of-{numbered[3]}{numbered[4]}"
-        for n in range(1, int(numbered[3]) + 1)
-    )
+    stem, _, last, suffix = numbered.groups()
+    names = (f"{stem}-{number:05}-of-{last}{suffix}" for number in range(1, int(last) + 1))
     paths = folders.present(path.parent, names, f"of the GGUF {path}")
     metadata: gguf.Metadata = {}
     total = header.metadata.get("split.tensors.count")
@@ -61,11 +59,8 @@ def read_splits(
 
 def settings(metadata: gguf.Metadata, tensors: Sequence[Tensor]) -> dict[str, Any]:
     """Make the metadata plain data, without its arrays and with what the tensors show."""
-    plain = {
-        key: _plain(each)
-        for key, each in metadata.items()
-        if not key.startswith(("model_type", "rope_"))
-    }
+    keys = (key for key in metadata if not key.startswith(("model_type", "rope_")))
+    plain = {key: _plain(metadata[key]) for key in keys}
     ropes = {
         tensor.name: tensor.numpy().tolist()
         for tensor in tensors

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from streamvit.checkpoint import pooling, side_files
+from streamvit.checkpoint import diagnosis, pooling, side_files
 from streamvit.checkpoint.side_files import Config
 from streamvit.errors import DamagedError
-from streamvit.io import documents, limits
-from streamvit.io.files import File, FileBytes
+from streamvit.io import limits
+from streamvit.io.files import File
 from streamvit.io.remote.paths import Location, is_listed
 from streamvit.sizes import MIB
 
@@ -48,7 +48,7 @@ def named_by(files: Mapping[str, Location], home: Location | None = None) -> Nam
     for name, path in files.items():
         folders = [path.parent, home] if home else [path.parent]
         if _NAMING_CODE.fullmatch(name):
-            named.needed.update(code_for(_config(path), folders))
+            named.needed.update(code_for(side_files.read_if_whole(path), folders))
         elif name == pooling.MODULES:
             modules = []
             with suppress(DamagedError):
@@ -64,12 +64,11 @@ def code_for(config: Config, folders: Sequence[Location]) -> dict[str, Location]
 
 
 def _texts(node: Any) -> Iterator[str]:
-    waiting = [node]
-    while waiting:
-        if isinstance(node := waiting.pop(), str):
-            yield node
-        elif isinstance(node, dict | list):
-            waiting += node.values() if isinstance(node, dict) else node
+    if isinstance(node, str):
+        yield node
+    elif isinstance(node, dict | list):
+        for each in node.values() if isinstance(node, dict) else node:
+            yield from _texts(each)
 
 
 def _code(classes: Iterable[str], folders: Sequence[Location]) -> dict[str, Location]:
@@ -81,17 +80,11 @@ def _code(classes: Iterable[str], folders: Sequence[Location]) -> dict[str, Loca
         name = f"{waiting.pop()}.py"
         if path := next(filter(is_listed, (folder / name for folder in folders)), None):
             found[name] = path
-            text = documents.head(FileBytes.whole(File.at(path)), _LONGEST_CODE)
+            text = diagnosis.head_of(File.at(path), _LONGEST_CODE)
             imported = {each.decode() for each in _RELATIVE_IMPORT.findall(text)}
             waiting += sorted(imported - seen)
             seen |= imported
     return found
-
-
-def _config(path: Location) -> Config:
-    with suppress(DamagedError):
-        return side_files.read(path)
-    return {}
 
 
 def _add_modules(named: Named, root: Location, waiting: list[PurePosixPath]) -> None:
@@ -105,7 +98,7 @@ def _add_modules(named: Named, root: Location, waiting: list[PurePosixPath]) -> 
         files = _files_of_module(root / str(place)) if place.parts else {}
         read = {name: path for name, path in files.items() if _is_read_in_a_module(name)}
         for name in filter(_NAMING_CODE.fullmatch, list(read)):
-            read |= code_for(_config(read[name]), [root / str(place)])
+            read |= code_for(side_files.read_if_whole(read[name]), [root / str(place)])
         named.needed.update({f"{place}/{name}": path for name, path in read.items()})
         named.others.update(f"{place}/{name}" for name in files.keys() - read)
         waiting += (place / route for route in _routes_in(root / str(place)))
@@ -124,11 +117,11 @@ def _is_inside(place: PurePosixPath) -> bool:
 
 
 def _is_read_in_a_module(name: str) -> bool:
-    return side_files.role_of(name) not in (None, "licence") or bool(_OF_A_MODULE.fullmatch(name))
+    return side_files.is_loaded(name) or bool(_OF_A_MODULE.fullmatch(name))
 
 
 def _routes_in(folder: Location) -> list[str]:
     """List the modules within a Router's folder. An older one has them in its config.json."""
     path = next(filter(is_listed, (folder / _ROUTES, folder / "config.json")), None)
-    routes = _config(path).get("types") if path else None
+    routes = side_files.read_if_whole(path).get("types") if path else None
     return list(routes) if isinstance(routes, dict) else []

@@ -1,7 +1,7 @@
 """The user's own edits to a source's names: --only, --drop and --rename."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -10,16 +10,12 @@ from streamvit.io import limits
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor, stages
 
-_EXAMPLES = 4  # Enough for `listing` to show three, and to say that there are more.
-
 
 def only_and_drop(
-    tensors: Iterable[Tensor], only: Sequence[str], drop: Sequence[str], ledger: Ledger
-) -> Iterator[Tensor]:
-    examples: list[str] = []
-    used: set[str] = set()
-    chosen = 0
-    for tensor in _sampling(tensors, examples):
+    tensors: Sequence[Tensor], only: Sequence[str], drop: Sequence[str], ledger: Ledger
+) -> list[Tensor]:
+    used, chosen = set[str](), []
+    for tensor in tensors:
         matching = {glob for glob in (*only, *drop) if fnmatchcase(tensor.name, glob)}
         used |= matching
         if not matching.isdisjoint(drop):
@@ -27,26 +23,25 @@ def only_and_drop(
         elif only and not matching:
             ledger.drop(tensor, "--only does not name it")
         else:
-            chosen += 1
-            yield tensor
+            chosen.append(tensor)
     for option, globs in [("--only", only), ("--drop", drop)]:
         if idle := [glob for glob in globs if glob not in used]:
-            raise _idle_error(option, idle[0], examples, "A pattern covers a whole name: 'head.*'.")
+            raise _idle_error(option, idle[0], tensors, "A pattern covers a whole name: 'head.*'.")
     if not chosen:
         raise UsageError("--only and --drop leave no tensor to write. Check their patterns.")
+    return chosen
 
 
-def rename(tensors: Iterable[Tensor], renamings: Sequence[tuple[str, str]]) -> Iterator[Tensor]:
+def rename(tensors: Sequence[Tensor], renamings: Sequence[tuple[str, str]]) -> Iterator[Tensor]:
     """Apply --rename. Each renaming sees the names that those before it gave."""
     for old, new in renamings:
-        tensors = _rename(tensors, old, new)
-    yield from stages.distinct(tensors)
+        tensors = list(_rename(tensors, old, new))
+    return stages.distinct(tensors)
 
 
-def _rename(tensors: Iterable[Tensor], old: str, new: str) -> Iterator[Tensor]:
-    examples: list[str] = []
+def _rename(tensors: Sequence[Tensor], old: str, new: str) -> Iterator[Tensor]:
     is_used = False
-    for tensor in _sampling(tensors, examples):
+    for tensor in tensors:
         name = _renamed(tensor.name, old, new)
         if name == "":
             raise UsageError(f"--rename {old!r} leaves a tensor with no name. Give it a new one.")
@@ -55,7 +50,7 @@ def _rename(tensors: Iterable[Tensor], old: str, new: str) -> Iterator[Tensor]:
             is_used = True
         yield replace(tensor, name=name) if name else tensor
     if not is_used:
-        raise _idle_error("--rename", old, examples, "Correct it, or leave it out.")
+        raise _idle_error("--rename", old, tensors, "Correct it, or leave it out.")
 
 
 def _renamed(name: str, old: str, new: str) -> str | None:
@@ -69,14 +64,6 @@ def _renamed(name: str, old: str, new: str) -> str | None:
     return re.sub(r"\*", lambda star: next(pieces), new)
 
 
-def _sampling(tensors: Iterable[Tensor], examples: list[str]) -> Iterator[Tensor]:
-    """Note the first few names as they pass, for the message on a pattern that matches none."""
-    for tensor in tensors:
-        if len(examples) < _EXAMPLES:
-            examples.append(tensor.name)
-        yield tensor
-
-
-def _idle_error(option: str, pattern: str, examples: Sequence[str], remedy: str) -> Error:
-    shown = listing(examples, most=_EXAMPLES - 1)
+def _idle_error(option: str, pattern: str, tensors: Sequence[Tensor], remedy: str) -> Error:
+    shown = listing((tensor.name for tensor in tensors), 3)
     return UsageError(f"{option} {pattern!r} matches none of the names, such as {shown}. {remedy}")

@@ -24,7 +24,7 @@ def adapter_in(folder: Location, names: Collection[str]) -> set[str]:
     """Pick the names of an adapter's files. Beside no model, all side files are the adapter's."""
     own = set(filter(is_adapter, names))
     if own and not any(map(is_model, folders.other_weights(folder, ()))):
-        own.update(name for name in names if side_files.role_of(name) not in (None, "licence"))
+        own.update(filter(side_files.is_loaded, names))
     return own
 
 
@@ -49,12 +49,9 @@ def older_checkpoint(format: FileFormat, folder: Location) -> list[Location]:
 def _belonging_to(weights: str, folder: Location, paths: Sequence[Location]) -> list[Location]:
     """Pick what a loader would take with these weights. In doubt, a file is the user's own."""
     config = side_files.config_in(folder, weights)
-    roles = {path: side_files.role_of(path.name) for path in paths}
-    loaded = {
-        path.name: path
-        for path, role in roles.items()
-        if role not in (None, "licence") and (role != "config" or path == config)
-    }
+    others = {*side_files.CONFIGS} - {config and config.name}  # They go with other weights.
+    own = (path for path in paths if path.name not in others)
+    loaded = {path.name: path for path in own if side_files.is_loaded(path.name)}
     named = named_files.named_by({name: path for name, path in loaded.items() if path.is_file()})
     entries = {name.partition("/")[0] for name in named.needed}
     whole = {name for name in entries if set(_contents(folder, name)) <= named.needed.keys()}

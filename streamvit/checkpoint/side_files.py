@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import islice
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from streamvit.dialects.configs import registry
-from streamvit.errors import NotFoundError, explaining
+from streamvit.errors import DamagedError, NotFoundError, explaining
 from streamvit.formats import Files
 from streamvit.formats.gguf import Metadata
 from streamvit.io import json_documents, limits
@@ -45,11 +46,11 @@ _NAMES = {
     ],
     "licence": ["LICENSE"],
 }
-_TEMPLATES = "additional_chat_templates"  # The one folder that a loader knows by its name.
+TEMPLATES = "additional_chat_templates"  # The one folder that a loader knows by its name.
 _LICENCE = r"licen[cs]e|notices?|copying|(acceptable_)?use_policy"
 _OF_A_LICENCE = r"model|weights|code|data|agreement|third[_-]party|apache|mit|bsd|[al]?gpl|cc"
 _PATTERNS = {
-    "tokenizer": rf"{_TEMPLATES}|tokenizer\.model\.v\w+|\w[\w.-]*\.(tiktoken|spm)|bpe\.codes"
+    "tokenizer": rf"{TEMPLATES}|tokenizer\.model\.v\w+|\w[\w.-]*\.(tiktoken|spm)|bpe\.codes"
     r"|(spm|spm_char|sentencepiece|tiktoken)\.model|prophetnet\.tokenizer|dict\.txt"
     r"|((entity|target)_vocab|vocab-(src|tgt)|word_(shape|pronunciation))\.json"
     r"|(normalizer|emoji|byte_maps)\.json",
@@ -68,9 +69,14 @@ def role_of(name: str) -> str | None:
     return next(exact, None) or next(fitting, None)
 
 
+def is_loaded(name: str) -> bool:
+    """Does a loader read a side file of this name?"""
+    return role_of(name) not in (None, "licence")
+
+
 def is_of_its_kind(path: Location) -> bool:
     """Tell whether it is a file, or a folder, as a loader expects one of its name to be."""
-    return role_of(path.name) is not None and path.is_dir() == (path.name == _TEMPLATES)
+    return role_of(path.name) is not None and path.is_dir() == (path.name == TEMPLATES)
 
 
 @dataclass(frozen=True)
@@ -162,6 +168,13 @@ def read(path: Location) -> Config:
     return json_documents.read_file(File.at(path))
 
 
+def read_if_whole(path: Location) -> Config:
+    """Read a JSON file, and take a damaged one for empty. It stops only a job that needs it."""
+    with suppress(DamagedError):
+        return read(path)
+    return {}
+
+
 def config_in(folder: Location, weights: str) -> Location | None:
     """Find the config that goes with weights of this name, or else one that may go with any."""
     own = [name for name, stems in CONFIGS.items() if weights.startswith(stems)]
@@ -188,7 +201,7 @@ def copies(entries: Mapping[str, Location]) -> Files:
 def files_in(entries: Iterable[tuple[str, Location]]) -> Iterator[tuple[str, Location]]:
     """Yield each file as it is, and of the folder of chat templates only the templates."""
     for name, path in entries:
-        if name != _TEMPLATES:
+        if name != TEMPLATES:
             yield name, path
             continue
         for each, inner in files_of(path).items():

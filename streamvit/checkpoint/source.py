@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,16 +10,11 @@ from typing import Any
 from streamvit.checkpoint import Checkpoint, diagnosis, folders, gguf, ranks
 from streamvit.checkpoint.ranks import fsdp, stubs, trained_adapter
 from streamvit.checkpoint.ranks.series import Whole
-from streamvit.checkpoint.side_files import Config, SideFiles, config_in
+from streamvit.checkpoint.side_files import SideFiles, config_in
 from streamvit.checkpoint.weights import choose_weights
+from streamvit.dialects.configs import without
 from streamvit.errors import DamagedError, UsageError, explaining, listing
-from streamvit.formats import (
-    Entry,
-    Format,
-    Keys,
-    safetensors,
-    torch_distributed,
-)
+from streamvit.formats import Entry, Keys, safetensors, torch_distributed
 from streamvit.formats.common import headers
 from streamvit.formats.gguf import FORMAT as GGUF
 from streamvit.formats.registry import folder_format
@@ -52,23 +48,23 @@ def open_source(
         whole = None if is_as_it_is else _of_ranks_or_folder(path, config, ledger)
         if whole is None:
             named = folders.choose_files(path, ledger) if path.is_dir() else [path]
-            if (
-                not folders.is_index(named[0].name)
-                and diagnosis.format_of(File.at(named[0])) is GGUF
-            ):
+            is_indexed = folders.is_index(named[0].name)
+            if not is_indexed and diagnosis.format_of(File.at(named[0])) is GGUF:
                 return _open_gguf(named[0], key, config, ledger)
             saved = _read_files(path, named, ledger)
             _remark_on_a_shard(path, config, ledger)
             whole = None if is_as_it_is else _in_place_of(saved, path, config, ledger)
         found = whole or saved
         name, format, files = found.files[0].name, found.format, found.files
-        if whole and trained_adapter.is_in(whole):
-            found, name = trained_adapter.as_peft_saves(whole), trained_adapter.STEM
+        if whole and (adapter := trained_adapter.as_peft_saves(whole)):
+            found, name = adapter, trained_adapter.STEM
         chosen = found.key if key is None else key
         tensors, wrapper = choose_weights(str(path), found.entries, chosen, format.is_tree, ledger)
         if not (whole or key == "."):
             stubs.refuse(path, found.entries, tensors)
-        side = SideFiles(found.model_folder, name, config).edited(_without_its_file)
+        side = SideFiles(found.model_folder, name, config)
+        # An output has the usual names, so its config must not name the source's file.
+        side = side.edited(lambda config: without(config, folders.WEIGHTS_FIELD))
         local = [each for each in (*files, side.config_path) if isinstance(each, Path)]
     files = [*files, _distributed_weights(path)]
     return Checkpoint(str(path), format.name, format.is_tree, tensors, wrapper, local, files, side)
@@ -109,11 +105,6 @@ def _remark_on_a_shard(path: Location, config: Location | None, ledger: Ledger) 
             ledger.warn(sentence)
 
 
-def _without_its_file(config: Config) -> Config:
-    """Take the name of the weights' file out of a config: an output has the usual names."""
-    return {key: value for key, value in config.items() if key != folders.WEIGHTS_FIELD}
-
-
 def _open_gguf(
     path: Location, key: str | None, config: Location | None, ledger: Ledger
 ) -> Checkpoint:
@@ -141,21 +132,15 @@ def _read_files(path: Location, named: Sequence[Location], ledger: Ledger) -> Wh
                 yield entry
 
     entries = list(headers.bounded(path, found()))
-    if placed:
-        entries = _as_indexed(path, entries, shards, placed, format, ledger)
-    return Whole(format, entries, [*named, *paths], _model_folder(path))
+    whole = Whole(format, entries, [*named, *paths], _model_folder(path))
+    return _as_indexed(path, whole, shards, placed, ledger) if placed else whole
 
 
 def _as_indexed(
-    path: Location,
-    found: Sequence[Entry],
-    shards: Sequence[str],
-    placed: Mapping[str, str],
-    format: Format,
-    ledger: Ledger,
-) -> list[Entry]:
+    path: Location, whole: Whole, shards: Sequence[str], placed: Mapping[str, str], ledger: Ledger
+) -> Whole:
     """Hold the entries, whose `shards` are given, against the index. It settles two copies."""
-    names = [("/" if format.is_tree else ".").join(entry.keys) for entry in found]
+    names = [("/" if whole.format.is_tree else ".").join(entry.keys) for entry in whole.entries]
     counts = Counter(names)
     if absent := [name for name in placed if name not in counts]:
         raise DamagedError(
@@ -168,17 +153,17 @@ def _as_indexed(
         if counts[name] > 1 and PurePosixPath(placed.get(name, "")).name == shard
     }
     entries = []
-    for name, entry, shard in zip(names, found, shards, strict=True):
+    for name, entry, shard in zip(names, whole.entries, shards, strict=True):
         if name in settled and PurePosixPath(placed[name]).name != shard:
             ledger.left_out[f"{name} in {shard}"] = f"the index names the copy in {placed[name]}"
         else:
             entries.append(entry)
-    pairs = zip(names, found, strict=True)
+    pairs = zip(names, whole.entries, strict=True)
     if unlisted := listing(name for name, each in pairs if each.make_array and name not in placed):
         ledger.note(
             f"The index does not list {unlisted}. They are read, as their shards hold them."
         )
-    return entries
+    return replace(whole, entries=entries)
 
 
 def check_values(mapping: Mapping[str, Any]) -> None:
@@ -212,7 +197,5 @@ def _model_folder(path: Location) -> Location | None:
     if path.is_dir():
         return path.parent if path.name == fsdp.WEIGHTS else path
     # Beside a lone file with a name of its own, a config.json may be any other model's.
-    is_standard = (
-        folders.is_index(path.name) or path.stem in folders.STEMS or path.stem == "consolidated.00"
-    )
+    is_standard = folders.is_index(path.name) or path.stem in (*folders.STEMS, "consolidated.00")
     return path.parent if is_standard and config_in(path.parent, path.name) else None

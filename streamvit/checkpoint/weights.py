@@ -15,6 +15,7 @@ from streamvit.io import limits
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
+from streamvit.tensor.boxes import Shape
 from streamvit.tensor.dtypes import DType
 
 # In the order of preference: the trained weights before their moving average.
@@ -197,11 +198,8 @@ def _find_wrapper(tensors: Sequence[Entry], is_tree: bool, depth: int = 0) -> Ke
     if key is None:
         # A branch that stands alone, such as DCP's "app", may have a wrapper in it. In a tree it
         # is as likely to be the model's own.
-        if (
-            len(branches) != 1
-            or not nested
-            or (is_tree and not _TRAINING_BRANCH.fullmatch(nested[0]))
-        ):
+        is_alone = len(branches) == 1 and nested
+        if not is_alone or (is_tree and not _TRAINING_BRANCH.fullmatch(nested[0])):
             return ()
         below = _find_wrapper(tensors, is_tree, depth + 1)
         return below and (nested[0], *below)
@@ -212,16 +210,14 @@ def _find_wrapper(tensors: Sequence[Entry], is_tree: bool, depth: int = 0) -> Ke
         # In a tree, "model" beside "lm_head" is a module of the model. Beside a clear wrapper of
         # torch's there may be anything, but a dotted name shows that this is the state dict.
         may_be_a_module = is_tree or key in _VAGUE or "." in neighbour
-        if (
-            may_be_a_module
-            and neighbour not in (*_WRAPPERS, "key")
-            and not all(map(_is_scalar, inside))
-        ):
+        is_unknown = neighbour not in (*_WRAPPERS, "key")
+        if may_be_a_module and is_unknown and any(shape_of(each) != () for each in inside):
             return ()
     return (key, *_find_wrapper(branches[key], is_tree, depth + 1))
 
 
-def _is_scalar(entry: Entry) -> bool:
+def shape_of(entry: Entry) -> Shape | None:
+    """Give an entry's shape, or None if it is no tensor that can be read."""
     with suppress(Error):
-        return entry.make_array is not None and entry.make_array().shape == ()
-    return False
+        return entry.make_array().shape if entry.make_array else None
+    return None

@@ -45,6 +45,6 @@ class Tokenizer:
         return frozenset(found)
 
     def read_vocabulary(self) -> Vocabulary | None:
-        """Read all its tokens and rules, if it has any. They are large, so they are not kept."""
+        """Read the tokens and rules, if there are any. They are large, so they are not kept."""
         name, side = self.file, self.side
         return added_tokens.vocabulary_in(name, side) if name else from_gguf.read(side.metadata)

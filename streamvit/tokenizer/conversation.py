@@ -39,11 +39,8 @@ def _with_own_templates(side: SideFiles, own: SideFiles, ledger: Ledger) -> Side
     )
     for name in sorted(side.entries.keys() - own.entries.keys()):
         if name in (templates.LEGACY_FILE, templates.PROCESSOR, CONFIG):
-            side = (
-                templates.stating(chat, name, side)
-                if templates.FIELD in side.document(name)
-                else side
-            )
+            if templates.FIELD in side.document(name):
+                side = templates.stating(chat, name, side)
         elif name in templates.FILES:
             side = side.without([name], "the source has a template of its own")
     return side

@@ -20,8 +20,7 @@ def read(metadata: Metadata) -> Vocabulary | None:
         return None
     if model not in list(Algorithm):
         raise NoEqualError(f"streamvit does not know the GGUF's kind of tokenizer, {model!r:.40}.")
-    algorithm = Algorithm(str(model))
-    is_scored = algorithm is Algorithm.SENTENCEPIECE
+    is_scored = model == Algorithm.SENTENCEPIECE
     pre_tokenizer = None if is_scored else _pre_tokenizer(str(keys.get("pre", "default")))
     tokens = _tokens(keys, is_scored=is_scored)
 
@@ -40,7 +39,6 @@ def read(metadata: Metadata) -> Vocabulary | None:
         if kind in ADDED or number in strips
     )
     return Vocabulary(
-        algorithm,
         tokens,
         Index(tokens),
         pre_tokenizer,
@@ -69,9 +67,8 @@ def _pre_tokenizer(name: str) -> PreTokenizer:
 def _array(keys: Metadata, name: str, count: int | None = None) -> Items:
     """Take the array under this key, which must hold texts, or else `count` numbers."""
     items = keys.get(name)
-    if isinstance(items, Items) and (
-        items.are_texts if count is None else not items.are_texts and items.count == count
-    ):
+    wants_texts = count is None
+    if isinstance(items, Items) and items.are_texts == wants_texts and count in (None, items.count):
         return items
     raise DamagedError(f"The GGUF's {KEY}{name} is missing or damaged.")
 

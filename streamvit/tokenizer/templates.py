@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from streamvit.checkpoint import side_files
-from streamvit.checkpoint.side_files import Config, SideFiles
+from streamvit.checkpoint.side_files import TEMPLATES, Config, SideFiles
 from streamvit.formats.gguf import Items, Metadata
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
@@ -14,11 +14,8 @@ MOST_TEMPLATES = 100
 MOST_TEMPLATE_BYTES = 4 * MIB  # Of all their files.
 
 DEFAULT = "default"
-FILE, LEGACY_FILE, _FOLDER = FILES = (
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates",
-)
+FILE, LEGACY_FILE = "chat_template.jinja", "chat_template.json"
+FILES = (FILE, LEGACY_FILE, TEMPLATES)
 FIELD = "chat_template"
 PROCESSOR = "processor_config.json"
 KEY = "tokenizer.chat_template"
@@ -34,7 +31,7 @@ def in_files(side: SideFiles) -> Templates:
 def of_tokenizer(side: SideFiles) -> Templates:
     """Read the tokenizer's templates. As in transformers, .jinja files come before its config."""
     total, found = _tally(), {}
-    places = ((name, side.entries[name]) for name in (FILE, _FOLDER) if name in side.entries)
+    places = ((name, side.entries[name]) for name in (FILE, TEMPLATES) if name in side.entries)
     for name, path in side_files.files_in(places):
         total.add((file := File.at(path)).size)
         key = DEFAULT if name == FILE else path.name.removesuffix(".jinja")

@@ -13,7 +13,7 @@ from streamvit.io.files import File, FileBytes
 from streamvit.io.json_documents import Members, Parser
 from streamvit.tokenizer import pre_tokenizers
 from streamvit.tokenizer.tokens import MOST_MERGES, Index, Kind, Tokens, batches, numbered, reading
-from streamvit.tokenizer.vocabulary import Added, Algorithm, Step, Vocabulary, unknown
+from streamvit.tokenizer.vocabulary import Added, Step, Vocabulary, unknown
 
 MOST_OTHER_VALUES = 500_000  # Outside the vocabulary and the merges.
 
@@ -140,9 +140,7 @@ def _vocabulary(file: File, document: Step) -> Vocabulary:
     steps = pre_tokenizers.steps_of(document.get("pre_tokenizer"))
     if not model.get("byte_fallback") or any(each["type"] == "ByteLevel" for each in steps):
         pre_tokenizer = pre_tokenizers.recognise(file, document)
-        return Vocabulary(
-            Algorithm.BYTE_LEVEL, tokens, index, pre_tokenizer, merges, added=added, around=around
-        )
+        return Vocabulary(tokens, index, pre_tokenizer, merges, added=added, around=around)
 
     if model.get("ignore_merges"):
         raise unknown(file, "a SentencePiece model with ignore_merges")
@@ -153,9 +151,7 @@ def _vocabulary(file: File, document: Step) -> Vocabulary:
     for number, mark in zip(index.find(marked), marked.values(), strict=True):
         if number >= 0:
             tokens.kinds[number] = mark
-    return Vocabulary(
-        Algorithm.SENTENCEPIECE, tokens, index, space_prefix=prefix, added=added, around=around
-    )
+    return Vocabulary(tokens, index, space_prefix=prefix, added=added, around=around)
 
 
 def _score(file: File, tokens: Tokens, index: Index, merges: Items) -> None:

@@ -10,7 +10,7 @@ from streamvit.formats.common import protobuf
 from streamvit.io import documents, limits
 from streamvit.io.files import File, FileBytes
 from streamvit.tokenizer.tokens import Index, Kind, Tokens
-from streamvit.tokenizer.vocabulary import Algorithm, SpacePrefix, Vocabulary, unknown
+from streamvit.tokenizer.vocabulary import SpacePrefix, Vocabulary, unknown
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3  # Of a piece.
@@ -22,7 +22,7 @@ _Message = dict[int, int | bytes]
 
 
 def parse(file: File, needed: Iterable[int] = ()) -> tuple[Tokens, dict[int, _Message]]:
-    """Read its pieces, and by their fields the settings of its trainer and its normalizer."""
+    """Read a model's pieces, and by their fields the settings of its trainer and normalizer."""
     tokens, others = Tokens(file), dict[int, _Message]()
     with suppress(protobuf.WireError, KeyError, ValueError):
         for field, message in _messages(file):
@@ -52,7 +52,7 @@ def read(file: File) -> Vocabulary:
     for fault in filter(faults.get, faults):
         raise unknown(file, fault)
     prefix: SpacePrefix = "always" if normalizer.get(_ADDS_PREFIX, True) else "never"
-    return Vocabulary(Algorithm.SENTENCEPIECE, tokens, Index(tokens), space_prefix=prefix)
+    return Vocabulary(tokens, Index(tokens), space_prefix=prefix)
 
 
 def _messages(file: File) -> Iterator[tuple[int, _Message]]:

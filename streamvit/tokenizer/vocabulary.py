@@ -48,7 +48,6 @@ class PreTokenizer:
 class Vocabulary:
     """What tokenizer.json, tokenizer.model or a GGUF says."""
 
-    algorithm: Algorithm
     tokens: Tokens
     index: Index  # Of those that the file itself numbers, which come first.
     pre_tokenizer: PreTokenizer | None = None
@@ -60,6 +59,10 @@ class Vocabulary:
     around: tuple[Sequence[int], Sequence[int]] | None = None
     ids: Mapping[str, int] = field(default_factory=dict)  # Those that the added tokens really get.
     roles: Mapping[str, int] = field(default_factory=dict)  # The ids of the ROLES that are named.
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return Algorithm.BYTE_LEVEL if self.pre_tokenizer else Algorithm.SENTENCEPIECE
 
 
 class NoEqualError(Error):

@@ -11,24 +11,15 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from streamvit.checkpoint import side_files
-from streamvit.checkpoint.ranks import frozen_weights
-from streamvit.checkpoint.ranks.series import (
-    JUST_THIS_PIECE,
-    NUMBER,
-    Series,
-    Whole,
-    check_alike,
-    check_none_missing,
-    open_torch,
-    unwrapped,
-)
+from streamvit.checkpoint import diagnosis, side_files
+from streamvit.checkpoint.ranks import frozen_weights, series
+from streamvit.checkpoint.ranks.series import JUST_THIS_PIECE, NUMBER, Series, Whole, unwrapped
 from streamvit.errors import DamagedError, Error, NotFoundError, UsageError, listing
 from streamvit.formats import Entry, torch
 from streamvit.formats.common import headers
 from streamvit.formats.common.pickles import Instance, items_of
-from streamvit.io import documents, limits
-from streamvit.io.files import File, FileBytes
+from streamvit.io import limits
+from streamvit.io.files import File
 from streamvit.io.remote.paths import Location
 from streamvit.ledger import Ledger
 from streamvit.tensor import Tensor
@@ -58,7 +49,7 @@ class _Partition:
     settings: Hashable
 
 
-def steps_in(folder: Location) -> list[Location]:
+def _steps_in(folder: Location) -> list[Location]:
     paths = (path for path in folder.iterdir() if _STEP.fullmatch(path.name) and path.is_dir())
     return sorted(paths, key=lambda path: (len(path.name), path.name))
 
@@ -66,7 +57,7 @@ def steps_in(folder: Location) -> list[Location]:
 def latest_step(folder: Location) -> Location | None:
     """Find the step that the file `latest` names, or without that file the only one."""
     if not (folder / _LATEST).is_file():
-        steps = steps_in(folder)
+        steps = _steps_in(folder)
         if len(steps) > 1:
             raise UsageError(
                 f"{folder} has no file {_LATEST!r} to choose among DeepSpeed's steps. Name one of "
@@ -74,21 +65,21 @@ def latest_step(folder: Location) -> Location | None:
             )
         return next(iter(steps), None)
     file = File.at(folder / _LATEST)
-    tag = documents.head(FileBytes.whole(file), limits.MOST_NAME_BYTES).decode(errors="replace")
-    step = headers.path_inside(folder, tag.strip(), file)
-    if not (tag.strip() and step.is_dir()):
+    tag = diagnosis.head_of(file, limits.MOST_NAME_BYTES).decode(errors="replace").strip()
+    step = headers.path_inside(folder, tag, file)
+    if not (tag and step.is_dir()):
         raise NotFoundError(
-            f"{file} names the step {tag.strip()!r}, which is not there. Name a step's own folder."
+            f"{file} names the step {tag!r}, which is not there. Name a step's own folder."
         )
     return step
 
 
 def has_steps(folder: Location) -> bool:
-    return (folder / _LATEST).is_file() or bool(steps_in(folder))
+    return (folder / _LATEST).is_file() or bool(_steps_in(folder))
 
 
 def mention_masters(folder: Location, ledger: Ledger) -> None:
-    if steps := listing(map(str, reversed(steps_in(folder)))):
+    if steps := listing(map(str, reversed(_steps_in(folder)))):
         ledger.note(
             f"Read the model that is saved in {folder}. For DeepSpeed's float32 weights, name "
             f"{steps}."
@@ -109,8 +100,8 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
             "are. Copy the files of one checkpoint into a folder of their own."
         )
     first = models.path(0) if is_stage_3 else folder / _WHOLE_MODEL
-    check_none_missing(folder, range(1), [0] * first.is_file(), lambda _: first.name)
-    model = open_torch(first)
+    series.check_none_missing(folder, range(1), [0] * first.is_file(), lambda _: first.name)
+    model = series.open_torch(first)
     state = items_of(model.root) or {}
     if type(count := state.get("mp_world_size")) is int and count > 1:
         raise _parallel_error(folder, f"its mp_world_size is {count}")
@@ -162,21 +153,21 @@ def _model_folder(step: Location) -> Location:
 def _optimizers(folder: Location) -> Series:
     both = [Series(folder, f"{each}zero_pp_rank_", _OPTIMIZER_ENDING) for each in ("", "bf16_")]
     found = {each.path(ranks[0]): each for each in both if (ranks := each.present())}
-    check_alike("their dtype", {path: each.before for path, each in found.items()})
+    series.check_alike("their dtype", {path: each.before for path, each in found.items()})
     return next(iter(found.values()), both[0])
 
 
-def _partitions(series: Series, is_stage_3: bool) -> dict[Location, _Partition]:
-    found = {path: _partition(path, is_stage_3) for path in map(series.path, series.present())}
-    check_alike("their number of ranks", {path: each.ranks for path, each in found.items()})
-    series.paths(max((each.ranks for each in found.values()), default=1))
-    check_alike("their optimizer's step", {path: each.step for path, each in found.items()})
-    check_alike("their settings", {path: each.settings for path, each in found.items()})
+def _partitions(files: Series, is_stage_3: bool) -> dict[Location, _Partition]:
+    found = {path: _partition(path, is_stage_3) for path in map(files.path, files.present())}
+    series.check_alike("their number of ranks", {path: each.ranks for path, each in found.items()})
+    files.paths(max((each.ranks for each in found.values()), default=1))
+    series.check_alike("their optimizer's step", {path: each.step for path, each in found.items()})
+    series.check_alike("their settings", {path: each.settings for path, each in found.items()})
     return found
 
 
 def _partition(path: Location, is_stage_3: bool) -> _Partition:
-    contents = open_torch(path)
+    contents = series.open_torch(path)
     top = items_of(contents.root) or {}
     state = items_of(top.get("optimizer_state_dict")) or {}
     listed = state.get("fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups")
@@ -265,22 +256,20 @@ def _frozen(paths: Sequence[Location]) -> dict[str, Array]:
     """Join the untrained weights of stage 3, of which each rank's model file has a piece."""
     steps, layouts, pieces = {}, {}, {}
     for path in paths:
-        contents = open_torch(path)
+        contents = series.open_torch(path)
         state = items_of(contents.root) or {}
         frozen = _shapes(contents, state.get("frozen_param_shapes") or {})
         trained = [_shapes(contents, each) for each in _list(contents, state.get("param_shapes"))]
         fragments = items_of(state.get("frozen_param_fragments")) or {}
         pieces[path] = {name: _flat(contents.tensor(fragments.get(name), name)) for name in frozen}
-        if any(
-            pieces[path][name].shape != (_per_rank(prod(shape), len(paths)),)
-            for name, shape in frozen.items()
-        ):
+        lengths = [(_per_rank(prod(shape), len(paths)),) for shape in frozen.values()]
+        if [piece.shape for piece in pieces[path].values()] != lengths:
             raise _misfit_error(path)
         steps[path] = step if type(step := state.get("global_steps")) is int else None
         dtypes = tuple(piece.dtype for piece in pieces[path].values())
         layouts[path] = hash(tuple(tuple(each.items()) for each in [frozen, *trained])), dtypes
-    check_alike("their step", steps)
-    check_alike("their weights' names or shapes", layouts)
+    series.check_alike("their step", steps)
+    series.check_alike("their weights' names or shapes", layouts)
     return {
         name: _shaped(_joined([own[name] for own in pieces.values()]), shape)
         for name, shape in frozen.items()
@@ -374,7 +363,6 @@ def _shaped(vector: Array, shape: Shape) -> Array:
     """Shape a vector, less its padding. Pieces of whole rows stay apart, for a quick transpose."""
     vector, row = vector.crop((range(prod(shape)),)), prod(shape[1:])
     if isinstance(vector, Joined) and not any(piece.shape[0] % row for piece in vector.members):
-        return _joined(
-            [piece.reshape((piece.shape[0] // row, *shape[1:])) for piece in vector.members]
-        )
+        pieces = [piece.reshape((piece.shape[0] // row, *shape[1:])) for piece in vector.members]
+        return _joined(pieces)
     return vector.reshape(shape)

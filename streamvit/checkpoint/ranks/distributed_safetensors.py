@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from streamvit.checkpoint import diagnosis
 from streamvit.checkpoint.ranks.pieces import Gathered
 from streamvit.checkpoint.ranks.series import NUMBER, Whole, check_alike, check_none_missing
-from streamvit.checkpoint.side_files import Config, SideFiles
+from streamvit.checkpoint.side_files import SideFiles
+from streamvit.dialects.configs import model_types
 from streamvit.errors import NotFoundError
 from streamvit.formats import Share, safetensors
 from streamvit.io.files import File
@@ -55,7 +56,8 @@ def join(
     else:
         check_none_missing(folder, range(files), {each % files for each in present}, name)
 
-    vocabulary = _vocabulary(SideFiles(folder, "model", config).config)
+    *_, language = model_types.language_nodes(SideFiles(folder, "model", config).config).values()
+    vocabulary = language.get("vocab_size")
     rows = {keys[0]: gathered.join(keys).shape[:1] for keys in divided or gathered.held}
     for table in filter(_TABLE.search, rows):
         if isinstance(vocabulary, int) and () < rows[table] < (vocabulary,):
@@ -75,8 +77,3 @@ def join(
             "short." + " Give the model's folder with --config." * (has_table and not vocabulary),
         )
     return Whole(safetensors.FORMAT, list(gathered.entries()), list(found), folder)
-
-
-def _vocabulary(config: Config) -> object:
-    text = config.get("text_config")
-    return (text if isinstance(text, dict) else config).get("vocab_size")

@@ -4,15 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import chain
 
+from streamvit.checkpoint.ranks import series
 from streamvit.checkpoint.ranks.pieces import Gathered
-from streamvit.checkpoint.ranks.series import (
-    JUST_THIS_PIECE,
-    NUMBER,
-    Series,
-    Whole,
-    check_alike,
-    open_torch,
-)
+from streamvit.checkpoint.ranks.series import JUST_THIS_PIECE, NUMBER, Series, Whole
 from streamvit.errors import DamagedError, Error, UsageError, listing
 from streamvit.formats import Share, torch
 from streamvit.formats.common import pickles
@@ -49,14 +43,14 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
                 f"{folder} holds the files of runs on {sizes[0]} and on {sizes[1]} ranks. "
                 "Name a file of the run that you want."
             )
-        series = Series(folder, f"model_world_size_{sizes[0]}_rank_", ".pt")
-        return _join(series, series.paths(max(sizes[0], 1)), ledger)
+        files = Series(folder, f"model_world_size_{sizes[0]}_rank_", ".pt")
+        return _join(folder, files.paths(max(sizes[0], 1)), ledger)
     ranked = [found for name in names if (found := re.fullmatch(RANK_IN_NAME, name))]
     models = {found.group(1, 3): found[0] for found in ranked if not _NOT_THE_MODEL.match(found[0])}
     # A file that is named is read as any other is, and then joined for its content.
     if len(names) > 1 and len(models) == 1:
         path = folder / next(iter(models.values()))
-        if any(entry.share for entry in open_torch(path).entries()):
+        if any(entry.share for entry in series.open_torch(path).entries()):
             return join_series(path, ledger)
     return None
 
@@ -64,10 +58,10 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
 def join_series(path: Location, ledger: Ledger) -> Whole:
     """Join the ranks of one file that is known to hold divided tensors."""
     found = re.fullmatch(RANK_IN_NAME, path.name) or re.fullmatch(_LAST_NUMBER, path.name)
-    shares = [entry.share() for entry in open_torch(path).entries() if entry.share]
+    shares = [entry.share() for entry in series.open_torch(path).entries() if entry.share]
     ranks = max((share.ranks for share in shares), default=1)
     if ranks == 1:
-        return _join(Series(path.parent, "", ""), [path], ledger)
+        return _join(path.parent, [path], ledger)
     if not found:
         raise Error(
             f"{path} is one of the files of {ranks} ranks, and its name has no number by which to "
@@ -76,16 +70,16 @@ def join_series(path: Location, ledger: Ledger) -> Whole:
     # In a name such as "rank_12", only another file can show whether the numbers are padded.
     is_padded = (path.parent / f"{found[1]}{0:0{len(found[2])}}{found[3]}").is_file()
     digits = len(found[2]) if is_padded or found[2].startswith("0") else 1
-    series = Series(path.parent, found[1], found[3], digits)
+    files = Series(path.parent, found[1], found[3], digits)
     # A mesh may be a part of the job, so its size is only the least that the job had.
-    return _join(series, series.paths(max([ranks, *(n + 1 for n in series.present())])), ledger)
+    return _join(path.parent, files.paths(max([ranks, *(n + 1 for n in files.present())])), ledger)
 
 
-def _join(series: Series, paths: Sequence[Location], ledger: Ledger) -> Whole:
-    gathered = Gathered(series.folder, ledger)
+def _join(folder: Location, paths: Sequence[Location], ledger: Ledger) -> Whole:
+    gathered = Gathered(folder, ledger)
     steps, names = {}, {}
     for path in paths:
-        contents = open_torch(path)
+        contents = series.open_torch(path)
         entries, top = contents.entries(), pickles.items_of(contents.root) or {}
         gathered.add(path, entries)
         steps[path] = next((top[key] for key in _STEPS if type(top.get(key)) is int), None)
@@ -96,19 +90,18 @@ def _join(series: Series, paths: Sequence[Location], ledger: Ledger) -> Whole:
                 f"{path} is one of the files of {len(paths)} ranks, and its tensors do not say how "
                 f"they are divided. Save the model with a sharded state dict. {JUST_THIS_PIECE}"
             )
-    check_alike("their step", steps)
-    check_alike("their tensors' names", {path: (each,) for path, each in names.items()})
+    series.check_alike("their step", steps)
+    series.check_alike("their tensors' names", {path: (each,) for path, each in names.items()})
     _check_ranks(gathered, paths)
     if flat := [".".join(keys) for keys in gathered.held if "_flat_param" in "".join(keys[-1:])]:
         raise Error(
-            f"{series.folder} holds FSDP's LOCAL_STATE_DICT, whose {listing(flat)} has lost the "
+            f"{folder} holds FSDP's LOCAL_STATE_DICT, whose {listing(flat)} has lost the "
             "names and shapes of the weights. Load it into the model, and save a "
             "SHARDED_STATE_DICT or a FULL_STATE_DICT."
         )
     ledger.note(f"Joined the pieces of {len(paths)} ranks.")
-    beside = series.folder / "huggingface"
-    folder = beside if beside.is_dir() else series.folder
-    return Whole(torch.FORMAT, list(gathered.entries()), paths, folder)
+    beside = folder / "huggingface"
+    return Whole(torch.FORMAT, [*gathered.entries()], paths, beside if beside.is_dir() else folder)
 
 
 def _check_ranks(gathered: Gathered, paths: Sequence[Location]) -> None:

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from streamvit.checkpoint import side_files
+from streamvit.checkpoint.ranks import series
 from streamvit.checkpoint.ranks.pieces import Gathered
-from streamvit.checkpoint.ranks.series import (
-    JUST_THIS_PIECE,
-    Series,
-    Whole,
-    check_alike,
-    open_torch,
-)
+from streamvit.checkpoint.ranks.series import JUST_THIS_PIECE, Series, Whole
+from streamvit.checkpoint.weights import shape_of
 from streamvit.errors import Error
 from streamvit.formats import Entry, Keys, torch
 from streamvit.io.remote.paths import Location
@@ -30,22 +26,19 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
     named = next(filter(_NAME.fullmatch, names), None)
     if named is None:
         return None
-    series, params = Series(folder, "consolidated.", ".pth", digits=2), folder / "params.json"
-    sizes = {
-        key: value
-        for key, value in (side_files.read(params) if params.is_file() else {}).items()
-        if type(value) is int and value > 0
-    }
-    ranks = _count_ranks(folder / named, sizes) or max(series.present(), default=0) + 1
-    paths = series.paths(ranks)
+    files, params = Series(folder, "consolidated.", ".pth", digits=2), folder / "params.json"
+    stated = side_files.read(params) if params.is_file() else {}
+    sizes = {key: value for key, value in stated.items() if type(value) is int and value > 0}
+    ranks = _count_ranks(folder / named, sizes) or max(files.present(), default=0) + 1
+    paths = files.paths(ranks)
     if ranks == 1:
         return None
     gathered, listed = Gathered(folder, ledger), {}
     for path in paths:
-        entries = open_torch(path).entries()
+        entries = series.open_torch(path).entries()
         gathered.add(path, entries)
         listed[path] = frozenset(entry.keys for entry in entries)
-    check_alike("their tensors' names", listed)
+    series.check_alike("their tensors' names", listed)
     ledger.note(f"Joined the pieces of {ranks} ranks.")
     entries = [
         Entry(entry.keys, entry.make_array and partial(_joined, gathered, sizes, entry.keys))
@@ -56,12 +49,8 @@ def join(folder: Location, names: Sequence[str], ledger: Ledger) -> Whole | None
 
 def _count_ranks(path: Location, sizes: dict[str, int]) -> int | None:
     """Count the ranks from one's share of the heads, since no file states their number."""
-    for entry in open_torch(path).entries():
-        if (
-            entry.keys == _QUERY
-            and entry.make_array
-            and len(shape := entry.make_array().shape) == 2
-        ):
+    for entry in series.open_torch(path).entries():
+        if entry.keys == _QUERY and len(shape := shape_of(entry) or ()) == 2:
             rows, width = shape
             whole = sizes.get("n_heads", 0) * sizes.get("head_dim", 0) or width
             return whole // rows if rows and whole % rows == 0 else None

@@ -65,7 +65,9 @@ class Gathered:
         chunks: dict[Box, tuple[Location, Array]] = {}
         for box, (path, piece) in zip(placed or [], owned, strict=False):
             if all(box) and piece.array.dtype is first.dtype and len(box) == len(shape):
-                self._check_copy(name, *chunks.setdefault(box, (path, piece.array)), path, piece)
+                first_path, taken = chunks.setdefault(box, (path, piece.array))
+                if len({_crc(taken), _crc(piece.array)} - {None}) > 1:
+                    self._remark_on_copies(name, first_path, path)
         whole = assemble(boxes.whole(shape), [Chunk(box, own[1]) for box, own in chunks.items()])
         if whole is None:
             raise DamagedError(
@@ -74,12 +76,8 @@ class Gathered:
             )
         return whole
 
-    def _check_copy(
-        self, name: str, first: Location, taken: Array, path: Location, copy: Piece
-    ) -> None:
-        crcs = {_crc(taken), _crc(copy.array)}
-        if len(crcs - {None}) < 2:
-            return
+    def _remark_on_copies(self, name: str, first: Location, path: Location) -> None:
+        """Doubt a rank whose copy of a piece differs from the `first`, unless that is usual."""
         if name.endswith(_STATISTICS):
             self.ledger.warn(
                 f"Each rank in {self.folder} kept statistics of its own for its batch norms. "

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from streamvit.checkpoint.ranks import deepspeed, fsdp
 from streamvit.checkpoint.ranks.series import JUST_THIS_PIECE
+from streamvit.checkpoint.weights import shape_of
 from streamvit.errors import Error, NotFoundError, listing
 from streamvit.formats import Entry
 from streamvit.io.remote.paths import Location
@@ -24,7 +25,8 @@ def ranks_behind(
     ranks = fsdp.distributed_in(folder)
     if not (ranks or deepspeed.has_steps(folder)):
         return None
-    if any(entry.make_array for entry in entries) and not any(map(_is_empty_entry, entries)):
+    are_empty = (_is_empty("".join(entry.keys), shape_of(entry)) for entry in entries)
+    if any(entry.make_array for entry in entries) and not any(are_empty):
         deepspeed.mention_masters(folder, ledger)
         return None
     with suppress(NotFoundError):  # The stub is the better cause to give.
@@ -51,12 +53,6 @@ def refuse(path: Location, entries: Sequence[Entry], weights: Sequence[Tensor]) 
         )
 
 
-def _is_empty_entry(entry: Entry) -> bool:
-    with suppress(Error):
-        return bool(entry.make_array and _is_empty("".join(entry.keys), entry.make_array().shape))
-    return False
-
-
-def _is_empty(name: str, shape: Shape) -> bool:
+def _is_empty(name: str, shape: Shape | None) -> bool:
     """Is it a stub's weight? A whole model may have an empty buffer, or a layer of no rows."""
     return shape == (0,) and name.endswith("weight")

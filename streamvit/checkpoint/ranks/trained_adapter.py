@@ -17,16 +17,12 @@ _OWN_NAME = re.compile(
 )
 
 
-def is_in(whole: Whole) -> bool:
-    """Do the ranks hold an adapter? Its config is no proof: it may lie beside a merged model."""
-    folder = whole.model_folder
-    if not (folder and is_listed(folder / ADAPTER_CONFIG)):
-        return False
-    return has_adapter(".".join(entry.keys) for entry in whole.entries)
-
-
-def as_peft_saves(whole: Whole) -> Whole:
-    """Give the tensors the names that they have in peft's own file."""
+def as_peft_saves(whole: Whole) -> Whole | None:
+    """Give an adapter's tensors the names that they have in peft's own file. None for a model."""
+    # The config is no proof: it may lie beside a merged model.
+    has_config = whole.model_folder and is_listed(whole.model_folder / ADAPTER_CONFIG)
+    if not (has_config and has_adapter(".".join(entry.keys) for entry in whole.entries)):
+        return None
     entries = [
         replace(entry, keys=tuple(_OWN_NAME.sub("", key) for key in entry.keys))
         for entry in whole.entries
