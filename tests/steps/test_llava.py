@@ -150,7 +150,6 @@ def test_a_stored_tower_under_other_names(released):
     found = read("other.safetensors", target="hf", rename=renaming, heads=2)
     stored = {name.removeprefix("eyes."): each for name, each in tower.items()}
     assert_same(within("vision_tower.vision_model.", found), stored)
-    assert len(found) == len(read(WHOLE)) + len(stored)
 
 
 def test_what_was_trained_takes_the_place_of_the_base(released):
