@@ -36,10 +36,6 @@ class Budget:
     peak: int  # Of the whole process, as predicted.
     unwritten: int  # The output that may wait for the disk, which counts against a container.
 
-    @property
-    def window(self) -> int:
-        return self.slab // 2
-
 
 @dataclass(frozen=True)
 class MemoryUse:

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, dataclass
-from functools import partial
 from multiprocessing import resource_tracker
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from streamvit.engine.destination import spoils_work
 from streamvit.engine.loop import OnProgress, Progress
@@ -42,15 +41,8 @@ _SECONDS_BETWEEN_EVENTS = 0.2
 _SECONDS_BETWEEN_LOOKS = 2
 
 
-class Run(Protocol):
-    def __call__(
-        self, works: Mapping[int, Work[Result]], on_progress: Callable[[int, Progress], None]
-    ) -> Iterator[tuple[int, Result | Error]]:
-        """Run the works, lower numbers first, and yield each result by its number as it ends."""
-
-
 @contextmanager
-def connected(address: str) -> Iterator[Run]:
+def connected(address: str) -> Iterator["Run"]:
     try:
         distributed = require("distributed", "cluster", "--cluster")
     except Error as error:  # An earlier run's work is none the worse for it.
@@ -70,7 +62,7 @@ def connected(address: str) -> Iterator[Run]:
                 "scheduler, as tcp://host:8786, or use --cluster local.",
                 kind="network",
             ) from None
-        yield partial(_run, client)
+        yield Run(client)
 
 
 def _local(distributed: Any, stack: ExitStack) -> Any:
@@ -93,80 +85,81 @@ def _local(distributed: Any, stack: ExitStack) -> Any:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _run(
-    client: Any, works: Mapping[int, Work[Result]], on_progress: Callable[[int, Progress], None]
-) -> Iterator[tuple[int, Result | Error]]:
-    # Dask calls back on threads of its own, so all news passes through a queue.
-    news: SimpleQueue[tuple[int, Progress | None]] = SimpleQueue()
-    topic, running = f"streamvit-{os.urandom(8).hex()}", {}
-    try:
-        with _explaining(client):
-            client.subscribe_topic(
-                topic, lambda event: news.put((event[1][0], Progress(*event[1][1:])))
-            )
-            # No worker is waited for, since an adaptive cluster starts them only once it has work.
-            for number, work in works.items():
-                options = {"key": f"{topic}-{number}", "retries": _RETRIES, "priority": -number}
-                running[number] = client.submit(_Attempt(work, number, topic), **options)
-                running[number].add_done_callback(lambda _, n=number: news.put((n, None)))
-        while running:
-            number, progress = _next_of(news, client)
-            if progress is None:
-                yield number, _result_of(running.pop(number), client)
-            elif number in running:
-                on_progress(number, progress)
-    finally:
-        for future in running.values():
-            future.release()
+@dataclass(frozen=True)
+class Run:
+    client: Any
 
+    def __call__(
+        self, works: Mapping[int, Work[Result]], on_progress: Callable[[int, Progress], None]
+    ) -> Iterator[tuple[int, Result | Error]]:
+        """Run the works, lower numbers first, and yield each result by its number as it ends."""
+        # Dask calls back on threads of its own, so all news passes through a queue.
+        news: SimpleQueue[tuple[int, Progress | None]] = SimpleQueue()
+        topic, running = f"streamvit-{os.urandom(8).hex()}", {}
+        try:
+            with self._explaining():
+                self.client.subscribe_topic(
+                    topic, lambda event: news.put((event[1][0], Progress(*event[1][1:])))
+                )
+                # No worker is waited for, as an adaptive cluster starts one only once it has work.
+                for number, work in works.items():
+                    options = {"key": f"{topic}-{number}", "retries": _RETRIES, "priority": -number}
+                    running[number] = self.client.submit(_Attempt(work, number, topic), **options)
+                    running[number].add_done_callback(lambda _, n=number: news.put((n, None)))
+            while running:
+                number, progress = self._next_of(news)
+                if progress is None:
+                    yield number, self._result_of(running.pop(number))
+                elif number in running:
+                    on_progress(number, progress)
+        finally:
+            for future in running.values():
+                future.release()
 
-def _next_of(news: SimpleQueue[Result], client: Any) -> Result:
-    had_a_worker = time.monotonic()
-    while time.monotonic() - had_a_worker < _SECONDS_FOR_A_WORKER:
-        with suppress(Empty):
-            return news.get(timeout=_SECONDS_BETWEEN_LOOKS)
-        if _workers_of(client):
-            had_a_worker = time.monotonic()
-    raise ExternalError(
-        f"The cluster has had no worker for {_SECONDS_FOR_A_WORKER} seconds. Start one, and run "
-        "the same command again.",
-        kind="network",
-    )
-
-
-def _workers_of(client: Any) -> int:
-    with _explaining(client):
-        return len(client.nthreads())
-
-
-@contextmanager
-def _explaining(client: Any) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if client.status == "running" and not isinstance(error, OSError | CancelledError):
-            raise
+    def _next_of(self, news: SimpleQueue[Result]) -> Result:
+        had_a_worker = time.monotonic()
+        while time.monotonic() - had_a_worker < _SECONDS_FOR_A_WORKER:
+            with suppress(Empty):
+                return news.get(timeout=_SECONDS_BETWEEN_LOOKS)
+            if self._count_workers():
+                had_a_worker = time.monotonic()
         raise ExternalError(
-            "The cluster's scheduler has died, or cannot be reached. Start it again, and run the "
-            "same command.",
-            kind="network",
-        ) from None
-
-
-def _result_of(future: Any, client: Any) -> Any:
-    try:
-        return future.result()
-    except Error as error:
-        return error
-    except Exception as error:
-        _workers_of(client)  # The scheduler may be what has failed.
-        return ExternalError(
-            f"The cluster failed to run it ({type(error).__name__}). Check the workers' logs and "
-            "memory, and that they have this version of streamvit. Then run it again.",
+            f"The cluster has had no worker for {_SECONDS_FOR_A_WORKER} seconds. Start one, and "
+            "run the same command again.",
             kind="network",
         )
-    finally:
-        future.release()  # Or Dask would run it again, once the worker that holds it is lost.
+
+    def _count_workers(self) -> int:
+        with self._explaining():
+            return len(self.client.nthreads())
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.client.status == "running" and not isinstance(error, OSError | CancelledError):
+                raise
+            raise ExternalError(
+                "The cluster's scheduler has died, or cannot be reached. Start it again, and run "
+                "the same command.",
+                kind="network",
+            ) from None
+
+    def _result_of(self, future: Any) -> Any:
+        try:
+            return future.result()
+        except Error as error:
+            return error
+        except Exception as error:
+            self._count_workers()  # The scheduler may be what has failed.
+            return ExternalError(
+                f"The cluster failed to run it ({type(error).__name__}). Check the workers' logs "
+                "and memory, and that they have this version of streamvit. Then run it again.",
+                kind="network",
+            )
+        finally:
+            future.release()  # Or Dask would run it again, once the worker that holds it is lost.
 
 
 # Without a repr, which Dask would log: an address may be signed.

@@ -5,10 +5,11 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
 from streamvit.engine.journal import Journal
-from streamvit.engine.plan import Plan
+from streamvit.engine.plan import Plan, Stamps, check_unchanged
 from streamvit.errors import Error, ExternalError
 from streamvit.io.remote.paths import Location
 
@@ -26,7 +27,18 @@ class Guard(Protocol):
         """Refuse to publish the plan if a file that decided it has changed since."""
 
 
+@dataclass(frozen=True)
 class Destination(ABC):
+    path: Location
+    home: Location  # The folder that its files lie in: the output itself, or else its parent.
+    older: Older | None  # None for one file. In the home, what it does not list stays.
+    overwrite: bool
+    guard: Guard
+
+    @property
+    def is_folder(self) -> bool:
+        return self.home == self.path
+
     @abstractmethod
     def check(self, plan: Plan) -> None:
         """Refuse what `publishing` would refuse, and touch nothing."""
@@ -42,6 +54,10 @@ class Destination(ABC):
     @abstractmethod
     def clear_work(self) -> None:
         """Remove what a run has left that was killed once its output was published."""
+
+    def _check_sources(self, plan: Plan, stamps: Stamps) -> None:
+        check_unchanged(stamps)
+        self.guard.check_unchanged(plan)
 
 
 def work_name(output: str = "") -> str:

@@ -8,7 +8,7 @@ import json
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
@@ -20,7 +20,7 @@ from streamvit.engine.plan import Plan, storages_of
 from streamvit.io.files import Checksum, checksums_of
 from streamvit.io.workspace import Buffer
 
-VERSION = 2  # Of the lines' form, which the first one states.
+_VERSION = 2  # Of the lines' form, which the first one states.
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,10 @@ class Journal(ABC):
         """The folder that the files lie in, if they are on a disk."""
         return None
 
+    @property
+    def last_mark(self) -> Mark:
+        return marks_between(self.plan)[-1]
+
     @abstractmethod
     def begin(self) -> Mark:
         """Return where to start, and throw away the work of another plan or source."""
@@ -81,6 +85,18 @@ class Journal(ABC):
     def gather(self, number: int, mark: Mark) -> None:
         """Take that file from its worker. All before it have been taken, which `mark` says."""
 
+    def _heading(self) -> dict[str, Any]:
+        """Make the first line, for a journal whose path says which plan it is for."""
+        return {"version": _VERSION}
+
+    def _marks_in(self, lines: Iterable[bytes]) -> list[Mark]:
+        """Read the marks that this run can go on from. Another plan's journal has none."""
+        whole = takewhile(lambda line: line == _line(line[9:-1]), lines)
+        entries = (json.loads(line[9:]) for line in whole)
+        first = next(entries, None)  # With no journal, the digest is not needed yet.
+        marks = [Mark(**entry) for entry in entries] if first and first == self._heading() else []
+        return _vouched_for(marks, self.plan)
+
 
 def marks_between(plan: Plan) -> list[Mark]:
     """List a mark before each file and after the last, where all so far has been verified."""
@@ -99,15 +115,7 @@ def _line(text: bytes) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def marks_in(lines: Iterable[bytes], heading: Callable[[], object]) -> list[Mark]:
-    """Read a journal's marks. It has none for this plan unless its first line is the `heading`."""
-    whole = takewhile(lambda line: line == _line(line[9:-1]), lines)
-    entries = (json.loads(line[9:]) for line in whole)
-    first = next(entries, None)  # With no journal, the digest is not needed yet.
-    return [Mark(**entry) for entry in entries] if first and first == heading() else []
-
-
-def vouched_for(marks: Sequence[Mark], plan: Plan) -> Sequence[Mark]:
+def _vouched_for(marks: list[Mark], plan: Plan) -> list[Mark]:
     """Keep the marks before the first byte from a server whose checksum had not passed.
 
     A later run would check what it fetches then, and not what this one wrote. To write those bytes
@@ -116,15 +124,11 @@ def vouched_for(marks: Sequence[Mark], plan: Plan) -> Sequence[Mark]:
     doubtful = checksums_of(storages_of(plan))[marks[-1].checksums :] if marks else []
     if not (remote := {each for each in doubtful if each.file.is_remote}):
         return marks
-
-    def places() -> Iterator[tuple[int, int]]:
-        for number, file in enumerate(plan):
-            for unit in file.units():
-                if not remote.isdisjoint(checksums_of(unit.tensors[0].array.storages())):
-                    yield number, unit.number
-
-    first = next(places(), (len(plan), 0))
-    return [mark for mark in marks if (mark.file, mark.units) <= first]
+    for number, file in enumerate(plan):
+        for unit in file.units():
+            if not remote.isdisjoint(checksums_of(unit.tensors[0].array.storages())):
+                return [mark for mark in marks if (mark.file, mark.units) <= (number, unit.number)]
+    return marks
 
 
 def last_of(marks: Sequence[Mark]) -> Mark:

@@ -15,7 +15,7 @@ from streamvit.engine.sinks import Sink, Slab
 from streamvit.engine.workers import Workers
 from streamvit.errors import DamagedError
 from streamvit.io.files import Checksum, checksums_of
-from streamvit.io.workspace import Buffer
+from streamvit.io.workspace import Buffer, allocate
 from streamvit.tensor import boxes, overflow_error
 from streamvit.tensor.kernels import CastOverflowError
 from streamvit.tensor.reader import Reader
@@ -42,15 +42,12 @@ def ignore(progress: Progress) -> None:
 
 
 class _SlabOverflowError(Exception):
-    """A cast overflowed. The message needs a pass over the tensor, once all threads stop."""
-
-    def __init__(self, slab: Slab) -> None:
-        self.slab = slab
+    """A cast overflowed in its `args`. The message needs a pass over them, once threads stop."""
 
 
 def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -> None:
     done, total = sink.resumed, sum(tensor.nbytes for tensor in sink.sides[0])
-    workers = Workers(budget, sink.allocate, sink.stopping)
+    workers = Workers(budget, sink.device.allocate if sink.device else allocate, sink.stopping)
     readers = [
         Reader(((each.name, each.array) for each in side), sink.scratch_folder, workers.stopping)
         for side in sink.sides
@@ -61,7 +58,7 @@ def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -
             with slab.turn or nullcontext():
                 return sink.take(slab, memory)
         except CastOverflowError:
-            raise _SlabOverflowError(slab) from None
+            raise _SlabOverflowError(*slab.unit.tensors) from None
 
     def take_all(slabs: Sequence[Slab], memory: Buffer) -> Sequence[Result]:
         are_small = len(slabs) > 1 and all(slab.is_whole and not slab.turn for slab in slabs)
@@ -86,8 +83,7 @@ def fill(sink: Sink[Result], budget: Budget, on_progress: OnProgress = ignore) -
                     on_progress(Progress(done, total, slabs[-1].tensor.name, sink.resumed))
             checksums.finish()
     except _SlabOverflowError as overflow:
-        tensors = overflow.slab.unit.tensors
-        raise overflow_error(tensors, sink.scratch_folder, sink.overflow_remedy) from None
+        raise overflow_error(overflow.args, sink.scratch_folder, sink.overflow_remedy) from None
 
 
 def _slabs(
@@ -112,14 +108,11 @@ def _in_runs(slabs: Iterable[Slab], sink: Sink[Any]) -> Iterator[list[Slab]]:
     longest = min(len(sink.sides[0]) // _FEWEST_RUNS, _LONGEST_RUN)
     run, size = list[Slab](), 0
     for slab in slabs:
-        if run and size + slab.size > sink.slab_size // 2:
+        if run and (len(run) >= longest or size + slab.size > sink.slab_size // 2):
             yield run
             run, size = [], 0
         run.append(slab)
         size += slab.size
-        if len(run) >= longest:
-            yield run
-            run, size = [], 0
     if run:
         yield run
 

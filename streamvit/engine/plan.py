@@ -1,12 +1,12 @@
 """The plan: the offset of every byte of the output, known before the first is written."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache, lru_cache
+from functools import cache, partial
 from hashlib import blake2b
-from itertools import count, repeat
+from itertools import chain, count, repeat
+from json import JSONEncoder
 from math import prod
-from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, boxes
 
 UNIT = 128 * MIB  # What a journal counts in.
-_UNIT_THICKNESS = 2048  # Keeps the reads of a transposed source a few pages long.
+_THICKNESS = 2048  # Of a unit. It keeps the reads of a transposed source a few pages long.
 
 Stamps = Mapping[File, str]
 
@@ -43,7 +43,11 @@ class Unit:
     tensors: tuple[Tensor, ...]
     box: boxes.Box
     number: int  # In its file, or in its comparison.
-    placement: Placement | None = None  # In that file.
+    place: int | Extents = 0  # Of its tensor, in that file.
+
+    @property
+    def extents(self) -> Extents:
+        return Extents.at(self.place, self.tensors[0].nbytes)
 
     @property
     def size(self) -> int:
@@ -65,11 +69,9 @@ class PlannedFile:
             array, box = tensor.array, boxes.whole(tensor.shape)
             pieces: Iterable[boxes.Box] = [box]
             if not 0 < tensor.nbytes <= UNIT:
-                pieces = boxes.cover(
-                    box, UNIT // array.dtype.size, array.fast_axis, _UNIT_THICKNESS
-                )
+                pieces = boxes.cover(box, UNIT // array.dtype.size, array.fast_axis, _THICKNESS)
             for piece in pieces:
-                yield Unit((tensor,), piece, next(numbers), placement)
+                yield Unit((tensor,), piece, next(numbers), placement.place)
 
 
 Plan = Sequence[PlannedFile]
@@ -127,56 +129,36 @@ def digest_of(plan: Plan, stamps: Stamps, *, with_tools: bool = False) -> str:
     A file that is finished stays good when those are upgraded.
     """
     digest = blake2b(__version__.encode(), digest_size=32)
-    spell = _speller(stamps, with_tools)
+    encoder = JSONEncoder(check_circular=False, default=partial(_as_json, stamps, with_tools))
     for file in plan:
-        # As `spell` would have a tuple of these four, but in pieces.
-        digest.update(b"".join(map(spell, (4, file.name, file.size, len(file.literals)))))
-        for offset, literal in file.literals:
-            digest.update(b"%s%s%d:" % (spell(2), spell(offset), len(literal)))
-            digest.update(literal)
-        digest.update(spell(len(file.placements)))
-        for each in file.placements:
-            digest.update(spell((each.tensor.name, each.tensor.array, each.extents)))
+        head = file.name, file.size, len(file.literals), len(file.placements)
+        tensors = ((each.tensor.name, each.tensor.array, each.place) for each in file.placements)
+        for node in chain([head], file.literals, tensors):
+            digest.update(encoder.encode(node).encode())
     return digest.hexdigest()
 
 
-def _speller(stamps: Stamps, with_tools: bool) -> Callable[[Any], bytes]:
-    """Make a function that spells arrays and their arguments as bytes, without ambiguity."""
+def _as_json(stamps: Stamps, with_tools: bool, node: Any) -> object:
+    """Put an array, or an argument of one, in the types that JSON has."""
+    match node:
+        case File():
+            return stamps.get(node)
+        case bytes():
+            return blake2b(node, digest_size=32).hexdigest()
+        case range():
+            return node.start, node.stop, node.step
+        case np.ndarray():
+            return node.shape, node.tobytes()
+    name, digested = _digested_of(node.__class__, with_tools)
+    return name, *map(getattr, repeat(node), digested)
 
-    def spell(node: Any) -> bytes:
-        return speller_of(node.__class__)(node)
 
-    def token(text: bytes) -> bytes:
-        return b"%d:%s" % (len(text), text)
-
-    @lru_cache(maxsize=1024, typed=True)
-    def plain(node: object) -> bytes:
-        return token(str(node).encode(errors="surrogatepass"))
-
-    @cache
-    def speller_of(kind: Any) -> Callable[[Any], bytes]:
-        if issubclass(kind, bytes):
-            return token
-        if issubclass(kind, float):  # A cache would take -0.0 for 0.0.
-            return lambda node: plain(str(node))
-        if issubclass(kind, str | int | NoneType):
-            return plain
-        if issubclass(kind, tuple | list):
-            return lambda node: plain(len(node)) + b"".join(map(spell, node))
-        if kind is range:
-            return lambda node: spell((node.start, node.stop, node.step))
-        if kind is File:
-            return lambda node: plain(stamps.get(node))
-        if issubclass(kind, np.ndarray):
-            return lambda node: spell((node.shape, node.tobytes()))
-        name = plain(f"{kind.__module__}.{kind.__qualname__}")
-        if hasattr(kind, "digested"):
-            return lambda node: name + spell(node.digested())
-        names = [
-            each.name
-            for each in fields(kind)
-            if each.metadata.get("digested", True) or (with_tools and each.metadata.get("tool"))
-        ]
-        return lambda node: name + b"".join(map(spell, map(getattr, repeat(node), names)))
-
-    return spell
+@cache
+def _digested_of(kind: Any, with_tools: bool) -> tuple[str, list[str]]:
+    """Return a dataclass's full name, and those of its fields that go into a digest."""
+    names = [
+        each.name
+        for each in fields(kind)
+        if each.metadata.get("digested", True) or (with_tools and each.metadata.get("tool"))
+    ]
+    return f"{kind.__module__}.{kind.__qualname__}", names

@@ -46,5 +46,5 @@ def _make_share(share: Share, make: Make, on_progress: OnProgress) -> int:
         stamps = stamp_sources(journal.plan)
         resumed = make(journal, on_progress)
         check_unchanged(stamps)  # Only the process that has read from a server knows its doubts.
-        journal.record(marks_between(journal.plan)[-1])
+        journal.record(journal.last_mark)
     return resumed

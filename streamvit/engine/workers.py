@@ -4,10 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from streamvit.engine.budget import Budget
 from streamvit.errors import Error
@@ -40,7 +41,7 @@ class Turn:
         self.ended.set()
 
 
-class Workers:
+class Workers(AbstractContextManager["Workers"]):
     def __init__(
         self, budget: Budget, allocate: Callable[[int], Buffer], stopping: threading.Event
     ) -> None:
@@ -52,9 +53,6 @@ class Workers:
         self._buffers: SimpleQueue[Buffer] = SimpleQueue()
         for _ in range(budget.threads):
             self._buffers.put(allocate(2 * budget.slab))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         """Cancel the jobs that wait, and wait for those that run."""

@@ -14,28 +14,16 @@ import numpy as np
 
 from streamvit.engine.bucket.parts import PartWriter, parts_of
 from streamvit.engine.budget import Budget
-from streamvit.engine.journal import (
-    VERSION,
-    Journal,
-    Mark,
-    Share,
-    last_of,
-    line_of,
-    marks_between,
-    marks_in,
-    vouched_for,
-)
+from streamvit.engine.journal import Journal, Mark, Share, last_of, line_of
 from streamvit.engine.plan import Plan, PlannedFile
 from streamvit.io.remote import uploads
 from streamvit.io.remote.paths import RemotePath
 from streamvit.io.remote.uploads import Upload
 
-_HEADING = {"version": VERSION}  # Its path names the uploads, and so the plan.
-
 
 @dataclass
 class BucketJournal(Journal):
-    path: RemotePath
+    path: RemotePath  # It names the uploads, and so the plan.
     plan: Plan
     uploads: Sequence[Upload]
     _marks: list[Mark] = field(default_factory=list)
@@ -47,7 +35,7 @@ class BucketJournal(Journal):
 
     def begin(self) -> Mark:
         lines = (uploads.get(self._last) or uploads.get(self.path)).splitlines(keepends=True)
-        marks = list(vouched_for(marks_in(lines, lambda: _HEADING), self.plan))
+        marks = self._marks_in(lines)
         last = last_of(marks)
         if last.units:
             # The part that the mark lies in was never sent, so all that reaches it is made again.
@@ -67,11 +55,11 @@ class BucketJournal(Journal):
 
     def record_whole(self) -> None:
         """Say that every part has been sent, before any upload is closed."""
-        uploads.put(self._last, self._with(marks_between(self.plan)[-1]))
+        uploads.put(self._last, self._with(self.last_mark))
 
     def _with(self, mark: Mark) -> bytes:
         self._marks.append(mark)
-        return line_of(_HEADING) + b"".join(map(line_of, self._marks))
+        return line_of(self._heading()) + b"".join(map(line_of, self._marks))
 
     @contextmanager
     def writer(
@@ -97,10 +85,9 @@ def _spans_of(file: PlannedFile) -> list[range]:
     """List the stretch of the file that each unit's bytes lie within. Their starts rise."""
     spans = []
     for unit in file.units():
-        assert unit.placement
         [tensor], ends = unit.tensors, []
         for corner in ([axis[end] for axis in unit.box] for end in (0, -1)):
             place = int(np.ravel_multi_index(corner, tensor.shape)) * tensor.dtype.size
-            ends.append(next(unit.placement.extents.spans(place, 1)).start)
+            ends.append(next(unit.extents.spans(place, 1)).start)
         spans.append(range(ends[0], ends[1] + tensor.dtype.size))
     return spans

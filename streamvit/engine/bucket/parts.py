@@ -69,21 +69,18 @@ class PartWriter:
         for offset, row in zip(offsets, rows, strict=True):
             self.write(offset, row.data)
 
-    def complete_to(self, offset: int) -> None:
-        self._send_literals(offset)
-
     def sync(self) -> None:
         """Do nothing: a part is safe once it is sent, and the journal knows of the last."""
 
     def finish(self) -> None:
-        self._send_literals(self._file.size)
+        self.complete_to(self._file.size)
         assert not self._unsent
 
     def close(self) -> None:
         for each in self._filling.values():
             each.scratch.close()
 
-    def _send_literals(self, offset: int) -> None:
+    def complete_to(self, offset: int) -> None:
         """Send the parts before this offset that no tensor reaches into, as a vocabulary's."""
         with self._lock:
             idle = [n for n in self._unsent if n not in self._filling]

@@ -14,23 +14,9 @@ from pathlib import PurePosixPath
 
 from streamvit.engine.bucket.journal import BucketJournal
 from streamvit.engine.bucket.parts import check_fits, parts_of
-from streamvit.engine.destination import (
-    Destination,
-    Guard,
-    Older,
-    say_work_is_kept,
-    spoils_work,
-    work_name,
-)
+from streamvit.engine.destination import Destination, say_work_is_kept, spoils_work, work_name
 from streamvit.engine.journal import Journal
-from streamvit.engine.plan import (
-    Plan,
-    PlannedFile,
-    Stamps,
-    check_unchanged,
-    digest_of,
-    stamp_sources,
-)
+from streamvit.engine.plan import Plan, PlannedFile, Stamps, digest_of, stamp_sources
 from streamvit.errors import Error, ExistsError
 from streamvit.formats import INDEX_ENDING
 from streamvit.io.remote import uploads
@@ -49,23 +35,17 @@ class _Attempt:
 @dataclass(frozen=True)
 class BucketDestination(Destination):
     path: RemotePath
-    home: RemotePath  # The folder that its files lie in: the output itself, or else its parent.
-    older: Older | None  # None for one file.
-    overwrite: bool
-    guard: Guard
+    home: RemotePath
 
     @property
     def _work(self) -> RemotePath:
-        name = "" if self.home == self.path else self.path.name
-        return afresh(self.home) / work_name(name)
+        return afresh(self.home) / work_name("" if self.is_folder else self.path.name)
 
     def present_files(self) -> list[RemotePath]:
         home = afresh(self.home)
         entries = [home / it.name for it in self.older(home)] if self.older else [afresh(self.path)]
         # Beside one file, keys that only start with its name are not in its way.
-        return list(
-            _files_under(entries) if self.home == self.path else filter(RemotePath.is_file, entries)
-        )
+        return [*(_files_under(entries) if self.is_folder else filter(RemotePath.is_file, entries))]
 
     def check(self, plan: Plan) -> None:
         self._replaced(plan, self._resumable(plan, self._record(plan, stamp_sources(plan))))
@@ -83,8 +63,7 @@ class BucketDestination(Destination):
         journal = BucketJournal(self._work / attempt.maker, plan, self._uploads(attempt))
         try:
             yield journal
-            check_unchanged(stamps)
-            self.guard.check_unchanged(plan)
+            self._check_sources(plan, stamps)
             if _read(record) != attempt:
                 raise journal.uploads[-1].lost()
             self._publish(journal, attempt)

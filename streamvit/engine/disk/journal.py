@@ -13,16 +13,7 @@ from typing import Any
 from streamvit.engine.budget import Budget
 from streamvit.engine.disk import work_folder
 from streamvit.engine.disk.work_folder import WorkFolder, remove_tree
-from streamvit.engine.journal import (
-    VERSION,
-    Journal,
-    Mark,
-    Share,
-    last_of,
-    line_of,
-    marks_in,
-    vouched_for,
-)
+from streamvit.engine.journal import Journal, Mark, Share, last_of, line_of
 from streamvit.engine.plan import Plan, PlannedFile, Stamps, digest_of, stamp_sources
 from streamvit.errors import UsageError, explaining
 from streamvit.io import system
@@ -47,7 +38,7 @@ class DiskJournal(Journal):
         return digest_of(self.plan, self.stamps, with_tools=True)
 
     def _heading(self) -> dict[str, Any]:
-        return {"version": VERSION, "plan": self._digest}
+        return {**super()._heading(), "plan": self._digest}
 
     def begin(self) -> Mark:
         for path in self.work.shares.glob("*"):
@@ -56,7 +47,7 @@ class DiskJournal(Journal):
         lines = []
         with suppress(FileNotFoundError):
             lines = self.work.journal.read_bytes().splitlines(keepends=True)
-        marks = vouched_for(marks_in(lines, self._heading), self.plan)
+        marks = self._marks_in(lines)
         if (mark := last_of(marks)) != Mark() and self._files_bear_out(mark):
             os.truncate(self.work.journal, sum(map(len, lines[: 1 + len(marks)])))
             return mark

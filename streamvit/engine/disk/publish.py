@@ -6,37 +6,26 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from streamvit.engine.destination import (
-    Destination,
-    Guard,
-    Older,
-    say_work_is_kept,
-    spoils_work,
-    work_name,
-)
+from streamvit.engine.destination import Destination, say_work_is_kept, spoils_work, work_name
 from streamvit.engine.disk import work_folder
 from streamvit.engine.disk.journal import DiskJournal
 from streamvit.engine.disk.work_folder import WorkFolder
-from streamvit.engine.journal import Journal, marks_between
-from streamvit.engine.plan import Plan, check_unchanged, stamp_sources
+from streamvit.engine.journal import Journal
+from streamvit.engine.plan import Plan, stamp_sources
 from streamvit.errors import Error, ExistsError, ExternalError, explaining
 from streamvit.io.system import sync_folder
 from streamvit.sizes import show_size
+
+_obstacle = partial(Error, kind="exists")
 
 
 @dataclass(frozen=True)
 class DiskDestination(Destination):
     path: Path
-    home: Path  # The folder that its files lie in: the output itself, or else its parent.
-    older: Older | None  # None for one file. In the home, what it does not list stays.
-    overwrite: bool
-    guard: Guard
-
-    @property
-    def is_folder(self) -> bool:
-        return self.home == self.path
+    home: Path
 
     @property
     def beside(self) -> Path:
@@ -54,7 +43,7 @@ class DiskDestination(Destination):
             nearest = _nearest_folder(work.path.parent)
             if not os.access(nearest, os.W_OK | os.X_OK):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-            _replaced(self, plan)
+            self._replaced(plan)
             _check_space(self.path, nearest, work, plan)
 
     @contextmanager
@@ -62,21 +51,26 @@ class DiskDestination(Destination):
         stamps = stamp_sources(plan)
         with explaining(f"write {self.path}"):
             with self._working() as work:
-                _replaced(self, plan)
+                self._replaced(plan)
                 _check_space(self.path, work.path, work, plan)
                 journal = DiskJournal(work, plan, stamps)
-                with _keeping_sound_work(work):
+                try:
                     yield journal
-                    check_unchanged(stamps)
-                    self.guard.check_unchanged(plan)
+                    self._check_sources(plan, stamps)
+                except BaseException as error:
+                    if spoils_work(error):
+                        work.give_up()
+                    elif work.is_held() and work.holds_work():
+                        say_work_is_kept(error, work.path)
+                    raise
                 if work.path == self.work_path():
-                    return _publish(self, plan, work)
-                journal.record(marks_between(plan)[-1])
+                    return self._publish(plan, work)
+                journal.record(journal.last_mark)
             # The output's folder was made meanwhile, and the files go into it from inside.
             with self._working() as work:
                 if DiskJournal(work, plan, stamps).begin().file < len(plan):
                     raise ExternalError(f"{self.path} was made during the run. Run it again.")
-                _publish(self, plan, work)
+                self._publish(plan, work)
 
     @contextmanager
     def _working(self) -> Iterator[WorkFolder]:
@@ -93,84 +87,66 @@ class DiskDestination(Destination):
                 with work_folder.locked(path, self.path) as stale:
                     stale.give_up()
 
-    def older_entries(self) -> list[Path]:
+    def _older_entries(self) -> list[Path]:
         """List an older checkpoint's files, or else whatever has the output's name."""
         if self.older is None:
             return [self.path] if os.path.lexists(self.path) else []
         return [self.home / each.name for each in self.older(self.home)]
 
     def present_files(self) -> list[Path]:
-        entries = self.older_entries() if self.home.is_dir() else [self.path]
+        entries = self._older_entries() if self.home.is_dir() else [self.path]
         return [path for each in entries for path in (each, *each.rglob("*")) if path.is_file()]
 
+    def _replaced(self, plan: Plan) -> Sequence[Path]:
+        """List what publishing would replace, or refuse it."""
+        if not os.path.lexists(self.home):
+            return []
+        strangers = set()
+        if self.older is None or not self.is_folder:
+            # A dry run may meet the links of a swap that was killed.
+            paths = [each for each in self._older_entries() if each.exists() or not self.older]
+            if odd := next((each for each in paths if each.exists() and not each.is_file()), None):
+                raise _obstacle(f"{odd} exists, and is not a regular file. Choose another output.")
+        elif self.path.is_dir():
+            paths = self._older_entries()
+            strangers = {self.path / name for name in _entries(plan)}.difference(paths)
+        else:
+            raise _obstacle(
+                f"{self.path} is not a folder. Name another, or end the name with a suffix."
+            )
 
-@contextmanager
-def _keeping_sound_work(work: WorkFolder) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if spoils_work(error):
-            work.give_up()
-        elif work.is_held() and work.holds_work():
-            say_work_is_kept(error, work.path)
-        raise
+        self.guard.check_replacing(plan, paths)
+        for path in sorted(strangers):
+            # A dry run may meet the links of a swap that was killed.
+            if os.path.lexists(path) and not WorkFolder(self.work_path()).is_our_link(path):
+                raise _obstacle(
+                    f"{path} is in the way, and is no part of a checkpoint. Move it first."
+                )
+        if paths and not self.overwrite:
+            raise ExistsError(paths[0])
+        return paths
 
-
-def _publish(destination: DiskDestination, plan: Plan, work: WorkFolder) -> None:
-    output = destination.path
-    replaced = _replaced(destination, plan)
-    work.check_held()
-    for path in filter(Path.is_file, replaced):
-        with suppress(OSError):
-            shutil.copymode(path, work.new / path.name)
-    for folder in {folder for file in plan for folder in Path(file.name).parents}:
-        sync_folder(work.new / folder)
-    is_one_file = {*_entries(plan), *(path.name for path in replaced)} == {output.name}
-    work.check_held()  # Again, since the disk may have taken long.
-    if work.path == destination.beside if destination.is_folder else is_one_file:
-        (work.new if destination.is_folder else work.new / output.name).replace(output)
-        sync_folder(output.parent)
-    else:
-        work.swap([path.name for path in replaced], _entries(plan))
-    work.give_up()
+    def _publish(self, plan: Plan, work: WorkFolder) -> None:
+        output = self.path
+        replaced = self._replaced(plan)
+        work.check_held()
+        for path in filter(Path.is_file, replaced):
+            with suppress(OSError):
+                shutil.copymode(path, work.new / path.name)
+        for folder in {folder for file in plan for folder in Path(file.name).parents}:
+            sync_folder(work.new / folder)
+        is_one_file = {*_entries(plan), *(path.name for path in replaced)} == {output.name}
+        work.check_held()  # Again, since the disk may have taken long.
+        if work.path == self.beside if self.is_folder else is_one_file:
+            (work.new if self.is_folder else work.new / output.name).replace(output)
+            sync_folder(output.parent)
+        else:
+            work.swap([path.name for path in replaced], _entries(plan))
+        work.give_up()
 
 
 def _entries(plan: Plan) -> list[str]:
     return list(dict.fromkeys(Path(file.name).parts[0] for file in plan))
-
-
-def _replaced(destination: DiskDestination, plan: Plan) -> Sequence[Path]:
-    """List what publishing would replace, or refuse it."""
-    output, older = destination.path, destination.older
-    if not os.path.lexists(destination.home):
-        return []
-    strangers = set()
-    if older is None or not destination.is_folder:
-        # A dry run may meet the links of a swap that was killed.
-        paths = [each for each in destination.older_entries() if each.exists() or not older]
-        if odd := next((each for each in paths if each.exists() and not each.is_file()), None):
-            raise Error(
-                f"{odd} exists, and is not a regular file. Choose another output.", kind="exists"
-            )
-    elif output.is_dir():
-        paths = destination.older_entries()
-        strangers = {output / name for name in _entries(plan)}.difference(paths)
-    else:
-        raise Error(
-            f"{output} is not a folder. Name another, or end the name with a suffix.", kind="exists"
-        )
-
-    destination.guard.check_replacing(plan, paths)
-    for path in sorted(strangers):
-        # A dry run may meet the links of a swap that was killed.
-        if os.path.lexists(path) and not WorkFolder(destination.work_path()).is_our_link(path):
-            raise Error(
-                f"{path} is in the way, and is no part of a checkpoint. Move it first.",
-                kind="exists",
-            )
-    if paths and not destination.overwrite:
-        raise ExistsError(paths[0])
-    return paths
 
 
 def _check_space(output: Path, disk: Path, work: WorkFolder, plan: Plan) -> None:
@@ -188,10 +164,7 @@ def _check_space(output: Path, disk: Path, work: WorkFolder, plan: Plan) -> None
 def _nearest_folder(home: Path) -> Path:
     nearest = next(filter(os.path.lexists, (home, *home.parents)), home)
     if not nearest.is_dir():
-        raise Error(
-            f"{nearest} is not a folder, so it cannot hold the output. Choose another.",
-            kind="exists",
-        )
+        raise _obstacle(f"{nearest} is not a folder, so it cannot hold the output. Choose another.")
     return nearest
 
 

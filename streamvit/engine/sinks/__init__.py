@@ -11,9 +11,10 @@ from typing import Generic, TypeVar
 from streamvit.engine.plan import Unit
 from streamvit.engine.workers import Turn
 from streamvit.errors import DamagedError
-from streamvit.io.workspace import Buffer, allocate
+from streamvit.io.workspace import Buffer
+from streamvit.io.workspace import allocate as allocate
 from streamvit.tensor import Tensor
-from streamvit.tensor.boxes import Box
+from streamvit.tensor.boxes import Box, whole
 from streamvit.tensor.device import Device
 from streamvit.tensor.reader import Reader
 
@@ -59,6 +60,7 @@ class Sink(ABC, Generic[Result]):
     sides: Sequence[Sequence[Tensor]]  # The tensors in their order: one series, or two to compare.
     slab_size: int
     scratch_folder: Path | None = None  # None for the system's own.
+    device: Device | None = None  # The one that the threads' buffers are pinned for.
     resumed = 0  # The bytes that an earlier run has moved.
     checksums_passed = 0  # The first so many of the source's own. The loop counts on from here.
     verifies_checksums = True  # That reads all that they cover, however little the sink takes.
@@ -70,9 +72,10 @@ class Sink(ABC, Generic[Result]):
         """An event that is set once the loop is ending, for all that waits."""
         return threading.Event()
 
-    @abstractmethod
     def sections(self) -> Generator[Iterable[Unit], None, None]:
-        """Yield the work, such as a file at a time. Each is finished before the next is asked."""
+        """Yield the work, by default all in one. Each is finished before the next is asked."""
+        groups = enumerate(zip(*self.sides, strict=True))
+        yield (Unit(tensors, whole(tensors[0].shape), number) for number, tensors in groups)
 
     @abstractmethod
     def take(self, slab: Slab, memory: Buffer) -> Result:
@@ -84,9 +87,6 @@ class Sink(ABC, Generic[Result]):
 
     def record(self, slab: Slab, result: Result) -> None:
         """Note a slab's result, on the caller's thread, once it and all before it are taken."""
-
-    def allocate(self, size: int) -> Buffer:
-        return allocate(size)
 
     def on_damage(self, error: DamagedError) -> None:
         """React to a checksum of the source that does not match."""

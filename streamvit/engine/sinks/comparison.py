@@ -2,18 +2,17 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streamvit.engine.budget import Budget
-from streamvit.engine.plan import Unit
 from streamvit.engine.sinks import Sink, Slab
 from streamvit.errors import DamagedError
 from streamvit.io.workspace import Buffer
-from streamvit.tensor import Tensor, boxes
+from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.kernels import has_special_values, values_of
 from streamvit.tensor.stored import read_together
@@ -73,10 +72,6 @@ class ComparisonSink(Sink[Deviation]):
         self.damage: set[str] = set()
         self._tolerance = tolerance
         self._unreadable: set[int] = set()
-
-    def sections(self) -> Generator[Iterable[Unit], None, None]:
-        pairs = enumerate(zip(*self.sides, strict=True))
-        yield (Unit(pair, boxes.whole(pair[0].shape), number) for number, pair in pairs)
 
     def take(self, slab: Slab, memory: Buffer) -> Deviation:
         if slab.unit.number in self._unreadable:

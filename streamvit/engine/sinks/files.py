@@ -10,10 +10,9 @@ from zlib_ng import zlib_ng
 
 from streamvit.engine import plan
 from streamvit.engine.budget import Budget
-from streamvit.engine.journal import Journal, Mark, Writer
+from streamvit.engine.journal import Journal, Mark
 from streamvit.engine.sinks import Sink, Slab
-from streamvit.io.extents import Extents
-from streamvit.io.workspace import Buffer, allocate
+from streamvit.io.workspace import Buffer
 from streamvit.sizes import KIB
 from streamvit.tensor import boxes
 from streamvit.tensor.device import Device
@@ -30,7 +29,7 @@ class FileSink(Sink[int]):
     def __init__(self, journal: Journal, budget: Budget, device: Device | None) -> None:
         self._journal = journal
         self._budget = budget
-        self._device = device
+        self.device = device
         self._start = start = journal.begin()
         files = journal.plan
         self.sides = [list(plan.tensors_of(files))]
@@ -45,34 +44,27 @@ class FileSink(Sink[int]):
         self._unannounced = 0
         self._is_mapping = True
 
-    def allocate(self, size: int) -> Buffer:
-        return self._device.allocate(size) if self._device else allocate(size)
-
     def sections(self) -> Generator[Iterable[plan.Unit], None, None]:
         for number, file in islice(enumerate(self._journal.plan), self._start.file, None):
             start = self._start if number == self._start.file else Mark(number)
             with self._journal.writer(start, self._budget, self.stopping) as writer:
-                self._begin(file, writer, start)
+                self._number, self._writer, self._wants_crcs = number, writer, bool(file.late)
+                self._crcs = defaultdict(int, start.crcs)
+                self._unmarked_crcs: dict[str, int] = {}
+                self._unit: plan.Unit | None = None
                 yield islice(file.units(), start.units, None)
                 for offset, late in file.late:
                     writer.write(offset, late.render(self._crcs))
-
-    def _begin(self, file: plan.PlannedFile, writer: Writer, start: Mark) -> None:
-        self._number, self._writer, self._wants_crcs = start.file, writer, bool(file.late)
-        self._crcs = defaultdict(int, start.crcs)
-        self._unmarked_crcs: dict[str, int] = {}
-        self._unit: plan.Unit | None = None
 
     def take(self, slab: Slab, memory: Buffer) -> int:
         # For a CRC, our own code would have to touch the window.
         if self._is_mapping and not self._wants_crcs and self._write_windows(slab):
             return 0
-        [bits] = slab.read(memory, self._device)
+        [bits] = slab.read(memory, self.device)
         return self._write_bits(slab, bits)
 
     def take_together(self, slabs: Sequence[Slab], memory: Buffer) -> list[int] | None:
-        places = [slab.unit.placement and slab.unit.placement.place for slab in slabs]
-        offsets = [place for place in places if isinstance(place, int)]
+        offsets = [slab.unit.place for slab in slabs if isinstance(slab.unit.place, int)]
         arrays = (slab.tensor.array for slab in slabs)
         if len(offsets) < len(slabs) or (data := read_together(arrays, memory)) is None:
             return None
@@ -100,7 +92,7 @@ class FileSink(Sink[int]):
         self._unannounced += slab.size
         if self._unannounced >= _SMALLEST_ANNOUNCED:
             starts, _ = next(_byte_runs(slab))
-            self._writer.complete_to(next(_extents_of(slab).spans(starts[0], 1)).start)
+            self._writer.complete_to(next(slab.unit.extents.spans(starts[0], 1)).start)
             self._unannounced = 0
 
     def _write_windows(self, slab: Slab) -> bool:
@@ -111,7 +103,7 @@ class FileSink(Sink[int]):
         stretches = stored_bytes(slab.tensor.array.crop(slab.box)) if width == slab.size else None
         if not stretches or any(file.is_remote for file, _ in stretches):
             return False
-        position, step = starts[0], self._budget.window
+        position, step = starts[0], self.slab_size // 2
         for file, span in stretches:
             for stretch in (span[start : start + step] for start in range(0, len(span), step)):
                 if not self._write_window(slab, position, file.window(stretch)):
@@ -134,7 +126,7 @@ class FileSink(Sink[int]):
         return True
 
     def _write_bits(self, slab: Slab, bits: Buffer) -> int:
-        extents = _extents_of(slab)
+        extents = slab.unit.extents
         share, rest = 0, bits.reshape(-1).view(np.uint8)
         for starts, width in _byte_runs(slab):
             count = len(starts)
@@ -145,18 +137,13 @@ class FileSink(Sink[int]):
                 for start, row in zip(starts, rows, strict=True):
                     self._write_run(slab, start, row.data)
             if self._wants_crcs:
-                share ^= _shift(_crc_of_rows(rows, starts.step), extents.size - starts[-1] - width)
+                share ^= _crc_of_rows(rows, starts.step, extents.size - starts[-1] - width)
         return share
 
     def _write_run(self, slab: Slab, start: int, data: memoryview) -> None:
         """Write at `start` of the tensor's bytes, which a format may have cut into pieces."""
-        for offset, stretch in _extents_of(slab).locate(start, len(data)):
+        for offset, stretch in slab.unit.extents.locate(start, len(data)):
             self._writer.write(offset, data[stretch])
-
-
-def _extents_of(slab: Slab) -> Extents:
-    assert slab.unit.placement
-    return slab.unit.placement.extents
 
 
 def _byte_runs(slab: Slab) -> Iterator[tuple[range, int]]:
@@ -166,12 +153,9 @@ def _byte_runs(slab: Slab) -> Iterator[tuple[range, int]]:
         yield range(starts.start * size, starts.stop * size, starts.step * size), length * size
 
 
-def _crc_of_rows(rows: Buffer, step: int) -> int:
+def _crc_of_rows(rows: Buffer, step: int, following: int) -> int:
+    """Compute the rows' share of the CRC of a tensor that has so many bytes after the last."""
     crc = 0
     for each in list(map(zlib_ng.crc32, rows)):
         crc = zlib_ng.crc32_combine(crc, each, step)
-    return crc
-
-
-def _shift(crc: int, following: int) -> int:
     return zlib_ng.crc32_combine(crc, 0, following)

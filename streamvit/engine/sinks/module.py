@@ -1,12 +1,11 @@
 """The sink that fills the parameters and buffers of a live torch module, where they are."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streamvit.engine.budget import Budget
-from streamvit.engine.plan import Unit
 from streamvit.engine.sinks import Sink, Slab
-from streamvit.io.workspace import Buffer, allocate
+from streamvit.io.workspace import Buffer
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor, boxes
 from streamvit.tensor.device import Device
@@ -30,17 +29,9 @@ class ModuleSink(Sink[None]):
         self.verifies_checksums = verifies_checksums
         self._places = places
         self._devices = {name: Device(name) for name in {each.device for each in places.values()}}
-
-    def allocate(self, size: int) -> Buffer:
-        """Allocate a buffer, which is pinned if any of it goes to a GPU."""
-        gpu = next((each for each in self._devices.values() if each.is_cuda), None)
-        return gpu.allocate(size) if gpu else allocate(size)
-
-    def sections(self) -> Generator[Iterable[Unit], None, None]:
+        self.device = next((each for each in self._devices.values() if each.is_cuda), None)
         for device in self._devices.values():
             device.wait()  # The caller's stream may still be at work on the parameters.
-        tensors = enumerate(self.sides[0])
-        yield (Unit((each,), boxes.whole(each.shape), number) for number, each in tensors)
 
     def take(self, slab: Slab, memory: Buffer) -> None:
         tensor, place = slab.tensor, self._places[slab.tensor.name]
