@@ -7,7 +7,7 @@ to the strided leaves, so reading a region touches only the bytes that it needs.
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -126,30 +126,37 @@ class Strided:
         return self.storage.storages()
 
 
-@dataclass(frozen=True, slots=True)
-class Flattened:
-    """Any array as a storage, in C order: it serves the reshapes that strides cannot express."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Derived:
+    """An array or a storage whose values all come from one other array."""
 
     array: Array
-
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
-        def read(start: int, out: Buffer) -> None:
-            for box, region in regions_of_run(self.array.shape, start, out):
-                self.array.crop(box).read(region, workspace)
-
-        yield read
 
     def storages(self) -> Iterator[Storage]:
         return self.array.storages()
 
 
-def regions_of_run(shape: Shape, start: int, out: Buffer) -> Iterator[tuple[Box, Buffer]]:
-    """Cut a flat buffer for a stretch of C order into boxes, each with its view of the buffer."""
-    for box in boxes.boxes_of_run(shape, start, start + len(out)):
-        size = boxes.shape_of(box)
-        yield box, out[: prod(size)].reshape(size)
-        out = out[prod(size) :]
+@dataclass(frozen=True, slots=True)
+class Flattened(Derived):
+    """Any array as a storage, in C order: it serves the reshapes that strides cannot express."""
+
+    def reader(self, workspace: Workspace) -> AbstractContextManager[Read]:
+        array = self.array
+        return reader_of_boxes(array.shape, lambda box, out: array.crop(box).read(out, workspace))
+
+
+def reader_of_boxes(
+    shape: Shape, fill: Callable[[Box, Buffer], None]
+) -> AbstractContextManager[Read]:
+    """Make the reader of a storage that is in C order of this shape, and can `fill` any box."""
+
+    def read(start: int, out: Buffer) -> None:
+        for box in boxes.boxes_of_run(shape, start, start + len(out)):
+            size = boxes.shape_of(box)
+            fill(box, out[: prod(size)].reshape(size))
+            out = out[prod(size) :]
+
+    return nullcontext(read)
 
 
 @dataclass(frozen=True)
@@ -208,8 +215,7 @@ class Joined:
 
 
 @dataclass(frozen=True, slots=True)
-class Cast:
-    array: Array
+class Cast(Derived):
     dtype: DType
 
     @property
@@ -254,8 +260,16 @@ class Cast:
         if result is not region:
             copy(result, region)
 
-    def storages(self) -> Iterator[Storage]:
-        return self.array.storages()
+
+def leaves_of(array: Array) -> Iterator[Array]:
+    """Yield the arrays that lie under all its joins and casts."""
+    if isinstance(array, Joined):
+        for member in array.members:
+            yield from leaves_of(member)
+    elif isinstance(array, Cast):
+        yield from leaves_of(array.array)
+    else:
+        yield array
 
 
 def as_type(array: Array, dtype: DType) -> Array:

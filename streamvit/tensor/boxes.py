@@ -35,15 +35,10 @@ def as_index(box: Box) -> tuple[slice | EllipsisType, ...]:
     return (*(slice(indices.start, indices.stop, indices.step) for indices in box), ...)
 
 
-def index_within(box: Box, outer: Box) -> tuple[slice, ...]:
-    """Index a box of unit steps in the values of a box around it."""
-    pairs = zip(box, outer, strict=True)
-    return tuple(slice(own.start - around.start, own.stop - around.start) for own, around in pairs)
-
-
-def overlap(box: Box, other: Box) -> Box:
+def shared_index(box: Box, other: Box) -> tuple[slice, ...]:
+    """Index, in the values of a box, what it shares with another. Both have unit steps."""
     pairs = zip(box, other, strict=True)
-    return tuple(range(max(one.start, two.start), min(one.stop, two.stop)) for one, two in pairs)
+    return tuple(slice(max(two.start - one.start, 0), two.stop - one.start) for one, two in pairs)
 
 
 def in_blocks(box: Box, block: Shape) -> Box:
@@ -81,11 +76,6 @@ def tiles(shape: Shape, capacity: int, fast_axis: int, box: Box | None = None) -
     """
     thickness = isqrt(capacity) if prod(shape) > _MOST_STRIPES * capacity else 1
     return cover(whole(shape) if box is None else box, capacity, fast_axis, thickness)
-
-
-def in_source_order(shape: Shape, capacity: int, fast_axis: int) -> Iterator[Box]:
-    """Cover `shape` with boxes as long as they can be on the fast axis, so as to read few gaps."""
-    return cover(whole(shape), capacity, fast_axis, thickness=capacity)
 
 
 def cover(box: Box, capacity: int, axis: int, thickness: int) -> Iterator[Box]:

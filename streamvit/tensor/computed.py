@@ -56,9 +56,6 @@ class Kernel(ABC):
         They are contiguous arrays of `xp`'s library. Types that NumPy lacks come as their bits.
         """
 
-    def storages(self) -> Iterator[Storage]:
-        return (each for array in self.inputs(boxes.whole(self.shape)) for each in array.storages())
-
 
 @dataclass(frozen=True)
 class ByRuns(Kernel):
@@ -131,13 +128,13 @@ class Computed(Piecewise):
         keep_free_memory()
         out = out.transpose(np.argsort(self.axes))
         for piece in self.pieces():
-            shared = boxes.overlap(piece, self.box)
-            values = self._compute(piece, workspace)[boxes.index_within(shared, piece)]
-            put(values.view(self.dtype.carrier), out[boxes.index_within(shared, self.box)])
+            values = self._compute(piece, workspace)[boxes.shared_index(piece, self.box)]
+            put(values.view(self.dtype.carrier), out[boxes.shared_index(self.box, piece)])
             del values  # Before the next piece is made.
 
     def storages(self) -> Iterator[Storage]:
-        return self.kernel.storages()
+        inputs = self.kernel.inputs(boxes.whole(self.kernel.shape))
+        return (storage for array in inputs for storage in array.storages())
 
     def pieces(self) -> Iterator[Box]:
         """Yield the boxes to ask the kernel for. They may reach beyond this one."""

@@ -19,7 +19,7 @@ import numpy as np
 from streamvit.errors import Error, ExternalError, TransientError, UsageError, require
 from streamvit.io.workspace import Buffer, Workspace, allocate
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Strided
+from streamvit.tensor.arrays import Array, Cast, Flattened, Joined, Strided, leaves_of
 from streamvit.tensor.computed import Computed, is_computed
 from streamvit.tensor.dtypes import DType
 from streamvit.tensor.kernels import QUIET_NAN, CastOverflowError
@@ -101,8 +101,9 @@ class Device:
         """Fill a torch tensor of the array's shape and width, which is on this device."""
         size = len(workspace.memory) * 3 // 8 // 64 * 64
         halves, rest = workspace.carve((2, size), np.dtype(np.uint8))
-        capacity = min(_PIECE, size // max(_widths(array)))
-        pieces = boxes.in_source_order(array.shape, capacity, array.fast_axis)
+        capacity = min(_PIECE, size // max(each.dtype.size for each in leaves_of(array)))
+        # As long as they can be on the fast axis, so as to read few gaps.
+        pieces = boxes.cover(boxes.whole(array.shape), capacity, array.fast_axis, capacity)
         uploads: deque[Any] = deque()
         with self._in_use(), self.torch.inference_mode():
             overflowed = self.torch.zeros((), dtype=self.torch.bool, device=self._working)
@@ -187,9 +188,9 @@ class _Piece:
                     return self.device.torch.cat(flat).as_strided(shape, strides)
             case Strided(shape=shape, strides=strides):
                 order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-                stored = self.device.upload(self._read_pinned(array.permute(order)))
+                stored = self._upload(array.permute(order))
                 return stored.permute([order.index(axis) for axis in range(len(shape))])
-        return self.device.upload(self._read_pinned(array))
+        return self._upload(array)
 
     def _computed(self, array: Computed) -> Any:
         xp, kernel = self.device.operations, array.kernel
@@ -203,20 +204,19 @@ class _Piece:
                 break
             if result is None:  # Only now, so that a chain of kernels holds one at a time.
                 result = xp.empty(boxes.shape_of(array.box), carrier)
-            shared = boxes.overlap(piece, array.box)
-            bits = values.view(carrier)[boxes.index_within(shared, piece)]
-            result[boxes.index_within(shared, array.box)] = bits
+            bits = values.view(carrier)[boxes.shared_index(piece, array.box)]
+            result[boxes.shared_index(array.box, piece)] = bits
         else:
             if result is not None:
                 return result.permute(array.axes)
-        return self.device.upload(self._read_pinned(array))
+        return self._upload(array)
 
     def _values(self, array: Array) -> Values:
         """Return the array's values on the device, in the types that `computed.load` gives."""
         dtype = array.dtype.value if array.dtype.is_in_numpy else array.dtype.carrier.name
         return self.evaluate(array).contiguous().view(getattr(self.device.torch, dtype))
 
-    def _read_pinned(self, array: Array) -> Buffer:
+    def _upload(self, array: Array) -> Any:
         count, size = prod(array.shape), array.dtype.size
         start = len(self.pinned) % size  # Its end is aligned, and arrays may differ in width.
         if start + count * size <= len(self.pinned):
@@ -225,7 +225,7 @@ class _Piece:
             memory = allocate(count * size)
         bits = memory[: count * size].view(array.dtype.carrier).reshape(array.shape)
         array.read(bits, self.workspace)
-        return bits
+        return self.device.upload(bits)
 
     def _cast(self, bits: Any, old: DType, new: DType) -> Any:
         torch = self.device.torch
@@ -236,17 +236,6 @@ class _Piece:
         self.overflowed.logical_or_((result.isinf() & ~values.isinf()).any())
         result = result.view(getattr(torch, _CARRIERS[new.size]))
         return result.masked_fill_(values.isnan(), QUIET_NAN[new])
-
-
-def _widths(array: Array) -> Iterator[int]:
-    """Yield the sizes of the elements that the host reads."""
-    match array:
-        case Joined(members):
-            yield from (width for member in members for width in _widths(member))
-        case Cast(inner):
-            yield from _widths(inner)
-        case _:
-            yield array.dtype.size
 
 
 def _is_plain(array: Array) -> bool:
@@ -263,12 +252,6 @@ def _available(torch: Any, name: Any) -> Any:
             return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError):
         raise UsageError(f"torch has no device {name!r} here. Name one such as 'cuda:0'.") from None
-    _check_cuda(torch, device)
-    # Each thread has a current GPU of its own, so the caller's is fixed here.
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def _check_cuda(torch: Any, device: Any) -> None:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count <= (device.index or 0):
         if not torch.backends.cuda.is_built():
@@ -279,3 +262,5 @@ def _check_cuda(torch: Any, device: Any) -> None:
             f"There is no device {device}: {cause}. Use the CPU, which gives the same values, or "
             "check the build of torch, the driver and CUDA_VISIBLE_DEVICES."
         )
+    # Each thread has a current GPU of its own, so the caller's is fixed here.
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

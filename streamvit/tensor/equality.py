@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from streamvit.io.workspace import Buffer, allocate
+from streamvit.io.workspace import allocate
 from streamvit.sizes import KIB, MIB
 from streamvit.tensor import boxes
 from streamvit.tensor.arrays import Array, as_type
+from streamvit.tensor.computed import load
 from streamvit.tensor.dtypes import CASTABLE, DType
 from streamvit.tensor.reader import Reader
 
@@ -20,18 +21,11 @@ def are_equal(first: Array, second: Array) -> bool:
         first, second = as_type(first, DType.FLOAT64), as_type(second, DType.FLOAT64)
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    memories = allocate(4 * MIB), allocate(4 * MIB)
+    memory, carrier = allocate(2 * MIB), first.dtype.carrier
     with Reader([("", first)]) as ours, Reader([("", second)]) as theirs:
-        return all(
-            np.array_equal(
-                _bits(first.crop(box), ours, memories[0]),
-                _bits(second.crop(box), theirs, memories[1]),
-            )
-            for box in boxes.tiles(first.shape, _TILE, first.fast_axis)
-        )
-
-
-def _bits(array: Array, reader: Reader, memory: Buffer) -> Buffer:
-    out, rest = reader.workspace("", memory).carve(array.shape, array.dtype.carrier)
-    array.read(out, rest)
-    return out
+        for box in boxes.tiles(first.shape, _TILE, first.fast_axis):
+            left = load(first.crop(box), ours.workspace("", memory))
+            right = load(second.crop(box), theirs.workspace("", memory))
+            if not np.array_equal(left.ravel().view(carrier), right.ravel().view(carrier)):
+                return False
+    return True

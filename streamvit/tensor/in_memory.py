@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,12 +13,12 @@ import numpy as np
 from streamvit.errors import Error
 from streamvit.io.workspace import Buffer, Read, Storage, Workspace
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Strided, as_type, regions_of_run
-from streamvit.tensor.boxes import Shape
+from streamvit.tensor.arrays import Array, Strided, as_type, reader_of_boxes
+from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.dtypes import BY_NAME, DType
 
 
-def held(values: Buffer) -> Array:
+def held(values: Buffer) -> Strided:
     """Make a lazy array from a copy of a few values."""
     return Strided.in_c_order(_Held(values.tobytes()), BY_NAME[values.dtype.name], values.shape)
 
@@ -83,13 +83,11 @@ class _Live:
     def storages(self) -> Iterator[Storage]:
         yield self
 
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
-        def read(start: int, out: Buffer) -> None:
-            for box, region in regions_of_run(tuple(self.values.shape), start, out):
-                region.reshape(-1)[...] = _bytes(self.values[boxes.as_index(box)]).view(out.dtype)
+    def reader(self, workspace: Workspace) -> AbstractContextManager[Read]:
+        return reader_of_boxes(tuple(self.values.shape), self._fill)
 
-        yield read
+    def _fill(self, box: Box, out: Buffer) -> None:
+        out.reshape(-1)[...] = _bytes(self.values[boxes.as_index(box)]).view(out.dtype)
 
 
 def _bytes(values: Any) -> Buffer:

@@ -33,12 +33,8 @@ _INFINITY = {
     DType.FLOAT64: 0x7FF0 << 48,
 }
 # Libraries and devices disagree on a NaN's other bits, and the output must not depend on them.
-QUIET_NAN = {
-    DType.FLOAT16: 0x7E00,
-    DType.BFLOAT16: 0x7FC0,
-    DType.FLOAT32: 0x7FC0 << 16,
-    DType.FLOAT64: 0x7FF8 << 48,
-}
+# Ours is an infinity with the top bit of its fraction set.
+QUIET_NAN = {dtype: bits | bits >> 1 for dtype, bits in _INFINITY.items()}
 _NAMES: dict[DType, Literal["f16", "bf16", "f32"]] = {
     DType.FLOAT16: "f16",
     DType.BFLOAT16: "bf16",

@@ -6,9 +6,9 @@ They share one decoder, and the data of remote files, of which no byte may be fe
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from streamvit.io.compression import encodings_of
 from streamvit.io.files import FileBytes, are_remote
@@ -16,11 +16,11 @@ from streamvit.io.remote.fetcher import Fetcher, Region
 from streamvit.io.remote.paths import RemotePath
 from streamvit.io.workspace import Buffer, Decoder, Storage, Workspace
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Adjusted, Array, Cast, Flattened, Joined, Strided
+from streamvit.tensor.arrays import Adjusted, Array, Flattened, Strided, leaves_of
 from streamvit.tensor.computed import Computed
 
 
-class Reader:
+class Reader(AbstractContextManager["Reader"]):
     """Serves the reads of arrays that are begun in their order, with scratch files in `folder`."""
 
     def __init__(
@@ -45,9 +45,6 @@ class Reader:
         self._last_uses = {
             region: self._places[name] for name in remote for region in self._regions.get(name, ())
         }
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._decoder.close()
@@ -113,20 +110,16 @@ def _merged(uses: list[_Use]) -> Iterator[tuple[range, list[_Use]]]:
 
 def _stretches(array: Array) -> Iterator[tuple[Region, bool]]:
     """Yield the remote regions of an array, each with whether slabs read it once and in order."""
-    match array:
-        case Joined(members):
-            for member in members:
-                yield from _stretches(member)
-        case Cast(inner):
-            yield from _stretches(inner)
-        case Computed(kernel):
-            inputs = kernel.inputs(boxes.whole(kernel.shape))
-            yield from ((region, False) for each in inputs for region, _ in _stretches(each))
-        case Strided(storage, dtype, shape, strides, offset) if 0 not in shape:
-            count = boxes.span_of(shape, strides)
-            span = range(offset * dtype.size, (offset + count) * dtype.size)
-            for region, is_in_order in _stretches_of(storage, span):
-                yield region, is_in_order and array.is_contiguous
+    for leaf in leaves_of(array):
+        match leaf:
+            case Computed(kernel):
+                inputs = kernel.inputs(boxes.whole(kernel.shape))
+                yield from ((region, False) for each in inputs for region, _ in _stretches(each))
+            case Strided(storage, dtype, shape, strides, offset) if 0 not in shape:
+                count = boxes.span_of(shape, strides)
+                span = range(offset * dtype.size, (offset + count) * dtype.size)
+                for region, is_in_order in _stretches_of(storage, span):
+                    yield region, is_in_order and leaf.is_contiguous
 
 
 def _stretches_of(storage: Storage, span: range) -> Iterator[tuple[Region, bool]]:

@@ -4,16 +4,17 @@ The weights of a resampling are those of torch's `interpolate`. Positions are wo
 float32, as torch's are: its rounding shows in the fifth digit.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from math import ceil, prod
 
 import numpy as np
 
-from streamvit.io.workspace import Buffer, Read, Storage, Workspace
-from streamvit.tensor.arrays import Array, Joined, Strided, as_type, regions_of_run
+from streamvit.io.workspace import Buffer, Read, Workspace
+from streamvit.tensor.arrays import Array, Derived, Joined, Strided, as_type, reader_of_boxes
 from streamvit.tensor.boxes import Box, Shape
 from streamvit.tensor.dtypes import DType
 
@@ -36,12 +37,12 @@ def added(array: Array, other: Array) -> Array:
     """Add two arrays of equally many floats. The sum has the first's shape and dtype."""
     terms = array, as_type(other, array.dtype)
     pair = Joined(tuple(each.reshape((1, 1, prod(array.shape))) for each in terms), axis=0)
-    return resampled(pair, _total(2), unchanged(1)).reshape(array.shape)
+    total = Taps(np.array([[0, 1]]), np.ones((1, 2)))
+    return resampled(pair, total, unchanged(1)).reshape(array.shape)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Resampled:
-    array: Array
+class _Resampled(Derived):
     rows: "Taps"
     columns: "Taps"
 
@@ -49,24 +50,15 @@ class _Resampled:
     def shape(self) -> Shape:
         return len(self.rows.indices), len(self.columns.indices), self.array.shape[2]
 
-    def storages(self) -> Iterator[Storage]:
-        return self.array.storages()
+    def reader(self, workspace: Workspace) -> AbstractContextManager[Read]:
+        return reader_of_boxes(self.shape, partial(self._fill, workspace))
 
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
-        def read(start: int, out: Buffer) -> None:
-            for box, region in regions_of_run(self.shape, start, out.view(self.array.dtype.value)):
-                with np.errstate(all="ignore"):
-                    self._fill(box, region, workspace)
-
-        yield read
-
-    def _fill(self, box: Box, out: Buffer, workspace: Workspace) -> None:
-        rows, columns, channels = box
+    def _fill(self, workspace: Workspace, box: Box, bits: Buffer) -> None:
+        (rows, columns, channels), out = box, bits.view(self.array.dtype.value)
         indices, weights = self.columns.indices[columns], self.columns.weights[columns]
         step = max(1, _PIECE // max(self.array.shape[1], len(columns)))
-        for place, row in enumerate(rows):
-            for first in range(0, len(channels), step):
+        with np.errstate(all="ignore"):
+            for (place, row), first in product(enumerate(rows), range(0, len(channels), step)):
                 line = self._line(row, channels[first : first + step], workspace)
                 out[place, :, first : first + step] = sum(
                     line[index] * weight[:, None]
@@ -95,10 +87,6 @@ class Taps:
 
 def unchanged(size: int) -> Taps:
     return Taps(np.arange(size)[:, None], np.ones((size, 1)))
-
-
-def _total(size: int) -> Taps:
-    return Taps(np.arange(size)[None], np.ones((1, size)))
 
 
 def nearest_indices(old: int, new: int) -> list[int]:

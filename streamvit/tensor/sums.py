@@ -1,8 +1,7 @@
 """The sums of a matrix's columns. They take a pass over all of it, so they are kept."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -10,14 +9,15 @@ import numpy as np
 
 from streamvit.io.workspace import Buffer, Read, Storage, Workspace
 from streamvit.tensor import boxes
-from streamvit.tensor.arrays import Array, Strided, widened
+from streamvit.tensor.arrays import Array, Derived, Strided, widened
 from streamvit.tensor.computed import load
 from streamvit.tensor.dtypes import DType
+from streamvit.tensor.in_memory import held
 
 _PIECE = 1 << 18  # It is fixed, so that the rounding does not depend on the memory of a run.
 
 _summing = threading.RLock()
-_kept: WeakKeyDictionary["_ColumnSums", Buffer] = WeakKeyDictionary()
+_kept: WeakKeyDictionary["_ColumnSums", Storage] = WeakKeyDictionary()
 
 
 def column_sums(matrix: Array, power: int = 1, divisor: int = 1) -> Array:
@@ -31,31 +31,21 @@ def column_means(matrix: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _ColumnSums:
-    matrix: Array
+class _ColumnSums(Derived):
     power: int
     divisor: int
 
-    def storages(self) -> Iterator[Storage]:
-        return self.matrix.storages()
-
-    @contextmanager
-    def reader(self, workspace: Workspace) -> Iterator[Read]:
+    def reader(self, workspace: Workspace) -> AbstractContextManager[Read]:
         with _summing:
             if self not in _kept:
-                _kept[self] = self._sums(workspace)
-            sums = _kept[self]
-
-        def read(start: int, out: Buffer) -> None:
-            out[...] = sums[start : start + len(out)].view(out.dtype)
-
-        yield read
+                _kept[self] = held(self._sums(workspace)).storage
+            return _kept[self].reader(workspace)
 
     def _sums(self, workspace: Workspace) -> Buffer:
-        sums = np.zeros(self.matrix.shape[1])
+        sums = np.zeros(self.array.shape[1])
         with np.errstate(all="ignore"):
-            for box in boxes.cover(boxes.whole(self.matrix.shape), _PIECE, 0, 1):
-                values = load(self.matrix.crop(box), workspace)
+            for box in boxes.cover(boxes.whole(self.array.shape), _PIECE, 0, 1):
+                values = load(self.array.crop(box), workspace)
                 values **= self.power
                 sums[box[1].start : box[1].stop] += values.sum(axis=0, dtype=np.float64)
             return (sums / self.divisor).astype(np.float32)

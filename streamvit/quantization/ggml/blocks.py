@@ -64,7 +64,6 @@ class _Quantized(ByRuns):
         else:
             assert self.library
             blocks = xp.download(xp.in_float32(blocks, dtype))
-            check_finite(blocks, self.name)
             _check_scales(np.array([blocks.max(), blocks.min()]) / 16, self.name)
             out = self.library.quantize(blocks, self.type)
         return xp.upload(out).reshape(*values[0].shape[:-1], -1)
@@ -108,7 +107,6 @@ def _q4_0(blocks: Values, dtype: DType, name: str, xp: Operations) -> Buffer:
 
 
 def _with_scales(scales: Buffer, size: int, name: str) -> Buffer:
-    check_finite(scales, name)
     _check_scales(scales, name)
     out = np.empty((len(scales), size), np.uint8)
     halves = np.empty(len(scales), np.uint16)
@@ -118,6 +116,7 @@ def _with_scales(scales: Buffer, size: int, name: str) -> Buffer:
 
 
 def _check_scales(scales: Buffer, name: str) -> None:
+    check_finite(scales, name)
     if np.abs(scales).max() >= _BEYOND_FLOAT16:
         raise Error(
             f"{name!r} holds values too large for a scale of float16. Leave --quantize out."

@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,8 @@ class _Start(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Library:
-    path: Path
+    path: Path = field(metadata={"digested": False})
     build: str  # A digest of its file. Two versions may give different blocks for the same values.
-
-    def digested(self) -> tuple[object, ...]:
-        return (self.build,)
 
     def quantize(self, blocks: Buffer, type: BlockType) -> Buffer:
         """Quantize contiguous float32, a block to a row. Other threads run meanwhile."""
