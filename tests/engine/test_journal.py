@@ -245,14 +245,13 @@ def test_plans_that_differ_only_in_an_operation_have_different_digests():
     class Doubled(Cast):
         operation = "double"
 
-    def digest(kind, version):
+    def digest(kind):
         tensor = streamvit.Tensor(
             "x", kind(in_memory.filled(1, DType.FLOAT32, (4,)), DType.FLOAT16), ()
         )
-        return plan.digest_of([plan.plan_file("", [Data(tensor, tensor.nbytes)])], {}, version)
+        return plan.digest_of([plan.plan_file("", [Data(tensor, tensor.nbytes)])], {})
 
-    for version in (1, plan.DIGEST_VERSION):
-        assert len({digest(kind, version) for kind in (Cast, Negated, Doubled)}) == 3
+    assert len({digest(kind) for kind in (Cast, Negated, Doubled)}) == 3
 
 
 @pytest.mark.slow
