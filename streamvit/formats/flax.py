@@ -89,19 +89,19 @@ def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:
 
 def _segments(node: Tree | Tensor) -> Iterator[Segment]:
     if isinstance(node, dict):
-        yield msgpack.map_head(len(node))
+        yield msgpack.head("map", len(node))
         for key, child in node.items():
             yield msgpack.text(key)
             yield from _segments(child)
     elif node.nbytes <= _CHUNK:
         yield from _array(node, node.shape)
     else:
-        yield msgpack.map_head(3) + msgpack.text(_CHUNKED) + msgpack.TRUE
-        yield msgpack.text("shape") + msgpack.map_head(len(node.shape))
+        yield msgpack.head("map", 3) + msgpack.text(_CHUNKED) + msgpack.TRUE
+        yield msgpack.text("shape") + msgpack.head("map", len(node.shape))
         for axis, size in enumerate(node.shape):
             yield msgpack.text(str(axis)) + msgpack.count(size)
         starts = range(0, prod(node.shape), _CHUNK // node.dtype.size)
-        yield msgpack.text("chunks") + msgpack.map_head(len(starts))
+        yield msgpack.text("chunks") + msgpack.head("map", len(starts))
         for number, start in enumerate(starts):
             yield msgpack.text(str(number))
             yield from _array(node, (min(starts.step, starts.stop - start),))
@@ -110,21 +110,13 @@ def _segments(node: Tree | Tensor) -> Iterator[Segment]:
 def _array(tensor: Tensor, shape: Sequence[int]) -> Iterator[Segment]:
     """Lay out the tensor's next elements as an array of this shape."""
     size = prod(shape) * tensor.dtype.size
-    head = (
-        msgpack.list_head(3) + msgpack.list_head(len(shape)) + b"".join(map(msgpack.count, shape))
-    )
-    head += msgpack.text(tensor.dtype) + msgpack.binary_head(size)
-    yield msgpack.extension_head(_ARRAY, len(head) + size) + head
+    sizes = msgpack.head("list", len(shape)) + b"".join(map(msgpack.count, shape))
+    head = msgpack.head("list", 3) + sizes + msgpack.text(tensor.dtype)
+    head += msgpack.head("binary", size)
+    yield msgpack.head("extension", len(head) + size) + bytes([_ARRAY]) + head
     yield Data(tensor, size)
 
 
 FORMAT = FileFormat(
-    "flax",
-    (".msgpack",),
-    tuple(DType),
-    recognise,
-    read,
-    lay_out,
-    is_tree=True,
-    shard_stem="flax_model",
+    "flax", (".msgpack",), [*DType], recognise, read, lay_out, is_tree=True, shard_stem="flax_model"
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from io import BytesIO
 from math import prod
-from typing import BinaryIO, Self
+from typing import Self
 
 import numpy as np
 
@@ -40,13 +40,8 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _BLOCK_TYPES = {each.number: each for each in BLOCK_TYPES.values()}
 _TEXT, _ARRAY = 8, 9
-_NUMBERS = {
-    kind: np.dtype(f"<{code}")
-    for kind, code in enumerate(
-        ["u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", "", "", "u8", "i8", "f8"]
-    )
-    if code
-}
+_TYPES = ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", None, None, "u8", "i8", "f8")
+_NUMBERS = {kind: np.dtype(f"<{code}") for kind, code in enumerate(_TYPES) if code}
 _KINDS = {dtype: kind for kind, dtype in _NUMBERS.items()}
 _LENGTH = struct.Struct("<Q")
 
@@ -160,28 +155,24 @@ def _entry(
     return Entry((name,), make_array, blocks=blocks), data.size
 
 
-@dataclass(frozen=True)
-class _Parser:
-    whole: FileBytes
-    stream: BinaryIO
+@dataclass
+class _Parser(headers.Scanner):
+    data: FileBytes
     held: limits.Tally
     texts: limits.Tally
-
-    def take(self, count: int) -> bytes:
-        return headers.take(self.whole.file, self.stream, count)
 
     def unpack(self, layout: str) -> tuple[int, ...]:
         return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def text(self) -> str:
-        [length] = self.unpack("<Q")
+        length = self.number("<Q")
         if length > limits.MOST_NAME_BYTES:  # Damage is likelier than so long a text.
-            self.whole.section(self.stream.tell(), length)
+            self.data.section(self.stream.tell(), length)
         self.held.add(length)
         return self.take(length).decode(errors="replace")
 
     def value(self) -> Value:
-        [kind] = self.unpack("<I")
+        kind = self.number("<I")
         if kind == _ARRAY:
             return self._items(*self.unpack("<IQ"))
         if kind == _TEXT:
@@ -199,22 +190,22 @@ class _Parser:
             self.texts.add(count)
             for _ in range(count):
                 end += 8 + int.from_bytes(self.take(8), "little")
-                self.stream.seek(min(end, self.whole.size))
+                self.stream.seek(min(end, self.data.size))
         else:
             end += count * self._dtype(kind).itemsize
-        data = self.whole.section(start, end - start)
-        limits.check_limit(self.whole.file, "bytes of header", end, limits.MOST_HEADER_BYTES)
+        data = self.data.section(start, end - start)
+        limits.check_limit(self.data.file, "bytes of header", end, limits.MOST_HEADER_BYTES)
         self.stream.seek(end)
         return Items(kind, count, data)
 
     def _dtype(self, kind: int) -> np.dtype[np.generic]:
         if kind not in _NUMBERS:
-            raise self.whole.file.damaged(f"its metadata has a value of the type {kind}")
+            raise self.data.file.damaged(f"its metadata has a value of the type {kind}")
         return _NUMBERS[kind]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, [rank] = self.text(), self.unpack("<I")
-        limits.check_limit(self.whole.file, f"axes in {name!r:.80}", rank, _MOST_AXES)
+        name, rank = self.text(), self.number("<I")
+        limits.check_limit(self.data.file, f"axes in {name!r:.80}", rank, _MOST_AXES)
         *sizes, code, offset = self.unpack(f"<{rank}QIQ")
         return name, tuple(reversed(sizes)), code, offset
 
@@ -233,10 +224,8 @@ def lay_out(tensors: Sequence[Tensor], metadata: Metadata) -> list[Segment]:
                 f"a tensor {_MOST_AXES} axes. Leave it out with --drop."
             )
         code = blocks.number if blocks else _CODES[tensor.dtype]
-        table += [
-            _text(name),
-            struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], code, position),
-        ]
+        fields = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], code, position)
+        table.append(_text(name) + fields)
         padding = bytes(-tensor.nbytes % _ALIGNMENT)
         data += [tensor, padding]
         position += tensor.nbytes + len(padding)

@@ -23,23 +23,11 @@ from streamvit.io.files import Checksum, File, FileBytes
 from streamvit.sizes import GIB, MIB, show_size
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
-from streamvit.tensor.dtypes import DType
+from streamvit.tensor.dtypes import BY_NAME, DType
 
-_LOADABLE = {
-    DType.BOOL: "Bool",
-    DType.INT8: "Int8",
-    DType.INT16: "Int16",
-    DType.INT32: "Int32",
-    DType.INT64: "Int64",
-    DType.UINT8: "UInt8",
-    DType.UINT16: "UInt16",
-    DType.UINT32: "UInt32",
-    DType.UINT64: "UInt64",
-    DType.FLOAT16: "Float16",
-    DType.BFLOAT16: "BFloat16",
-    DType.FLOAT32: "Float32",
-    DType.FLOAT64: "Float64",
-}
+_INTEGERS = ("Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16", "UInt32", "UInt64")
+_FLOATS = ("Float16", "BFloat16", "Float32", "Float64")
+_LOADABLE = {BY_NAME[code.lower()]: code for code in ("Bool", *_INTEGERS, *_FLOATS)}
 # MindSpore saves these too, but cannot load them.
 _DTYPES = {code: dtype for dtype, code in _LOADABLE.items()} | {
     "Complex64": DType.COMPLEX64,
@@ -143,9 +131,8 @@ def _join(file: File, slices: Sequence[_Slice], checksum: Checksum | None) -> Ar
     extents = Extents.of((entry.data.start, len(entry.data)) for entry in slices)
     # Older releases give a scalar the shape [0].
     shape = () if first.shape == (0,) and extents.size else first.shape
-    return headers.dense(
-        first.name, _DTYPES[first.dtype], shape, FileBytes.in_pieces(file, extents, checksum)
-    )
+    data = FileBytes.in_pieces(file, extents, checksum)
+    return headers.dense(first.name, _DTYPES[first.dtype], shape, data)
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:

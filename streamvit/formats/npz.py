@@ -71,10 +71,8 @@ def _member(tensor: Tensor) -> zip.Member:
     if "\0" in tensor.name:
         raise Error(f"NumPy would cut the name {tensor.name!r} short. Choose another format.")
     head = io.BytesIO()
-    description = _DESCRIPTIONS[tensor.dtype]
-    np.lib.format.write_array_header_1_0(
-        head, {"descr": description, "fortran_order": False, "shape": tensor.shape}
-    )
+    fields = {"descr": _DESCRIPTIONS[tensor.dtype], "fortran_order": False, "shape": tensor.shape}
+    np.lib.format.write_array_header_1_0(head, fields)
     return zip.Member(tensor.name + _SUFFIX, head.getvalue(), tensor)
 
 

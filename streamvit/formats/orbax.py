@@ -13,15 +13,7 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from streamvit.errors import Error, listing
-from streamvit.formats import (
-    Entry,
-    Files,
-    FolderFormat,
-    FolderWriter,
-    Keys,
-    Segment,
-    build_tree,
-)
+from streamvit.formats import Entry, Files, FolderFormat, FolderWriter, Keys, Segment, build_tree
 from streamvit.formats.common import headers, zarr
 from streamvit.formats.common.zarr_fallback import brief
 from streamvit.io import documents, json_documents, limits
@@ -224,10 +216,8 @@ def _ocdbt_values(folder: Location) -> dict[str, Seekable]:
         keys.add(len(entries))
         for entry in entries:
             if "location" in entry:
-                prefix = entry["subtree_common_prefix"]
-                yield from (
-                    (prefix + key, value) for key, value in walk(entry["location"], depth + 1)
-                )
+                for key, value in walk(entry["location"], depth + 1):
+                    yield entry["subtree_common_prefix"] + key, value
             elif "inline_value" in entry:
                 yield entry["key"], HeldBytes(manifest, entry["inline_value"])
             else:
@@ -250,16 +240,14 @@ def lay_out(tensors: Sequence[Tensor]) -> Files:
     build_tree(tensors)  # For its check that the names make one.
     files: dict[str, Sequence[Segment]] = {}
     leaves = {}
-    taken = set()
     for tensor in tensors:
         keys = tuple(tensor.name.split("/"))
         name = ".".join(keys)
-        if name in taken or not _can_name_a_folder(name):
+        if f"{name}/.zarray" in files or not _can_name_a_folder(name):
             raise Error(
                 f"Orbax would keep {tensor.name!r} in a folder called {name!r}, which is taken "
                 "or is not a valid name. Choose another format."
             )
-        taken.add(name)
         metadata, chunk = zarr.plain_files(tensor.dtype, tensor.shape)
         files[f"{name}/.zarray"] = [metadata]
         if tensor.nbytes:
@@ -269,12 +257,7 @@ def lay_out(tensors: Sequence[Tensor]) -> Files:
             # Some loaders fail on a jax.Array that has no sharding.
             "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
         }
-    tree = {
-        "tree_metadata": leaves,
-        "use_ocdbt": False,
-        "use_zarr3": False,
-        _ALL_CHUNKS_STORED: True,
-    }
+    tree = {_TREE: leaves, "use_ocdbt": False, "use_zarr3": False, _ALL_CHUNKS_STORED: True}
     return files | {_METADATA: [json.dumps(tree).encode()]}
 
 
@@ -290,19 +273,10 @@ def older(folder: Location) -> list[Location]:
     if (folder / _MANIFEST).exists():
         data = {_OCDBT_DATA}
     else:
-        file = File.at(folder / _METADATA)
-        data = {".".join(keys) for keys, _ in _leaves(file)}
-    found = [
-        path for path in folder.iterdir() if path.name in data or _OWN_FILES.fullmatch(path.name)
-    ]
+        data = {".".join(keys) for keys, _ in _leaves(File.at(folder / _METADATA))}
+    found = [it for it in folder.iterdir() if it.name in data or _OWN_FILES.fullmatch(it.name)]
     return sorted(found, key=lambda path: (path.name != _METADATA, path.name))
 
 
-FORMAT = FolderFormat(
-    "orbax",
-    recognise,
-    read,
-    FolderWriter(tuple(DType), lay_out, older),
-    is_tree=True,
-    choose=choose_step,
-)
+_WRITER = FolderWriter(tuple(DType), lay_out, older)
+FORMAT = FolderFormat("orbax", recognise, read, _WRITER, is_tree=True, choose=choose_step)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from streamvit.formats import Entry, FileFormat, Segment
 from streamvit.formats.common import headers, pickles
-from streamvit.formats.common.pickled_tensors import Storages, pickled_entries
+from streamvit.formats.common.pickled_tensors import Contents
 from streamvit.io.files import File, FileBytes
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType
@@ -16,8 +16,7 @@ def recognise(head: bytes) -> bool:
 
 
 def read(file: File) -> list[Entry]:
-    root = pickles.load(FileBytes.whole(file)).value
-    return pickled_entries(Storages(file, {}), root, {})
+    return Contents(file, pickles.load(FileBytes.whole(file)).value).entries()
 
 
 def lay_out(tensors: Sequence[Tensor]) -> list[Segment]:

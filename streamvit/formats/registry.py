@@ -18,15 +18,8 @@ from streamvit.io.remote.paths import Location
 
 # In the order of recognition and of preference. safetensors starts with a length, which can
 # look like the start of any other format, and torch's old files start as a pickle does.
-FILE_FORMATS = [
-    safetensors.FORMAT,
-    torch.FORMAT,
-    mindspore.FORMAT,
-    npz.FORMAT,
-    flax.FORMAT,
-    pickle.FORMAT,
-    gguf.FORMAT,
-]
+_MODULES = (safetensors, torch, mindspore, npz, flax, pickle, gguf)
+FILE_FORMATS: list[FileFormat] = [module.FORMAT for module in _MODULES]
 FOLDER_FORMATS = [orbax.FORMAT, torch_distributed.FORMAT]
 WRITABLE: dict[str, Format] = {format.name: format for format in FILE_FORMATS} | {
     format.name: format for format in FOLDER_FORMATS if format.writer

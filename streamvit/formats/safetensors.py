@@ -16,9 +16,9 @@ from typing import Any
 from streamvit.errors import Error
 from streamvit.formats import Entry, FileFormat, Piece, Segment, Share
 from streamvit.formats.common import headers
-from streamvit.formats.common.named_checksum import NamedChecksum, NamedSpan
+from streamvit.formats.common.named_checksum import NamedChecksum, Span
 from streamvit.io import documents, json_documents, limits
-from streamvit.io.files import Checksum, File, FileBytes, HeldBytes
+from streamvit.io.files import File, FileBytes, HeldBytes
 from streamvit.sizes import MIB
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array
@@ -57,8 +57,6 @@ _SHORTEST_ENTRY = len('"":{"dtype":"","shape":[],"data_offsets":[0,0]}')
 _MOST_VALIDATED = 1 * MIB  # Of header. The library takes six times that to parse it.
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
-_Span = tuple[int, int, str, str, tuple[Any, ...]]  # Its offsets, name, dtype and shape.
-
 
 def recognise(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{")
@@ -88,7 +86,10 @@ def read_within(whole: FileBytes) -> Iterator[Entry]:
     if data.size > data_size:
         raise file.damaged(f"{data.size - data_size:,} bytes follow its last tensor")
     if metadata.get("format") == "ms" and _CRC in metadata:
-        data = replace(data, checksum=_mindspore_checksum(data, spans, metadata.pop(_CRC)))
+        if not (isinstance(crc := metadata.pop(_CRC), str) and re.fullmatch("[0-9]{1,10}", crc)):
+            raise file.damaged(f"its {_CRC} is not a number")
+        checksum = NamedChecksum(file, data.offset, data.size, int(crc), "its data", tuple(spans))
+        data = replace(data, checksum=checksum)
 
     corners = cache(partial(_corners, header)) if metadata.get(_CORNERS) else None
     start, position, sizes = data.offset, 0, dict[int, int]()
@@ -99,20 +100,16 @@ def read_within(whole: FileBytes) -> Iterator[Entry]:
         if metadata.get(name) == _INT4:
             code = metadata.pop(name)
         size = sizes.setdefault(end - begin, end - begin)  # One object for all that are equal.
-        make_array = _Stored(name, code, shape, data, start + begin, size)
-        share = partial(_share, file, name, make_array, corners) if corners else None
-        yield Entry((name,), make_array, share)
+        stored = _Stored(name, code, shape, data, start + begin, size)
+        yield Entry((name,), stored, partial(_share, stored, corners) if corners else None)
         position = end
     yield from (Entry((key,), None) for key in metadata if key != "format")
 
 
 def check_shards(source: object, files: Iterable[File]) -> None:
     """Check a whole checkpoint's limits before any shard's entries take their memory."""
-    found = [
-        _header(whole)
-        for whole in map(FileBytes.whole, files)
-        if recognise(documents.head(whole, 16))
-    ]
+    wholes = map(FileBytes.whole, files)
+    found = [_header(whole) for whole in wholes if recognise(documents.head(whole, 16))]
     size = sum(each.size for each in found)
     entries, letters = headers.tallies(source)
     if size > _SHORTEST_ENTRY * entries.limit:
@@ -148,16 +145,6 @@ def _metadata(header: FileBytes, members: json_documents.Members) -> dict[str, A
     return found
 
 
-def _mindspore_checksum(data: FileBytes, spans: Sequence[_Span], stated: object) -> Checksum:
-    if not (isinstance(stated, str) and re.fullmatch("[0-9]{1,10}", stated)):
-        raise data.file.damaged(f"its {_CRC} is not a number")
-    named = tuple(
-        NamedSpan(name, data.offset + begin, end - begin, not shape and code[:1] in ("I", "U"))
-        for begin, end, name, code, shape in sorted(spans, key=itemgetter(2))
-    )
-    return NamedChecksum(data.file, data.offset, data.size, int(stated), "its data", named)
-
-
 @dataclass(slots=True)
 class _Stored:
     """Makes a tensor's array when called. A partial would take four times the memory."""
@@ -183,18 +170,16 @@ def _corners(header: FileBytes) -> dict[str, Any]:
     return json_documents.read_object(HeldBytes(header.file, str(text).encode(errors="replace")))
 
 
-def _share(
-    file: File, name: str, make_array: Callable[[], Array], corners: Callable[[], dict[str, Any]]
-) -> Share:
-    array = make_array()
+def _share(stored: _Stored, corners: Callable[[], dict[str, Any]]) -> Share:
+    name, array = stored.name, stored()
     # A tool that adds a tensor may keep the metadata of the rest.
     match corners().get(name, {"saved_offsets": [0] * len(array.shape)}):
         case {"saved_offsets": list(corner)} if all(map(headers.is_count, corner)):
             return Share(array.dtype, None, (Piece(array, tuple(corner)),))
-    raise file.damaged(f"its {_CORNERS} does not say where {name!r} belongs")
+    raise stored.data.file.damaged(f"its {_CORNERS} does not say where {name!r} belongs")
 
 
-def _span(file: File, name: str, entry: Any) -> _Span:
+def _span(file: File, name: str, entry: Any) -> Span:
     # A match statement would take as long as all the parsing.
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]

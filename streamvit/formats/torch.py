@@ -6,18 +6,15 @@ other in one stream.
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from streamvit.errors import Error
 from streamvit.formats import Entry, FileFormat, Segment
 from streamvit.formats.common import pickled_tensors, pickles, zip
-from streamvit.formats.common.pickled_tensors import Storages, pickled_entries
+from streamvit.formats.common.pickled_tensors import Contents as Contents
 from streamvit.io import documents
 from streamvit.io.compression import Blob
 from streamvit.io.files import File, FileBytes
 from streamvit.tensor import Tensor
-from streamvit.tensor.arrays import Array
 from streamvit.tensor.dtypes import DType
 
 # A pickle, perhaps with a frame, of torch's magic number.
@@ -27,25 +24,6 @@ _LEGACY = re.compile(
 _SCRIPTED_CLASS = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
 )
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A file's pickle, for a reader that needs its plain values as well as its tensors."""
-
-    storages: Storages
-    root: Any
-    scripted: Mapping[str, Collection[str]]
-
-    @property
-    def file(self) -> File:
-        return self.storages.file
-
-    def entries(self) -> list[Entry]:
-        return pickled_entries(self.storages, self.root, self.scripted)
-
-    def tensor(self, node: Any, name: str) -> Array:
-        return pickled_tensors.torch_array(self.storages, node, name)
 
 
 def recognise(head: bytes) -> bool:
@@ -75,8 +53,8 @@ def open_archive(data: FileBytes) -> Contents:
     if isinstance(description, FileBytes) and description.checksum:
         description.checksum.verify()
     big_endian = "byteorder" in members and documents.load(members["byteorder"]) == b"big"
-    storages = Storages(file, _under("data/", members), big_endian)
-    return Contents(storages, pickles.load(description).value, _scripted_classes(members))
+    value = pickles.load(description).value
+    return Contents(file, value, _under("data/", members), big_endian, _scripted_classes(members))
 
 
 def _under(prefix: str, members: Mapping[str, Blob]) -> dict[str, Blob]:
@@ -121,7 +99,7 @@ def _open_legacy(data: FileBytes) -> Contents:
         count = int.from_bytes(documents.load(data.section(position, 8)), "little")
         storages[key] = data.section(position + 8, count * element_sizes[key])
         position += 8 + storages[key].size
-    return Contents(Storages(file, storages), contents.value, {})
+    return Contents(file, contents.value, storages)
 
 
 def lay_out(tensors: Sequence[Tensor], wrapper: str | None = None) -> list[Segment]:
@@ -133,14 +111,13 @@ def lay_out(tensors: Sequence[Tensor], wrapper: str | None = None) -> list[Segme
         state = pickles.dictionary([(wrapper, state)])
     # Protocol 2 is the one that loads with weights_only=True. There is no .format_version: with
     # one, torch may predict offsets from its own writer's layout.
-    return zip.lay_out(
-        [
-            zip.Member("archive/data.pkl", pickles.protocol(2) + state + pickles.STOP),
-            zip.Member("archive/byteorder", b"little"),
-            *(zip.Member(f"archive/data/{key}", tensor=each) for key, each in enumerate(tensors)),
-            zip.Member("archive/version", b"3\n"),
-        ]
-    )
+    members = [
+        zip.Member("archive/data.pkl", pickles.protocol(2) + state + pickles.STOP),
+        zip.Member("archive/byteorder", b"little"),
+        *(zip.Member(f"archive/data/{key}", tensor=each) for key, each in enumerate(tensors)),
+        zip.Member("archive/version", b"3\n"),
+    ]
+    return zip.lay_out(members)
 
 
 FORMAT = FileFormat(

@@ -38,12 +38,13 @@ def is_member(path: Location) -> bool:
 
 
 class _Ranks:
-    """The files of chunks, each opened once."""
+    """The ranks' files of metadata, and those of chunks, each opened once."""
 
-    def __init__(self, folder: Location, metadata: File) -> None:
-        self.open = cache(lambda name: File.at(headers.path_inside(folder, name, metadata)))
+    def __init__(self, folder: Location, metadata: Sequence[File]) -> None:
+        self.metadata = metadata
+        self.open = cache(lambda name: File.at(headers.path_inside(folder, name, metadata[0])))
         self.safetensors = cache(self._read_safetensors)
-        self.count = limits.Tally(metadata, "chunks", limits.MOST_CHUNKS_IN_ALL)
+        self.count = limits.Tally(metadata[0], "chunks", limits.MOST_CHUNKS_IN_ALL)
 
     def has_safetensors(self, path: str, offset: int) -> bool:
         return safetensors.recognise(documents.head(self._from(path, offset), 16))
@@ -77,11 +78,11 @@ def read(folder: Location) -> Iterator[Entry]:
             "are from different steps or runs. Copy the files of one checkpoint together."
         )
 
-    ranks = _Ranks(folder, file)
+    ranks = _Ranks(folder, files)
     _check_apart(file, ranks, (place for chunks in places.values() for place in chunks.values()))
     for name, listed in descriptions.items():
         is_tensor = all(isinstance(x, Instance) and isinstance(x.state, dict) for x in listed)
-        make_array = partial(_array_of, files, ranks, name, listed, places[name])
+        make_array = partial(_array_of, ranks, name, listed, places[name])
         yield Entry(keys[name], make_array if is_tensor else None)
 
 
@@ -101,11 +102,10 @@ def _metadata_files(folder: Location) -> list[Location]:
 
 
 def _load(file: File) -> dict[Any, Any]:
-    match pickles.load(FileBytes.whole(file)).value:
-        case Instance(
-            state={"state_dict_metadata": dict(tensors), "storage_data": dict()} as state
-        ) if all(isinstance(name, str) for name in tensors):
-            return dict(state)
+    match state := pickles.fields_of(pickles.load(FileBytes.whole(file)).value):
+        case {"state_dict_metadata": dict(tensors), "storage_data": dict()}:
+            if all(isinstance(name, str) for name in tensors):
+                return state
     raise file.damaged("it is not the metadata of a distributed checkpoint")
 
 
@@ -118,10 +118,8 @@ def _saved_as(state: Mapping[Any, Any]) -> str | None:
 
 
 def _span(place: Any) -> tuple[str, int, int] | None:
-    match place:
-        case Instance(
-            state={"relative_path": str(path), "offset": int(offset), "length": int(size)}
-        ):
+    match pickles.fields_of(place):
+        case {"relative_path": str(path), "offset": int(offset), "length": int(size)}:
             return posixpath.normpath(path), offset, size
     return None
 
@@ -154,14 +152,8 @@ def _size(file: File, size: Any) -> Shape:
     raise file.damaged("it has a size that is not valid")
 
 
-def _array_of(
-    files: Sequence[File],
-    ranks: _Ranks,
-    name: str,
-    descriptions: Sequence[Instance],
-    places: Mapping[Shape, Any],
-) -> Array:
-    file = files[0]
+def _array_of(ranks: _Ranks, name: str, descriptions: list[Any], places: dict[Shape, Any]) -> Array:
+    files, file = ranks.metadata, ranks.metadata[0]
     kinds, listed = set(), []
     for description in descriptions:
         match description.state:
@@ -183,9 +175,7 @@ def _array_of(
         return headers.empty(file, dtype, shape)
 
     unread = dict(places)
-    states = (
-        x.state if isinstance(x, Instance) and isinstance(x.state, dict) else {} for x in listed
-    )
+    states = map(pickles.fields_of, listed)
     spots = [(_size(file, each.get("offsets")), _size(file, each.get("sizes"))) for each in states]
     chunks = []
     # Ranks that saved on their own have each saved the chunks that they share.
@@ -222,9 +212,8 @@ def _read_chunk(file: File, ranks: _Ranks, name: str, corner: Shape, place: Any)
             if entry and entry.share and (piece := entry.share().pieces[0]).corner == corner:
                 return piece.array
         else:
-            match torch.open_archive(
-                FileBytes.whole(ranks.open(path)).section(offset, size)
-            ).entries():
+            archive = FileBytes.whole(ranks.open(path)).section(offset, size)
+            match torch.open_archive(archive).entries():
                 case [Entry((), make_array)] if make_array:
                     return make_array()
     raise file.damaged(f"a chunk of {name!r} is missing")

@@ -27,7 +27,7 @@ def head(data: Blob, count: int) -> bytes:
 
 
 def load(data: Blob) -> bytes:
-    _check_size(data)
+    check_size(data)
     return head(data, data.size)
 
 
@@ -37,7 +37,7 @@ def as_text(data: Seekable) -> Iterator[TextIO]:
 
     Those include what Windows saves: UTF-8 with a byte order mark, and UTF-16.
     """
-    _check_size(data)
+    check_size(data)
     with data.stream() as stream:
         encoding = json.detect_encoding(stream.read(4))
         stream.seek(0)
@@ -57,12 +57,12 @@ def read_text(data: Seekable) -> str:
 
 def expect(data: Seekable) -> None:
     """Fetch a remote document at once, and not with a round trip for each piece that is read."""
-    _check_size(data)
+    check_size(data)
     path = data.file.path
     if isinstance(data, FileBytes) and isinstance(path, RemotePath) and data.size > HEADER_READ:
         span = range(data.offset, data.offset + data.size)
         path.fetch_headers(span[at : at + MIB] for at in range(0, data.size, MIB))
 
 
-def _check_size(data: Blob) -> None:
+def check_size(data: Blob) -> None:
     limits.check_limit(data.file, "bytes of header", data.size, limits.MOST_HEADER_BYTES)

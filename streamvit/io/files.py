@@ -77,20 +77,18 @@ class File:
 
     @classmethod
     def at(cls, path: Location) -> Self:
-        file = cls._found_at(path)
+        if isinstance(path, RemotePath):
+            file = cls(path, path.version().size, 0)
+        else:
+            with explaining(f"read {path}"):
+                status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                remedy = "Save the checkpoint to a file first."
+                raise UsageError(f"{path} is not a regular file. {remedy}")
+            file = cls(path.absolute(), status.st_size, status.st_mtime_ns, _Status.of(status))
         if (opened := _opened.get()) is not None:
             opened.setdefault(file.path, file)
         return file
-
-    @classmethod
-    def _found_at(cls, path: Location) -> Self:
-        if isinstance(path, RemotePath):
-            return cls(path, path.version().size, 0)
-        with explaining(f"read {path}"):
-            status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise UsageError(f"{path} is not a regular file. Save the checkpoint to a file first.")
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns, _Status.of(status))
 
     def __str__(self) -> str:
         return str(self.path)
@@ -189,15 +187,14 @@ class Checksum:
             raise self.file.damaged(f"the checksum of {self.covers} does not match")
 
     def compute(self, give_up: Callable[[], bool], fetcher: Fetcher | None) -> int | None:
-        crc = 0
         if fetcher and isinstance(self.file.path, RemotePath):
-            crc = fetcher.crc(self.file.path, range(self.offset, self.offset + self.size))
-        else:
-            with FileBytes(self.file, self.offset, self.size).stream() as stream:
-                while piece := stream.read(_CHECKED_AT_ONCE):
-                    if give_up():
-                        return None
-                    crc = zlib_ng.crc32(piece, crc)
+            return fetcher.crc(self.file.path, range(self.offset, self.offset + self.size))
+        crc = 0
+        with FileBytes(self.file, self.offset, self.size).stream() as stream:
+            while piece := stream.read(_CHECKED_AT_ONCE):
+                if give_up():
+                    return None
+                crc = zlib_ng.crc32(piece, crc)
         return crc
 
 

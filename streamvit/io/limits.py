@@ -19,14 +19,10 @@ MOST_LETTERS_IN_ALL = 128 * MIB
 
 def check_limit(source: object, what: str, count: int, limit: int) -> None:
     if count > limit:
-        raise _past_limit(source, what, count, limit)
-
-
-def _past_limit(source: object, what: str, count: int, limit: int) -> Error:
-    return Error(
-        f"{source} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
-        "most. If it is not damaged, save it again within that limit."
-    )
+        raise Error(
+            f"{source} is past a limit: it has {count:,} {what}, and streamvit reads {limit:,} at "
+            "most. If it is not damaged, save it again within that limit."
+        )
 
 
 def check_depth(source: object, depth: int) -> None:
@@ -52,4 +48,4 @@ class Tally:
     def add(self, count: int) -> None:
         self.count += count
         if self.count > self.limit:
-            raise _past_limit(self.source, f"{self.what} or more", self.count, self.limit)
+            check_limit(self.source, f"{self.what} or more", self.count, self.limit)

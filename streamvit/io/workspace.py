@@ -131,8 +131,7 @@ class Decoder:
         self._visited.add(stream)
 
     def _read_spilled(self, stream: Forward, start: int, out: memoryview) -> None:
-        scratch = self._scratch or scratch_file(self._folder)
-        self._scratch = scratch
+        scratch = self._scratch = self._scratch or scratch_file(self._folder)
         if stream not in self._spilled:
             self._close_cursor()
             offset = scratch.seek(0, os.SEEK_END)

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 from streamvit.errors import Error
 from streamvit.formats import Piece, Share
 from streamvit.formats.common import headers
-from streamvit.formats.common.pickles import Global, Instance
+from streamvit.formats.common.pickles import Global, Instance, fields_of
 from streamvit.io.files import File
 from streamvit.tensor.arrays import Array
 from streamvit.tensor.boxes import Shape
@@ -43,8 +43,8 @@ def share_of(file: File, name: str, node: Instance, dtype: DType, local: Local) 
 
 
 def _of_shard(file: File, name: str, shard: Any, local: Local) -> Piece:
-    fields = _fields(shard)
-    match _fields(fields.get("metadata")).get("shard_offsets"):
+    fields = fields_of(shard)
+    match fields_of(fields.get("metadata")).get("shard_offsets"):
         case [*corner] if all(map(headers.is_count, corner)):
             return Piece(local(fields.get("tensor")), tuple(corner))
     raise file.damaged(f"a shard of {name!r} does not say where it belongs")
@@ -53,7 +53,7 @@ def _of_shard(file: File, name: str, shard: Any, local: Local) -> Piece:
 def _of_dtensor(
     file: File, name: str, dtype: DType, shape: Shape, array: Array, spec: dict[Any, Any]
 ) -> Share:
-    mesh = _fields(spec.get("mesh"))
+    mesh = fields_of(spec.get("mesh"))
     match spec.get("placements"), mesh.get("_coordinate_on_dim"):
         case [*placements], [*place] if len(placements) == len(place) and _are_counts(place):
             axes = [_divided_axis(file, name, each, len(shape)) for each in placements]
@@ -75,7 +75,7 @@ def _of_dtensor(
 def _divided_axis(file: File, name: str, placement: Any, axes: int) -> int | None:
     match placement:
         case Instance(Global(kind)):
-            kind, axis = kind.rpartition(".")[2], _fields(placement).get("dim")
+            kind, axis = kind.rpartition(".")[2], fields_of(placement).get("dim")
             if kind == "Replicate":
                 return None
             if kind == "Shard" and isinstance(axis, int) and -axes <= axis < axes:
@@ -93,13 +93,6 @@ def _is_outermost_first(entry: Any) -> bool:
 
 def _are_counts(values: Any) -> TypeGuard[Sequence[int]]:
     return isinstance(values, tuple | list) and all(map(headers.is_count, values))
-
-
-def _fields(node: Any) -> dict[Any, Any]:
-    match node:
-        case Instance(state=dict(fields) | [None, dict(fields)]):  # The second has slots.
-            return fields
-    return {}
 
 
 def _unreadable(file: File, name: str, how: str) -> Error:

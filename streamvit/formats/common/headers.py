@@ -2,8 +2,10 @@
 
 import os
 import re
+import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
@@ -57,18 +59,26 @@ def bounded(source: object, entries: Iterable[Entry]) -> Iterator[Entry]:
         yield entry
 
 
-def take(file: File, stream: BinaryIO, count: int) -> bytes:
-    taken = stream.read(count)
-    if len(taken) < count:
-        raise file.damaged("it is truncated, or a length in it is wrong")
-    return taken
+@dataclass
+class Scanner:
+    """Reads a header's fields one after another, from a stream over `data`."""
 
+    data: Seekable
+    stream: BinaryIO
 
-def skip(data: Seekable, stream: BinaryIO, count: int) -> Seekable:
-    """Step over the next `count` bytes of a stream over `data`, and return them unread."""
-    skipped = data.section(stream.tell(), count)
-    stream.seek(count, os.SEEK_CUR)
-    return skipped
+    def take(self, count: int) -> bytes:
+        if len(taken := self.stream.read(count)) < count:
+            raise self.data.file.damaged("it is truncated, or a length in it is wrong")
+        return taken
+
+    def number(self, layout: str) -> Any:
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
+
+    def skip(self, count: int) -> Seekable:
+        """Step over the next `count` bytes, and return them unread."""
+        skipped = self.data.section(self.stream.tell(), count)
+        self.stream.seek(count, os.SEEK_CUR)
+        return skipped
 
 
 def path_inside(folder: Location, name: object, named_by: File) -> Location:

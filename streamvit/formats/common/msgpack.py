@@ -3,7 +3,7 @@
 import os
 import struct
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 from streamvit.formats.common import headers
 from streamvit.io import limits
@@ -29,6 +29,8 @@ _SHORT = {
     **{0xA0 + length: ("text", length) for length in range(32)},
     **{0xD4 + power: ("extension", 1 << power) for power in range(5)},
 }
+# What we write. The longest form of each is valid for every size.
+_LONGEST = {kind: code for code, (kind, length) in _SIZED.items() if length == "I"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,8 @@ class Extension:
 def load(data: Seekable) -> Any:
     """Parse the one value in `data`. Binaries and long texts come as their place in the file."""
     with data.stream() as stream:
-        value = _Parser(data, stream).value(depth=0)
+        values = limits.Tally(data.file, "values", limits.MOST_ENTRIES_IN_ALL)
+        value = _Parser(data, stream, values).value(depth=0)
         if stream.tell() < data.size:
             raise data.file.damaged(f"{data.size - stream.tell():,} bytes follow its last value")
         return value
@@ -75,29 +78,27 @@ def check_counts(data: Seekable) -> None:
     limits.check_limit(data.file, "tensors or more", arrays, most_arrays)
 
 
-class _Parser:
-    def __init__(self, data: Seekable, stream: BinaryIO) -> None:
-        self._data = data
-        self._file = data.file
-        self._stream = stream
-        self._values = limits.Tally(data.file, "values", limits.MOST_ENTRIES_IN_ALL)
+@dataclass
+class _Parser(headers.Scanner):
+    values: limits.Tally
 
     def value(self, depth: int) -> Any:
-        self._values.add(1)
-        limits.check_depth(self._file, depth)
-        code = self._number("B")
+        self.values.add(1)
+        limits.check_depth(self.data.file, depth)
+        [code] = self.take(1)
         if code < 0x80 or code >= 0xE0:
             return code if code < 0x80 else code - 0x100
         if code in _CONSTANTS:
             return _CONSTANTS[code]
         if code in _NUMBERS:
-            return self._number(_NUMBERS[code])
+            return self.number(f">{_NUMBERS[code]}")
         if code in _SHORT:
             return self._sized(*_SHORT[code], depth)
         if code in _SIZED:
             kind, length = _SIZED[code]
-            return self._sized(kind, self._number(length), depth)
-        raise self._file.damaged(f"it is not valid MessagePack near byte {self._stream.tell():,}")
+            return self._sized(kind, self.number(f">{length}"), depth)
+        position = self.stream.tell()
+        raise self.data.file.damaged(f"it is not valid MessagePack near byte {position:,}")
 
     def _sized(self, kind: str, length: int, depth: int) -> Any:
         match kind:
@@ -106,46 +107,29 @@ class _Parser:
             case "list":
                 return [self.value(depth + 1) for _ in range(length)]
             case "extension":
-                return Extension(self._number("b"), headers.skip(self._data, self._stream, length))
+                return Extension(self.number("b"), self.skip(length))
             case "text" if length <= limits.MOST_NAME_BYTES:
-                raw = headers.take(self._file, self._stream, length)
-                return raw.decode(errors="surrogateescape")
-        return headers.skip(self._data, self._stream, length)
+                return self.take(length).decode(errors="surrogateescape")
+        return self.skip(length)
 
     def _map(self, length: int, depth: int) -> dict[str, Any]:
         items = {}
         for _ in range(length):
             key = self.value(depth)
             if not isinstance(key, str | int) or str(key) in items:
-                raise self._file.damaged("one of its keys is repeated, too long or not a name")
+                raise self.data.file.damaged("one of its keys is repeated, too long or not a name")
             items[str(key)] = self.value(depth)
         return items
 
-    def _number(self, kind: str) -> Any:
-        raw = headers.take(self._file, self._stream, _WIDTHS[kind])
-        return struct.unpack(f">{kind}", raw)[0]
 
-
-# The longest form of each is valid for every size.
 def count(value: int) -> bytes:
     return struct.pack(">BQ", 0xCF, value)
 
 
 def text(value: str) -> bytes:
-    return struct.pack(">BI", 0xDB, len(value.encode())) + value.encode()
+    return head("text", len(value.encode())) + value.encode()
 
 
-def list_head(length: int) -> bytes:
-    return struct.pack(">BI", 0xDD, length)
-
-
-def map_head(length: int) -> bytes:
-    return struct.pack(">BI", 0xDF, length)
-
-
-def binary_head(size: int) -> bytes:
-    return struct.pack(">BI", 0xC6, size)
-
-
-def extension_head(kind: int, size: int) -> bytes:
-    return struct.pack(">BIb", 0xC9, size, kind)
+def head(kind: str, length: int) -> bytes:
+    """Encode the start of a map, list, binary or text, or of an extension up to its type."""
+    return struct.pack(">BI", _LONGEST[kind], length)

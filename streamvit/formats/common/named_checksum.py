@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
 
 from zlib_ng import zlib_ng
 
@@ -12,32 +14,27 @@ from streamvit.io.remote.fetcher import Fetcher
 _ALL_BITS = 0xFFFF_FFFF
 _WIDEST_INTEGER = 8
 
-
-@dataclass(frozen=True, slots=True)
-class NamedSpan:
-    name: str
-    offset: int
-    size: int
-    is_integer_scalar: bool
+Span = tuple[int, int, str, str, tuple[Any, ...]]  # A tensor's offsets, name, dtype and shape.
 
 
 @dataclass(frozen=True, slots=True)
 class NamedChecksum(Checksum):
     # The file decides them, and every tensor of it has this checksum.
-    spans: tuple[NamedSpan, ...] = field(compare=False, repr=False, metadata={"digested": False})
+    spans: tuple[Span, ...] = field(compare=False, repr=False, metadata={"digested": False})
 
     def compute(self, give_up: Callable[[], bool], fetcher: Fetcher | None) -> int | None:
         crc = 0
-        for span in self.spans:
-            crc = zlib_ng.crc32(span.name.encode(errors="surrogatepass"), crc)
-            if span.is_integer_scalar and span.size <= _WIDEST_INTEGER:
+        for begin, end, name, code, shape in sorted(self.spans, key=itemgetter(2)):
+            offset, size = self.offset + begin, end - begin
+            crc = zlib_ng.crc32(name.encode(errors="surrogatepass"), crc)
+            if not shape and code[:1] in ("I", "U") and size <= _WIDEST_INTEGER:
                 # MindSpore calls bytes() on each array, which makes so many zeros of an integer.
-                raw = documents.load(FileBytes(self.file, span.offset, span.size))
+                raw = documents.load(FileBytes(self.file, offset, size))
                 zeros = min(int.from_bytes(raw, "little"), (1 << 63) - 1)
                 crc = zlib_ng.crc32_combine(crc ^ _ALL_BITS, 0, zeros) ^ _ALL_BITS
-            elif span.size:
-                stretch = Checksum(self.file, span.offset, span.size, 0, span.name)
+            elif size:
+                stretch = Checksum(self.file, offset, size, 0, name)
                 if (own := stretch.compute(give_up, fetcher)) is None:
                     return None
-                crc = zlib_ng.crc32_combine(crc, own, span.size)
+                crc = zlib_ng.crc32_combine(crc, own, size)
         return crc

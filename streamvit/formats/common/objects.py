@@ -5,7 +5,7 @@ once, for the branches that lead to tensors, and only then are those spelled out
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from streamvit.io.files import File
 from streamvit.tensor.arrays import Array
 
 MakeArray = Callable[[str], Array]  # Given the tensor's name, for messages.
+Scripted = Mapping[str, Collection[str]]  # The parameters and buffers of each TorchScript class.
+_Recognise = Callable[[Any], MakeArray | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,17 +60,13 @@ class _Module:
     weights: Collection[str]  # Those of its own tensors that state_dict() has.
 
 
-def find_entries(
-    file: File,
-    root: Any,
-    recognise: Callable[[Any], MakeArray | None],
-    scripted: Mapping[str, Collection[str]],
-) -> list[Entry]:
-    """List what an unpickled object holds, at any depth.
-
-    `scripted` names the parameters and buffers of each TorchScript class.
-    """
-    found = _Search(file, recognise, scripted).visit(root, 0)
+def find_entries(file: File, root: Any, recognise: _Recognise, scripted: Scripted) -> list[Entry]:
+    """List what an unpickled object holds, at any depth."""
+    # Many objects may share one large state, and each is searched on its own.
+    # One that is not shared takes a byte at least.
+    most = min(pickle_census.MOST_INSTRUCTIONS, limits.MOST_ENTRIES + file.size)
+    members = limits.Tally(file, "members of objects", most)
+    found = _Search(file, recognise, scripted, members).visit(root, 0)
     return headers.spelled_out(file, partial(_entries, file, found, (), 0, in_module=False))
 
 
@@ -85,32 +83,24 @@ def _entries(file: File, found: _Found, keys: Keys, depth: int, in_module: bool)
         yield from _entries(file, child, inner, depth + 1, in_module or found.is_module)
 
 
+@dataclass
 class _Search:
-    def __init__(
-        self,
-        file: File,
-        recognise: Callable[[Any], MakeArray | None],
-        scripted: Mapping[str, Collection[str]],
-    ) -> None:
-        self._file = file
-        self._recognise = recognise
-        self._scripted = scripted
-        self._seen: dict[int, _Branch | None] = {}
-        # Many objects may share one large state, and each is searched on its own.
-        # One that is not shared takes a byte at least.
-        most = min(pickle_census.MOST_INSTRUCTIONS, limits.MOST_ENTRIES + file.size)
-        self._members = limits.Tally(file, "members of objects", most)
+    file: File
+    recognise: _Recognise
+    scripted: Scripted
+    members: limits.Tally
+    seen: dict[int, _Branch | None] = field(default_factory=dict)
 
     def visit(self, node: Any, depth: int) -> _Found:
-        if make_array := self._recognise(node):
+        if make_array := self.recognise(node):
             return make_array
         if not isinstance(node, dict | list | tuple | Instance):
             return None
-        if id(node) not in self._seen:
-            limits.check_depth(self._file, depth)
-            self._seen[id(node)] = None
-            self._seen[id(node)] = self._search(node, depth)
-        return self._seen[id(node)]
+        if id(node) not in self.seen:
+            limits.check_depth(self.file, depth)
+            self.seen[id(node)] = None
+            self.seen[id(node)] = self._search(node, depth)
+        return self.seen[id(node)]
 
     def _search(self, node: Any, depth: int) -> _Branch | None:
         module = self._as_module(node)
@@ -120,7 +110,7 @@ class _Search:
             key, inside = _label(label), self.visit(child, depth + 1)
             if inside and isinstance(label, Payload):  # A text too long to have been read.
                 limit = limits.MOST_NAME_BYTES
-                limits.check_limit(self._file, "bytes in a name", label.data.size, limit)
+                limits.check_limit(self.file, "bytes in a name", label.data.size, limit)
             if module and inside is None:
                 continue
             if module and not (key in module.weights if callable(inside) else _is_submodule(child)):
@@ -129,14 +119,14 @@ class _Search:
             entries += inside.entries if isinstance(inside, _Branch) else 1
         if not any(inside for _, inside in children):
             return None
-        most = min(limits.MOST_ENTRIES, self._file.size)
-        limits.check_limit(self._file, "entries or more", entries, most)
+        most = min(limits.MOST_ENTRIES, self.file.size)
+        limits.check_limit(self.file, "entries or more", entries, most)
         return _Branch(children, entries, is_module=module is not None)
 
     def _children(self, node: Any) -> Iterable[tuple[Any, Any]]:
         match node:
             case dict() | list() | tuple():
-                self._members.add(len(node))
+                self.members.add(len(node))
                 return node.items() if isinstance(node, dict) else enumerate(node)
             # Python 2 gives an OrderedDict its items as a list of pairs.
             case Instance(Global("collections.OrderedDict"), [list(pairs)]) if all(
@@ -155,7 +145,7 @@ class _Search:
     def _as_module(self, node: Any) -> _Module | None:
         match node:
             case Instance(Global(name), state=dict(state)) if name.startswith("__torch__."):
-                return _Module(self._children(state), self._scripted.get(name, state))
+                return _Module(self._children(state), self.scripted.get(name, state))
         if not (tables := _tables(node)):
             return None
         members = [member for table in tables for member in self._children(table)]
@@ -183,13 +173,8 @@ def _is_submodule(attribute: Any) -> bool:
 
 def _tables(node: Any) -> tuple[Any, ...]:
     """List the dicts in which a module that is not scripted keeps its members."""
-    match node:
-        case Instance(
-            state={
-                "_parameters": dict() | Instance() as parameters,
-                "_buffers": dict() | Instance() as buffers,
-                "_modules": dict() | Instance() as modules,
-            }
-        ):
-            return parameters, buffers, modules
+    if isinstance(node, Instance) and isinstance(node.state, dict):
+        tables = tuple(map(node.state.get, ("_parameters", "_buffers", "_modules")))
+        if all(isinstance(each, dict | Instance) for each in tables):
+            return tables
     return ()

@@ -3,8 +3,8 @@
 A tensor is a view of a storage that lies outside the pickle. An array has its bytes inside it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from streamvit.errors import Error
 from streamvit.formats import Entry, Share
 from streamvit.formats.common import divided_tensors, headers, pickles
-from streamvit.formats.common.objects import Divided, MakeArray, find_entries
+from streamvit.formats.common.objects import Divided, MakeArray, Scripted, find_entries
 from streamvit.formats.common.pickles import Global, Instance, Payload, Persistent
 from streamvit.io import compression, limits
 from streamvit.io.compression import Blob
@@ -54,21 +54,98 @@ _NOT_DENSE = {
     "_rebuild_wrapper_subclass": "of a subclass that wraps other tensors",
 }
 # NumPy 2 moved these from numpy.core to numpy._core, so they go by their last names.
-_ARRAY_MAKERS = {
-    "_reconstruct",
-    "_frombuffer",
-    "ndarray",
-    "scalar",
-    "_reconstruct_array",
-    "_mareconstruct",
-}
+_ARRAY_MAKERS = {"_reconstruct", "_frombuffer", "ndarray", "scalar", "_mareconstruct"}
+_JAX_MAKER = "_reconstruct_array"
 
 
 @dataclass(frozen=True)
-class Storages:
+class Contents:
+    """A file's pickle, with the storages that it refers to, by their keys."""
+
     file: File
-    by_key: Mapping[str, Blob]
+    root: Any
+    storages: Mapping[str, Blob] = field(default_factory=dict)
     big_endian: bool = False
+    scripted: Scripted = field(default_factory=dict)
+
+    def entries(self) -> list[Entry]:
+        """List what it holds. Any pickle may mix torch's tensors with NumPy's arrays."""
+        rootless = replace(self, root=None)  # Or each entry would keep all of the pickle alive.
+        return find_entries(self.file, self.root, rootless._recognise, self.scripted)
+
+    def _recognise(self, node: Any) -> MakeArray | None:
+        match node:
+            case Instance(Global(maker)) if maker.startswith("torch.") and "._rebuild_" in maker:
+                if divided_tensors.is_divided(node):
+                    return Divided(self.file, partial(self._share_of, node))
+                return partial(Contents.tensor, self, node)
+            case Persistent(["storage", *_]):
+                return partial(_refuse, self.file, "a bare storage")
+            case Instance(Global(maker)) if maker.startswith(("numpy.", "jax.")):
+                if (last := maker.rpartition(".")[2]) in _ARRAY_MAKERS or last == _JAX_MAKER:
+                    return partial(_numpy_array, self.file, node)
+        return None
+
+    def _share_of(self, node: Instance, name: str) -> Share:
+        dtype = dtype_of(self.file, name, node.arguments[2][1])
+        local = partial(self.tensor, name=name)
+        return divided_tensors.share_of(self.file, name, node, dtype, local)
+
+    def tensor(self, node: Any, name: str) -> Array:
+        """Make the array of a torch tensor, through whatever wraps it."""
+        for _ in range(limits.MOST_DEPTH):
+            if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
+                break
+            maker = node.maker.name.rpartition(".")[2]
+            if isinstance(node.arguments, tuple | list) and len(node.arguments) > _MOST_ARGUMENTS:
+                break
+            match maker, node.arguments:
+                case "_rebuild_parameter" | "_rebuild_parameter_with_state", [inner, *_]:
+                    node = inner
+                case "_rebuild_device_tensor_from_cpu_tensor", [inner, *_]:
+                    node = inner
+                case "_rebuild_from_type" | "_rebuild_from_type_v2", [function, _, arguments, _]:
+                    node = Instance(function, arguments)
+                case "_rebuild_device_tensor_from_numpy" | "_rebuild_xla_tensor", [raw, dtype, *_]:
+                    return _from_numpy(self.file, name, raw, dtype_of(self.file, name, dtype))
+                case "_rebuild_tensor" | "_rebuild_tensor_v2", [_, _, _, _, *rest]:
+                    return self._view(name, node.arguments, None, rest[2:])
+                case "_rebuild_tensor_v3", [_, _, _, _, _, _, dtype, *flags]:
+                    return self._view(name, node.arguments, dtype, flags)
+                case _:
+                    return _refuse(self.file, _NOT_DENSE.get(maker, f"made by {maker!r}"), name)
+        raise self.file.damaged(f"{name!r} is not a valid tensor")
+
+    def _view(self, name: str, arguments: Any, own_dtype: Any, flags: Sequence[Any]) -> Array:
+        file = self.file
+        storage, offset, shape, strides = arguments[:4]
+        match storage:
+            # The oldest files have views of storages too.
+            case Persistent(["storage", kind, str(key), _, _, [_, int(skipped), _]]):
+                pass
+            case Persistent(["storage", kind, str(key), *_]):
+                skipped = 0
+            case _:
+                return _refuse(file, "a torch tensor that torch.save did not write", name)
+        dtype = dtype_of(file, name, own_dtype or kind)
+        if not (type(shape) is type(strides) is tuple and len(shape) == len(strides)):
+            raise file.damaged(f"{name!r} is not a valid tensor")
+        headers.check_shape(file, name, dtype, shape)
+        if not all(map(headers.is_count, [offset, skipped, *strides])):
+            raise file.damaged(f"{name!r} has impossible strides")
+        if key not in self.storages:
+            raise file.damaged(f"the data of {name!r} is missing")
+
+        data = self.storages[key]
+        offset += skipped
+        if prod(shape) and (offset + span_of(shape, strides)) * dtype.size > data.size:
+            raise file.damaged(f"{name!r} reaches past the {data.size:,} bytes of its data")
+        stored: Storage = Adjusted(data, dtype, "swap bytes") if self.big_endian else data
+        match flags:
+            case [dict(pending)]:  # torch negates and conjugates lazily, and saves the intention.
+                stored = Adjusted(stored, dtype, "negate") if pending.get("neg") else stored
+                stored = Adjusted(stored, dtype, "conjugate") if pending.get("conj") else stored
+        return Strided(stored, dtype, shape, strides, offset)
 
 
 def dtype_of(file: File, name: str, reference: Any) -> DType:
@@ -77,59 +154,6 @@ def dtype_of(file: File, name: str, reference: Any) -> DType:
     if spelling is None or spelling.lower() not in _DTYPES:
         raise headers.unknown_dtype(file, name, spelling)
     return _DTYPES[spelling.lower()]
-
-
-def pickled_entries(
-    storages: Storages, root: Any, scripted: Mapping[str, Collection[str]]
-) -> list[Entry]:
-    """List what a pickle holds. Any pickle may mix torch's tensors with NumPy's arrays."""
-    return find_entries(storages.file, root, partial(_recognise, storages), scripted)
-
-
-def _recognise(storages: Storages, node: Any) -> MakeArray | None:
-    match node:
-        case Instance(Global(maker)) if maker.startswith("torch.") and "._rebuild_" in maker:
-            if divided_tensors.is_divided(node):
-                return Divided(storages.file, partial(_share_of, storages, node))
-            return partial(torch_array, storages, node)
-        case Persistent(["storage", *_]):
-            return partial(_refuse, storages.file, "a bare storage")
-        case Instance(Global(maker)) if maker.startswith(("numpy.", "jax.")):
-            if maker.rpartition(".")[2] in _ARRAY_MAKERS:
-                return partial(_numpy_array, storages.file, node)
-    return None
-
-
-def _share_of(storages: Storages, node: Instance, name: str) -> Share:
-    dtype = dtype_of(storages.file, name, node.arguments[2][1])
-    local = partial(torch_array, storages, name=name)
-    return divided_tensors.share_of(storages.file, name, node, dtype, local)
-
-
-def torch_array(storages: Storages, node: Any, name: str) -> Array:
-    file = storages.file
-    for _ in range(limits.MOST_DEPTH):
-        if not (isinstance(node, Instance) and isinstance(node.maker, Global)):
-            break
-        maker = node.maker.name.rpartition(".")[2]
-        if isinstance(node.arguments, tuple | list) and len(node.arguments) > _MOST_ARGUMENTS:
-            break
-        match maker, node.arguments:
-            case "_rebuild_parameter" | "_rebuild_parameter_with_state", [inner, *_]:
-                node = inner
-            case "_rebuild_from_type" | "_rebuild_from_type_v2", [function, _, arguments, _]:
-                node = Instance(function, arguments)
-            case "_rebuild_device_tensor_from_cpu_tensor", [inner, *_]:
-                node = inner
-            case "_rebuild_device_tensor_from_numpy" | "_rebuild_xla_tensor", [array, dtype, *_]:
-                return _from_numpy(file, name, array, dtype_of(file, name, dtype))
-            case "_rebuild_tensor" | "_rebuild_tensor_v2", [storage, offset, shape, strides, *rest]:
-                return _view(storages, name, storage, None, offset, shape, strides, rest[2:])
-            case "_rebuild_tensor_v3", [storage, offset, shape, strides, _, _, dtype, *flags]:
-                return _view(storages, name, storage, dtype, offset, shape, strides, flags)
-            case _:
-                return _refuse(file, _NOT_DENSE.get(maker, f"made by {maker!r}"), name)
-    raise file.damaged(f"{name!r} is not a valid tensor")
 
 
 def _from_numpy(file: File, name: str, node: Any, dtype: DType) -> Array:
@@ -142,46 +166,6 @@ def _from_numpy(file: File, name: str, node: Any, dtype: DType) -> Array:
     if array.dtype != dtype:
         return _refuse(file, f"a {dtype} tensor that is stored as {array.dtype}", name)
     return array
-
-
-def _view(
-    storages: Storages,
-    name: str,
-    storage: Any,
-    dtype_reference: Any,
-    offset: Any,
-    shape: Any,
-    strides: Any,
-    flags: Sequence[Any],
-) -> Array:
-    file = storages.file
-    match storage:
-        # The oldest files have views of storages too.
-        case Persistent(["storage", kind, str(key), _, _, [_, int(skipped), _]]):
-            pass
-        case Persistent(["storage", kind, str(key), *_]):
-            skipped = 0
-        case _:
-            return _refuse(file, "a torch tensor that torch.save did not write", name)
-    dtype = dtype_of(file, name, dtype_reference or kind)
-    if not (isinstance(shape, tuple) and isinstance(strides, tuple) and len(shape) == len(strides)):
-        raise file.damaged(f"{name!r} is not a valid tensor")
-    headers.check_shape(file, name, dtype, shape)
-    if not all(map(headers.is_count, [offset, skipped, *strides])):
-        raise file.damaged(f"{name!r} has impossible strides")
-    if key not in storages.by_key:
-        raise file.damaged(f"the data of {name!r} is missing")
-
-    data = storages.by_key[key]
-    offset += skipped
-    if prod(shape) and (offset + span_of(shape, strides)) * dtype.size > data.size:
-        raise file.damaged(f"{name!r} reaches past the {data.size:,} bytes of its data")
-    stored: Storage = Adjusted(data, dtype, "swap bytes") if storages.big_endian else data
-    match flags:
-        case [dict(pending)]:  # torch negates and conjugates lazily, and saves the intention.
-            stored = Adjusted(stored, dtype, "negate") if pending.get("neg") else stored
-            stored = Adjusted(stored, dtype, "conjugate") if pending.get("conj") else stored
-    return Strided(stored, dtype, shape, strides, offset)
 
 
 def _refuse(file: File, what: str, name: str) -> Array:
@@ -221,12 +205,10 @@ def _numpy_array(file: File, node: Instance, name: str) -> Array:
     axes: Any = None
     shape: Any
     match maker, arguments, state:
-        case ("_reconstruct", _, [_, shape, dtype, fortran_order, data]) | (
-            "_reconstruct_array",  # JAX's wraps NumPy's.
-            [_, _, [_, shape, dtype, fortran_order, data], _],
-            _,
-        ):
+        case "_reconstruct", _, [_, shape, dtype, fortran_order, data]:
             pass
+        case "_reconstruct_array", [_, _, [_, shape, dtype, fortran_order, data], _], _:
+            pass  # JAX's wraps NumPy's.
         case "_frombuffer", [data, dtype, shape, "K", tuple(axes)], _:
             fortran_order = False
         case "_frombuffer", [data, dtype, shape, "C" | "F" as order], _:

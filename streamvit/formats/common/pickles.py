@@ -7,12 +7,12 @@ payloads stay in the file.
 
 import pickle
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from streamvit.formats.common import headers, pickle_census
-from streamvit.io import documents, limits
+from streamvit.io import documents
 from streamvit.io.compression import Blob, Encoded
 from streamvit.io.files import HeldBytes, Seekable
 
@@ -55,7 +55,7 @@ class Pickle:
 
 def load(data: Blob, start: int = 0) -> Pickle:
     if isinstance(data, Encoded):
-        limits.check_limit(data.file, "bytes of header", data.size, limits.MOST_HEADER_BYTES)
+        documents.check_size(data)
     pickle_census.check(data, start)
     if isinstance(data, Encoded):
         data = HeldBytes(data.file, documents.load(data))
@@ -66,9 +66,8 @@ def load(data: Blob, start: int = 0) -> Pickle:
             return Pickle(machine.run(), machine.persistent, stream.tell())
         # An instruction that finds the stack, the memo or its operands not as it needs them.
         except (LookupError, TypeError, ValueError):
-            raise data.file.damaged(
-                f"its pickle is not valid near byte {stream.tell():,}"
-            ) from None
+            fault = f"its pickle is not valid near byte {stream.tell():,}"
+            raise data.file.damaged(fault) from None
 
 
 def items_of(node: Any) -> dict[Any, Any] | None:
@@ -76,14 +75,17 @@ def items_of(node: Any) -> dict[Any, Any] | None:
     return node.items if isinstance(node, Instance) else node if isinstance(node, dict) else None
 
 
-_BYTE, _WORD, _QUAD = struct.Struct("<B"), struct.Struct("<I"), struct.Struct("<Q")
+def fields_of(node: Any) -> dict[Any, Any]:
+    """Return an object's attributes. Anything else has none."""
+    match node:
+        case Instance(state=dict(fields) | [None, dict(fields)]):  # The second has slots.
+            return fields
+    return {}
+
+
+_BYTE, _WORD, _QUAD = "<B", "<I", "<Q"
 _CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False}
-_NUMBERS = {
-    pickle.BININT1: _BYTE,
-    pickle.BININT2: struct.Struct("<H"),
-    pickle.BININT: struct.Struct("<i"),
-    pickle.BINFLOAT: struct.Struct(">d"),
-}
+_NUMBERS = {pickle.BININT1: _BYTE, pickle.BININT2: "<H", pickle.BININT: "<i", pickle.BINFLOAT: ">d"}
 # Each with the field that gives its length, and its encoding. Latin-1 is for Python 2's strings.
 _SIZED = {
     pickle.SHORT_BINUNICODE: (_BYTE, "utf-8"),
@@ -98,24 +100,19 @@ _SIZED = {
 }
 _TUPLES = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
 # A set is read as a list, since to hash a deeply nested tuple would overflow the C stack.
-_EMPTY: dict[bytes, Callable[[], Any]] = {
-    pickle.EMPTY_DICT: dict,
-    pickle.EMPTY_LIST: list,
-    pickle.EMPTY_SET: list,
-}
+_EMPTY = {pickle.EMPTY_DICT: dict, pickle.EMPTY_LIST: list, pickle.EMPTY_SET: list}
 
 
-class _Machine:
+class _Machine(headers.Scanner):
     def __init__(self, data: Seekable, stream: BinaryIO) -> None:
+        super().__init__(data, stream)
         self.persistent: list[Persistent] = []
-        self._data = data
-        self._stream = stream
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
 
     def run(self) -> Any:
-        while (code := self._take(1)) != pickle.STOP:
+        while (code := self.take(1)) != pickle.STOP:
             if not self._change(code):
                 self._stack.append(self._make(code))
         return self._stack.pop()
@@ -124,7 +121,7 @@ class _Machine:
         """Follow an instruction that makes no new value, if this is one."""
         match code:
             case pickle.BINPUT | pickle.LONG_BINPUT:
-                slot = self._number(_BYTE if code == pickle.BINPUT else _WORD)
+                slot = self.number(_BYTE if code == pickle.BINPUT else _WORD)
                 self._memo[slot] = self._stack[-1]
             case pickle.MEMOIZE:
                 self._memo[len(self._memo)] = self._stack[-1]
@@ -142,7 +139,7 @@ class _Machine:
             case pickle.POP_MARK:
                 self._pop_marked()
             case pickle.PROTO | pickle.FRAME:
-                self._take(1 if code == pickle.PROTO else 8)
+                self.take(1 if code == pickle.PROTO else 8)
             case pickle.READONLY_BUFFER:
                 pass
             case _:
@@ -151,7 +148,7 @@ class _Machine:
 
     def _make(self, code: bytes) -> Any:
         if code in _NUMBERS:
-            return self._number(_NUMBERS[code])
+            return self.number(_NUMBERS[code])
         if code in _SIZED:
             return self._sized(*_SIZED[code])
         if code in _TUPLES:
@@ -162,7 +159,7 @@ class _Machine:
             return _EMPTY[code]()
         match code:
             case pickle.BINGET | pickle.LONG_BINGET:
-                return self._memo[self._number(_BYTE if code == pickle.BINGET else _WORD)]
+                return self._memo[self.number(_BYTE if code == pickle.BINGET else _WORD)]
             case pickle.TUPLE | pickle.FROZENSET:
                 return tuple(self._pop_marked())
             case pickle.REDUCE | pickle.NEWOBJ:
@@ -181,7 +178,7 @@ class _Machine:
                 self.persistent.append(Persistent(self._stack.pop()))
                 return self.persistent[-1]
             case pickle.LONG1:
-                return int.from_bytes(self._take(self._number(_BYTE)), "little", signed=True)
+                return int.from_bytes(self.take(self.number(_BYTE)), "little", signed=True)
             case pickle.LONG4:
                 return self._sized(_WORD, None)  # Too large to be a size or an offset.
             case pickle.INT:
@@ -209,20 +206,14 @@ class _Machine:
     def _pop_marked(self) -> list[Any]:
         return self._pop(len(self._stack) - self._marks.pop())
 
-    def _sized(self, length_field: struct.Struct, encoding: str | None) -> str | Payload:
-        length = self._number(length_field)
+    def _sized(self, length_field: str, encoding: str | None) -> str | Payload:
+        length = self.number(length_field)
         if encoding and length <= _LONGEST_HELD:
-            return self._take(length).decode(encoding, "surrogatepass")
-        return Payload(headers.skip(self._data, self._stream, length), encoding == "utf-8")
-
-    def _number(self, layout: struct.Struct) -> Any:
-        return layout.unpack(self._take(layout.size))[0]
+            return self.take(length).decode(encoding, "surrogatepass")
+        return Payload(self.skip(length), encoding == "utf-8")
 
     def _line(self) -> str:
-        return self._stream.readline(pickle_census.LONGEST_LINE).decode().removesuffix("\n")
-
-    def _take(self, count: int) -> bytes:
-        return headers.take(self._data.file, self._stream, count)
+        return self.stream.readline(pickle_census.LONGEST_LINE).decode().removesuffix("\n")
 
 
 def _as_key(value: Any) -> Any:

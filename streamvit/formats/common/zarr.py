@@ -6,7 +6,7 @@ codecs are streamed here, and only the others, such as blosc, are left to `zarr_
 
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -65,44 +65,36 @@ class Chunks:
         total, absent = replace(self._all, count=0), replace(self.absent, count=0)
         for array in self.arrays:
             try:
-                layout = _layout(array, self)
-                count = prod(_counts(layout.grid, layout.shape, layout.chunk))
+                grid = _grid(array, self)
+                count = prod(_counts(grid, grid.shape, grid.chunk))
             except Error:  # It is refused if it is wanted.
                 continue
             total.add(count)
-            if layout.grid.zero_filled and count > 1:
+            if grid.zero_filled and count > 1:
                 absent.add(max(count - array.count_stored(array.name), 0))
 
 
 @dataclass(frozen=True)
 class _Grid:
-    """What every chunk of an array has in common."""
+    """An array's chunks, or those within one of its shards."""
 
     file: File
     name: str
     dtype: DType
     zero_filled: bool  # May a chunk of zeros be absent?
     chunks: Chunks
-
-
-# Given a chunk, and how much of it lies inside the array: one at an edge is stored at full size.
-_DecodeChunk = Callable[[Seekable, Shape], Array]
-
-
-@dataclass(frozen=True)
-class _Layout:
-    grid: _Grid
     shape: Shape
     chunk: Shape
     find: Callable[[Shape], Seekable | None]
-    decode: _DecodeChunk
+    # Given a chunk, and how much of it lies inside the array: one at an edge has the full size.
+    decode: Callable[["_Grid", Seekable, Shape], Array]
 
 
 def array_of(array: Listed, chunks: Chunks) -> Array:
-    return _tiled(_layout(array, chunks))
+    return _tiled(_grid(array, chunks))
 
 
-def _layout(array: Listed, chunks: Chunks) -> _Layout:
+def _grid(array: Listed, chunks: Chunks) -> _Grid:
     store, name = array.store, array.name
     value = next(filter(None, (store(f"{name}/{each}") for each in METADATA_NAMES)), None)
     if value is None:
@@ -114,9 +106,7 @@ def _layout(array: Listed, chunks: Chunks) -> _Layout:
     prefix: list[str]
     match metadata:
         case {"zarr_format": 2, "shape": list(shape), "chunks": list(chunk), "dtype": spelling}:
-            dtype, big_endian = headers.numpy_dtype(file, name, spelling)
-            grid = _Grid(file, name, dtype, zero_filled, chunks)
-            decode = partial(_version_2_chunk, grid, tuple(chunk), metadata, big_endian)
+            decode = partial(_version_2_chunk, metadata)
             prefix, separator = [], metadata.get("dimension_separator", ".")
         case {
             "zarr_format": 3,
@@ -126,27 +116,25 @@ def _layout(array: Listed, chunks: Chunks) -> _Layout:
             "chunk_key_encoding": {"name": "default" | "v2" as scheme} as encoding,
             "codecs": list(chain),
         }:
-            grid = _Grid(
-                file, name, headers.numpy_dtype(file, name, spelling)[0], zero_filled, chunks
-            )
-            decode = partial(_version_3_chunk, grid, tuple(chunk), chain)
+            decode = partial(_version_3_chunk, chain)
             prefix, separator = (["c"], "/") if scheme == "default" else ([], ".")
             match encoding:
                 case {"configuration": {"separator": separator}}:
                     pass
         case _:
             raise file.damaged(f"the metadata of {name!r} is not a zarr array's")
+    dtype, _ = headers.numpy_dtype(file, name, spelling)
     if separator not in (".", "/"):
         raise file.damaged(f"the chunks of {name!r} have a separator that is not valid")
 
     def find(position: Shape) -> Seekable | None:
         return store(f"{name}/{separator.join([*prefix, *map(str, position)]) or '0'}")
 
-    return _Layout(grid, tuple(shape), tuple(chunk), find, decode)
+    return _Grid(file, name, dtype, zero_filled, chunks, tuple(shape), tuple(chunk), find, decode)
 
 
-def _tiled(layout: _Layout) -> Array:
-    grid, shape, chunk = layout.grid, layout.shape, layout.chunk
+def _tiled(grid: _Grid) -> Array:
+    shape, chunk = grid.shape, grid.chunk
     counts = _counts(grid, shape, chunk)
     if 0 in shape:
         return _zeros(grid, shape)
@@ -158,8 +146,8 @@ def _tiled(layout: _Layout) -> Array:
             for index, step, size in zip(position, chunk, shape, strict=True)
         )
         used = boxes.shape_of(box)
-        if value := layout.find(position):
-            array = layout.decode(value, used).crop(boxes.whole(used))
+        if value := grid.find(position):
+            array = grid.decode(grid, value, used).crop(boxes.whole(used))
         elif grid.zero_filled:
             grid.chunks.absent.add(1)
             array = _zeros(grid, used)
@@ -186,19 +174,13 @@ def _zeros(grid: _Grid, shape: Shape) -> Array:
     return Strided(zero, grid.dtype, shape, (0,) * len(shape))
 
 
-def _version_2_chunk(
-    grid: _Grid,
-    shape: Shape,
-    metadata: Mapping[str, Any],
-    big_endian: bool,
-    value: Seekable,
-    used: Shape,
-) -> Array:
+def _version_2_chunk(metadata: dict[str, Any], grid: _Grid, value: Seekable, used: Shape) -> Array:
+    shape, big_endian = grid.chunk, metadata["dtype"].startswith(">")
     match metadata.get("compressor"), metadata.get("filters"), metadata.get("order"):
         case None, None | [], "C" | "F" as order:
             data: Blob = value
         case {"id": "zstd" | "gzip" | "zlib" as codec}, None | [], "C" | "F" as order:
-            data = _decompressed(grid, shape, codec, value)
+            data = _decompressed(grid, codec, value)
         case _:
             alone = {**metadata, "shape": shape, "dimension_separator": "."}
             return decoded_whole(grid.name, grid.dtype, shape, alone, value)
@@ -207,14 +189,13 @@ def _version_2_chunk(
     )
 
 
-def _version_3_chunk(
-    grid: _Grid, shape: Shape, chain: Sequence[Any], value: Seekable, used: Shape
-) -> Array:
+def _version_3_chunk(chain: Sequence[Any], grid: _Grid, value: Seekable, used: Shape) -> Array:
+    shape = grid.chunk
     match chain:
         case [{"name": "bytes"} as layout]:
             data: Blob = value
         case [{"name": "bytes"} as layout, {"name": "zstd" | "gzip" as codec}]:
-            data = _decompressed(grid, shape, codec, value)
+            data = _decompressed(grid, codec, value)
         case [
             {
                 "name": "sharding_indexed",
@@ -229,8 +210,8 @@ def _version_3_chunk(
             }
         ] if sharding.get("index_location", "end") == "end":
             find = _shard_index(grid, _counts(grid, shape, tuple(inner)), value)
-            decode = partial(_version_3_chunk, grid, tuple(inner), inner_chain)
-            return _tiled(_Layout(grid, used, tuple(inner), find, decode))
+            decode = partial(_version_3_chunk, inner_chain)
+            return _tiled(replace(grid, shape=used, chunk=tuple(inner), find=find, decode=decode))
         case _:
             alone = {
                 "zarr_format": 3,
@@ -256,13 +237,11 @@ def _shard_index(grid: _Grid, counts: Shape, shard: Seekable) -> Callable[[Shape
     # Or shards within shards could name the same bytes any number of times.
     if sum(length for offset, length in places.values() if offset != _ABSENT) > shard.size - size:
         raise shard.file.damaged(f"the shard index of {grid.name!r} lists more than it holds")
-    return lambda position: (
-        None if places[position][0] == _ABSENT else shard.section(*places[position])
-    )
+    return lambda at: None if places[at][0] == _ABSENT else shard.section(*places[at])
 
 
-def _decompressed(grid: _Grid, shape: Shape, codec: str, value: Seekable) -> Blob:
-    size = prod(shape) * grid.dtype.size
+def _decompressed(grid: _Grid, codec: str, value: Seekable) -> Blob:
+    size = prod(grid.chunk) * grid.dtype.size
     if codec == "zstd":
         return compression.zstd(value, grid.name, size)
     return compression.deflated(value, grid.name, size, compression.GZIP_OR_ZLIB)

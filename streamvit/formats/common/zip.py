@@ -53,9 +53,8 @@ def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
         file.expect_headers(archive.offset + max(each.header_offset, 0) for each in directory)
         for member in directory:
             name = member.orig_filename
-            start = (
-                _data_offset(stream, member) if end <= member.header_offset < archive.size else 0
-            )
+            is_in_place = end <= member.header_offset < archive.size
+            start = _data_offset(stream, member) if is_in_place else 0
             end = start + member.compress_size
             if start == 0 or end > archive.size or name in found:
                 raise file.damaged(f"its directory misplaces or repeats {name!r}")
@@ -63,30 +62,30 @@ def members(archive: FileBytes) -> dict[str, FileBytes | Encoded]:
     return found
 
 
+@dataclass
 class _Limited(io.IOBase):
     """A stream that checks a directory's size and count before zipfile gets it.
 
     zipfile reads a directory in one piece, and parses all of it whatever its stated count.
     """
 
-    def __init__(self, file: File, stream: BinaryIO) -> None:
-        self._file = file
-        self._stream = stream
+    file: File
+    stream: BinaryIO
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._stream.seek(offset, whence)
+        return self.stream.seek(offset, whence)
 
     def read(self, size: int = -1) -> bytes:
-        limits.check_limit(self._file, "bytes of directory", size, MOST_DIRECTORY_BYTES)
-        start = self._stream.tell()
-        members = limits.Tally(self._file, "members", limits.MOST_ENTRIES)
+        limits.check_limit(self.file, "bytes of directory", size, MOST_DIRECTORY_BYTES)
+        start = self.stream.tell()
+        members = limits.Tally(self.file, "members", limits.MOST_ENTRIES)
         tail = b""  # A mark may lie across two pieces.
         for done in range(0, size, MIB):
-            piece = tail + self._stream.read(min(MIB, size - done))
+            piece = tail + self.stream.read(min(MIB, size - done))
             members.add(piece.count(_CENTRAL_MARK))
             tail = piece[1 - len(_CENTRAL_MARK) :]
-        self._stream.seek(start)
-        return self._stream.read(size)
+        self.stream.seek(start)
+        return self.stream.read(size)
 
 
 def _directory(file: File, stream: BinaryIO) -> list[zipfile.ZipInfo]:

@@ -69,7 +69,7 @@ class Client:
             yield Answer(start, size, tags_of(response.headers), response.content.iter_any())
 
     async def _locate(self, label: str, address: str, headers: Headers) -> URL:
-        """Asked with a Range, a server may sign its redirect for that one alone."""
+        """Find where ranges go. Asked with one, a server may sign its redirect for that alone."""
         url = home = url_of(address)
         if signer := self._signers.get(address):
             # A signature may cover the method too.
@@ -92,7 +92,7 @@ class Client:
     async def request(
         self, method: str, label: str, address: str, headers: Headers, start: URL | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Follows redirects, from `start` if there is one."""
+        """Make a request and follow its redirects, from `start` if there is one."""
         home = url_of(address)
         url, signer = start or home, None
         for _ in range(_MOST_REDIRECTS):

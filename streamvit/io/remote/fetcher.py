@@ -9,12 +9,13 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from zlib_ng import zlib_ng
 
-from streamvit.io.remote.paths import RemotePath, writing_into
+from streamvit.io.remote.paths import RemotePath, put_into
 from streamvit.io.system import read_at, scratch_file, using_scratch, write_at
 
 
@@ -30,10 +31,6 @@ class _Held:
     scratch: IO[bytes]
     offset: int
 
-    def place_of(self, offset: int) -> int:
-        """Find where a byte of the remote file lies in the scratch file."""
-        return self.offset + offset - self.region.span.start
-
 
 class Fetcher:
     """Reads the data of remote files. Any thread may read, and one at a time may `hold`."""
@@ -48,43 +45,35 @@ class Fetcher:
         self.hold([], lambda region: False)
 
     def read(self, path: RemotePath, offset: int, out: memoryview) -> None:
-        nearest = _last_from(self._held.get(path, []), offset)
-        if nearest and offset + len(out) <= nearest.region.span.stop:
+        if place := _place_of(self._held.get(path, []), offset, len(out)):
             with using_scratch(self._folder):
-                read_at(nearest.scratch.fileno(), nearest.place_of(offset), out)
+                read_at(*place, out)
         else:
-            self._fetch(path, [range(offset, offset + len(out))], writing_into(out, offset))
+            self._fetch(path, [range(offset, offset + len(out))], partial(put_into, out, offset))
 
     def hold(self, regions: Collection[Region], is_wanted: Callable[[Region], bool]) -> None:
         """Free what is no longer wanted, and then fetch these regions, unless they are held."""
         before = [each for held in self._held.values() for each in held]
         staying = [each for each in before if is_wanted(each.region)]
-        self._index(staying)
+        self._held = _by_path(staying)
         for scratch in {each.scratch for each in before} - {each.scratch for each in staying}:
             scratch.close()
         if missing := set(regions).difference(each.region for each in staying):
             with using_scratch(self._folder):
-                self._spill(missing, staying)
+                self._held = _by_path(staying + self._spill(missing))
 
-    def _spill(self, regions: Collection[Region], staying: Sequence[_Held]) -> None:
-        scratch, size = scratch_file(self._folder), 0
-        added: dict[RemotePath, list[_Held]] = defaultdict(list)
+    def _spill(self, regions: Collection[Region]) -> list[_Held]:
+        scratch, size, added = scratch_file(self._folder), 0, []
         for region in sorted(regions, key=lambda region: region.span.start):
-            added[region.path].append(_Held(region, scratch, size))
+            added.append(_Held(region, scratch, size))
             size += len(region.span)
         try:
-            for path, held in added.items():
-                self._fetch(path, [each.region.span for each in held], _writing_to(held))
+            for path, held in _by_path(added).items():
+                self._fetch(path, [each.region.span for each in held], partial(_write, held))
         except BaseException:
             scratch.close()
             raise
-        self._index([*staying, *(each for held in added.values() for each in held)])
-
-    def _index(self, held: Sequence[_Held]) -> None:
-        index = defaultdict(list)
-        for each in sorted(held, key=lambda each: each.region.span.start):
-            index[each.region.path].append(each)
-        self._held = index
+        return added
 
     def _fetch(
         self, path: RemotePath, spans: Sequence[range], put: Callable[[int, bytes], None]
@@ -110,16 +99,22 @@ class Fetcher:
         return crc
 
 
-def _last_from(held: Sequence[_Held], offset: int) -> _Held | None:
-    """Find the last held region that starts at `offset` or before it."""
-    place = bisect_right(held, offset, key=lambda each: each.region.span.start)
-    return held[place - 1] if place else None
+def _by_path(held: Sequence[_Held]) -> dict[RemotePath, list[_Held]]:
+    index = defaultdict(list)
+    for each in sorted(held, key=lambda each: each.region.span.start):
+        index[each.region.path].append(each)
+    return index
 
 
-def _writing_to(held: Sequence[_Held]) -> Callable[[int, bytes], None]:
-    def put(offset: int, data: bytes) -> None:
-        nearest = _last_from(held, offset)
-        assert nearest  # Only their own bytes are fetched.
-        write_at(nearest.scratch.fileno(), nearest.place_of(offset), data)
+def _place_of(held: Sequence[_Held], offset: int, size: int = 0) -> tuple[int, int] | None:
+    """Find the scratch file's descriptor and the offset in it, if these bytes are held."""
+    count = bisect_right(held, offset, key=lambda each: each.region.span.start)
+    if count and offset + size <= (last := held[count - 1]).region.span.stop:
+        return last.scratch.fileno(), last.offset + offset - last.region.span.start
+    return None
 
-    return put
+
+def _write(held: Sequence[_Held], offset: int, data: bytes) -> None:
+    place = _place_of(held, offset)
+    assert place  # Only their own bytes are fetched.
+    write_at(*place, data)

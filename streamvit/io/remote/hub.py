@@ -136,7 +136,7 @@ class Repository:
         return _Listing(f"{api}/tree/{self._commit}{within}?recursive=false&expand=false")
 
     async def _ask(self, address: str, parse: Callable[[Any], Result]) -> tuple[Result, str | None]:
-        """With the address of the next page."""
+        """Ask the API, and return the parsed answer with the address of its next page."""
         label, url = self.label(""), url_of(address)
         async with self._client.request("GET", label, constants.ENDPOINT, _headers(), url) as got:
             if not self._has_answered:

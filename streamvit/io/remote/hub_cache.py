@@ -30,13 +30,11 @@ def cached_commit(folder: Path, revision: str) -> str | None:
 def cached_entries(folder: Path) -> dict[str, Version | None]:
     """List a cached folder's files with their versions, and its folders with None."""
     with explaining(f"read {folder}"):
-        return {
-            path.name: None
-            if path.is_dir()
-            else Version(path.stat().st_size, {"blob": _blob(path)})
-            for path in folder.iterdir()
-            if path.exists()
-        }
+        return {path.name: _version_of(path) for path in folder.iterdir() if path.exists()}
+
+
+def _version_of(path: Path) -> Version | None:
+    return None if path.is_dir() else Version(path.stat().st_size, {"blob": _blob(path)})
 
 
 def _blob(path: Path) -> str:

@@ -13,8 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from streamvit.errors import ExternalError, NotFoundError, changed_error
-from streamvit.io.remote import Store, Version
-from streamvit.io.remote.pins import Pin
+from streamvit.io.remote import Deliver, Pin, Store, Version
 from streamvit.sizes import KIB, MIB
 
 Result = TypeVar("Result")
@@ -154,11 +153,10 @@ class RemotePath:
                 yield from (path.glob(rest) if path.is_dir() else ()) if rest else [path]
 
     def _names(self) -> Mapping[str, bool]:
-        if self.store_key not in self.site.listings:
-            self.site.listings[self.store_key] = self.site.ask(
-                self.store_key, self.site.store.names
-            )
-        return self.site.listings[self.store_key]
+        site, key = self.site, self.store_key
+        if key not in site.listings:
+            site.listings[key] = site.ask(key, site.store.names)
+        return site.listings[key]
 
     def _version(self, *, is_guess: bool) -> Version | None:
         versions = self.site.versions
@@ -199,35 +197,24 @@ class RemotePath:
             raise changed_error(self)
 
     def download(
-        self,
-        spans: Sequence[range],
-        deliver: Callable[[range, int, bytes], None],
-        stopping: threading.Event | None = None,
+        self, spans: Sequence[range], deliver: Deliver, stopping: threading.Event | None = None
     ) -> None:
         """Deliver the spans, in ranges of a few MiB. What came with the headers is not fetched."""
         from streamvit.io.remote.transfer import download, wait_for
 
-        ranges = [
-            range(start, min(start + _RANGE, gap.stop))
-            for span in spans
-            for gap in self.site.headers.gaps(self.store_key, span)
-            for start in gap[::_RANGE]
-        ]
-        if ranges:
-            wait_for(
-                download(self.site.store, self.store_key, self._pin(), ranges, deliver), stopping
-            )
+        site, key = self.site, self.store_key
+        gaps = (gap for span in spans for gap in site.headers.gaps(key, span))
+        if ranges := [gap[at : at + _RANGE] for gap in gaps for at in range(0, len(gap), _RANGE)]:
+            wait_for(download(site.store, key, self._pin(), ranges, deliver), stopping)
         for span in spans:
-            for offset, data in self.site.headers.within(self.store_key, span):
+            for offset, data in site.headers.within(key, span):
                 deliver(range(offset, offset + len(data)), offset, data)
 
     def fetch_headers(self, spans: Iterable[range]) -> None:
         """Fetch these pieces of header together, as many as there is room for."""
-        pieces: dict[range, bytearray] = {}
+        pieces: dict[range, bytearray] = defaultdict(bytearray)
         wanted = list(self.site.headers.fitting(self.store_key, spans))
-        self.download(
-            wanted, lambda span, _, data: pieces.setdefault(span, bytearray()).extend(data)
-        )
+        self.download(wanted, lambda span, _, data: pieces[span].extend(data))
         for span, data in pieces.items():
             self.site.headers.add(self.store_key, span.start, bytes(data))
 
@@ -239,20 +226,15 @@ class RemotePath:
             run = self.site.headers.run_to(self.store_key, offset) if len(out) <= HEADER_READ else 0
             stop = max(span.stop, offset + min(run // 2, _LONGEST_READ_AHEAD))
             self.fetch_headers([range(offset, min(stop, self.version().size))])
-        put = writing_into(out, offset)
-        self.download([span], lambda _, start, data: put(start, data))
+        self.download([span], lambda _, start, data: put_into(out, offset, start, data))
 
 
 Location = Path | RemotePath
 
 
-def writing_into(out: memoryview, offset: int) -> Callable[[int, bytes], None]:
-    """Make a function that fills a buffer which stands for a file's bytes from `offset` on."""
-
-    def put(start: int, data: bytes) -> None:
-        out[start - offset :][: len(data)] = data
-
-    return put
+def put_into(out: memoryview, offset: int, start: int, data: bytes) -> None:
+    """Copy a file's bytes from `start` into a buffer that stands for those from `offset` on."""
+    out[start - offset :][: len(data)] = data
 
 
 def is_listed(path: Location) -> bool:

@@ -18,6 +18,7 @@ from streamvit.sizes import KIB
 
 _CREDENTIALS = "credentials come from AWS_ACCESS_KEY_ID, AWS_PROFILE and the like"
 _CHUNK = 256 * KIB
+_BROKEN = (exceptions.HTTPClientError, exceptions.IncompleteReadError, aiohttp.ClientError)
 
 
 class Bucket:
@@ -94,7 +95,7 @@ class Bucket:
                 yield Answer(start, size, _tags_of(got), body.iter_chunks(_CHUNK))
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        """s3fs's own calls would hide the status and the ETag, and retry on top of ours."""
+        """Make one request. s3fs's own would hide the status and ETag, and retry on top of ours."""
         system = _system(os.getpid(), self._is_anonymous)
         call = getattr(await system.set_session(), method)
         try:
@@ -120,25 +121,18 @@ class Bucket:
                 headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
                 code = error.response.get("Error", {}).get("Code") or ""
                 # Where there is no code, botocore repeats the status.
-                check_status(
-                    label, status, headers, _CREDENTIALS, verb, "" if code.isdigit() else code
-                )
+                code = "" if code.isdigit() else code
+                check_status(label, status, headers, _CREDENTIALS, verb, code)
                 raise BusyError("the server's answer is not valid") from None
         except exceptions.ConnectionError as error:
             reason = f"there is no connection ({type(error).__name__})"
             raise BusyError(reason, is_unreachable=True) from None
-        except (
-            exceptions.HTTPClientError,
-            exceptions.IncompleteReadError,
-            aiohttp.ClientError,
-            TimeoutError,
-        ) as error:
+        except (*_BROKEN, TimeoutError) as error:
             raise BusyError(f"the connection broke ({type(error).__name__})") from None
         except (exceptions.BotoCoreError, ValueError) as error:
             raise RefusedError(
                 f"Cannot {verb} {label}: the S3 client is not set up ({type(error).__name__}). "
-                f"Check AWS_ENDPOINT_URL, and your access: {_CREDENTIALS}.",
-                kind="network",
+                f"Check AWS_ENDPOINT_URL, and your access: {_CREDENTIALS}."
             ) from None
 
 

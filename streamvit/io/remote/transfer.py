@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, TypeVar
@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 from fsspec.asyn import get_loop
 
 from streamvit.errors import TransientError, changed_error
-from streamvit.io.remote import BusyError, RefusedError, Store
-from streamvit.io.remote.pins import Pin
+from streamvit.io.remote import BusyError, Deliver, Pin, RefusedError, Store
 
 Result = TypeVar("Result")
 
@@ -61,7 +60,7 @@ async def retrying(
             is_hopeless = busy.is_unreachable and not has_answered
             if failures >= (_FEW_ATTEMPTS if is_hopeless else _ATTEMPTS):
                 raise TransientError(
-                    f"Cannot {verb} {label}: {busy}, in {failures} attempts. "
+                    f"Cannot {verb} {label}: {busy.reason}, in {failures} attempts. "
                     "Check the address and the network, and try again.",
                     kind="network",
                 ) from None
@@ -73,7 +72,9 @@ async def _pause(label: str, busy: BusyError, seconds: float) -> None:
     if not busy.seconds or label in _announced:
         await asyncio.sleep(seconds)
         return
-    logging.getLogger("streamvit").warning("Waiting %.0f s for %s: %s.", seconds, label, busy)
+    logging.getLogger("streamvit").warning(
+        "Waiting %.0f s for %s: %s.", seconds, label, busy.reason
+    )
     _announced.add(label)
     try:
         await asyncio.sleep(seconds)
@@ -81,18 +82,12 @@ async def _pause(label: str, busy: BusyError, seconds: float) -> None:
         _announced.remove(label)
 
 
-async def download(
-    store: Store,
-    key: str,
-    pin: Pin,
-    spans: Iterable[range],
-    deliver: Callable[[range, int, bytes], None],
-) -> None:
-    """Fetch spans. `deliver` gets each one's bytes once and in order, with it and their offset."""
+async def download(store: Store, key: str, pin: Pin, spans: list[range], deliver: Deliver) -> None:
+    """Fetch spans, and deliver each one's bytes once and in order."""
     waiting, label = iter(spans), store.label(key)
 
     async def take(span: range, start: int) -> int:
-        """Returns how far it came. Only an answer that brings nothing counts as a failure."""
+        """Fetch on from `start`, and return how far it came. It fails only if nothing came."""
         position = start
         try:
             async with store.get(key, range(start, span.stop)) as answer:
@@ -121,14 +116,11 @@ async def download(
                 raise
         return position
 
-    async def take_all(span: range) -> None:
-        position = span.start
-        while position < span.stop:
-            position = await retrying(label, partial(take, span, position), has_answered=True)
-
     async def connection() -> None:
         for span in waiting:
-            await take_all(span)
+            position = span.start
+            while position < span.stop:
+                position = await retrying(label, partial(take, span, position), has_answered=True)
 
     try:
         async with asyncio.TaskGroup() as group:

@@ -1,13 +1,13 @@
 """Writing to S3: multipart uploads, and the small objects that keep track of them."""
 
 import hashlib
-import threading
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from io import SEEK_END, BytesIO
+from threading import Event
 from typing import IO, Any, Self
 
 from streamvit.errors import ExternalError
@@ -17,6 +17,7 @@ from streamvit.io.remote.s3 import Bucket
 from streamvit.io.remote.transfer import retrying, wait_for
 
 _MAKER = "streamvit-upload"  # In an object's metadata.
+_Send = Callable[[Bucket, str], Awaitable[Any]]  # Makes a request about a key.
 
 
 def afresh(path: RemotePath) -> RemotePath:
@@ -30,11 +31,7 @@ def _bucket_of(path: RemotePath) -> Bucket:
 
 
 def _request(
-    path: RemotePath,
-    send: Callable[[Bucket, str], Awaitable[Any]],
-    *,
-    may_be_absent: bool = False,
-    stopping: threading.Event | None = None,
+    path: RemotePath, send: _Send, may_be_absent: bool = False, stopping: Event | None = None
 ) -> Any:
     """Send a request, with retries. It gives None where the thing is absent, and may be."""
     bucket, key = _bucket_of(path), path.store_key
@@ -46,12 +43,8 @@ def _request(
     return wait_for(retrying(str(path), attempt, has_answered=True, verb="write"), stopping)
 
 
-def _call(path: RemotePath, method: str, *, may_be_absent: bool = False, **arguments: Any) -> Any:
-    return _request(
-        path,
-        lambda bucket, key: bucket.call(method, Key=key, **arguments),
-        may_be_absent=may_be_absent,
-    )
+def _call(path: RemotePath, method: str, *, may_be_absent: bool = True, **fields: Any) -> Any:
+    return _request(path, lambda bucket, key: bucket.call(method, Key=key, **fields), may_be_absent)
 
 
 def _checksum_of(stream: Any, path: RemotePath) -> dict[str, str]:
@@ -88,12 +81,12 @@ def get(path: RemotePath) -> bytes:
 
 
 def delete(path: RemotePath) -> None:
-    _call(path, "delete_object", may_be_absent=True)
+    _call(path, "delete_object")
 
 
 def maker_of(path: RemotePath) -> str | None:
     """Read the maker that an object's upload recorded, if any."""
-    metadata = (_call(path, "head_object", may_be_absent=True) or {}).get("Metadata", {})
+    metadata = (_call(path, "head_object") or {}).get("Metadata", {})
     return next((str(each) for key, each in metadata.items() if key.lower() == _MAKER), None)
 
 
@@ -104,10 +97,12 @@ class Upload:
 
     @classmethod
     def begin(cls, path: RemotePath, maker: str) -> Self:
-        answer = _call(path, "create_multipart_upload", Metadata={_MAKER: maker})
+        answer = _call(
+            path, "create_multipart_upload", may_be_absent=False, Metadata={_MAKER: maker}
+        )
         return cls(path, answer["UploadId"])
 
-    def send(self, number: int, part: IO[bytes], stopping: threading.Event) -> None:
+    def send(self, number: int, part: IO[bytes], stopping: Event) -> None:
         """Upload one part. They count from 0."""
         part.seek(0)
         facts = {**_checksum_of(part, self.path), "ContentLength": part.seek(0, SEEK_END)}
@@ -122,16 +117,14 @@ class Upload:
 
     def is_open(self) -> bool:
         """Ask whether it is still open. Servers differ in which uploads they list for a prefix."""
-        page = _call(self.path, "list_parts", may_be_absent=True, UploadId=self.id, MaxParts=1)
+        page = _call(self.path, "list_parts", UploadId=self.id, MaxParts=1)
         # SeaweedFS lists no parts for a closed upload, as for one that has only begun.
         return page is not None and (bool(page.get("Parts")) or self in uploads_to(self.path))
 
     def parts(self) -> dict[int, tuple[int, str]]:
         """List the size and tag of each part that has arrived. A closed upload has none."""
         found, after = {}, 0
-        while page := _call(
-            self.path, "list_parts", may_be_absent=True, UploadId=self.id, PartNumberMarker=after
-        ):
+        while page := _call(self.path, "list_parts", UploadId=self.id, PartNumberMarker=after):
             for each in page.get("Parts", ()):
                 found[each["PartNumber"] - 1] = each["Size"], each["ETag"]
             if not page.get("IsTruncated"):
@@ -141,14 +134,14 @@ class Upload:
 
     def complete(self, tags: list[str], maker: str) -> None:
         parts = {"Parts": [{"PartNumber": n, "ETag": tag} for n, tag in enumerate(tags, start=1)]}
-        arguments: dict[str, Any] = {"UploadId": self.id, "MultipartUpload": parts}
-        answer = _call(self.path, "complete_multipart_upload", may_be_absent=True, **arguments)
+        fields: dict[str, Any] = {"UploadId": self.id, "MultipartUpload": parts}
+        answer = _call(self.path, "complete_multipart_upload", **fields)
         # If the answer was lost, a second attempt finds the upload closed.
         if answer is None and maker_of(self.path) != maker:
             raise self.lost()
 
     def abort(self) -> None:
-        _call(self.path, "abort_multipart_upload", may_be_absent=True, UploadId=self.id)
+        _call(self.path, "abort_multipart_upload", UploadId=self.id)
 
     def lost(self) -> ExternalError:
         return ExternalError(
