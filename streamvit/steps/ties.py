@@ -30,7 +30,11 @@ from streamvit.tensor.equality import are_equal
 
 USUAL_HEAD = "lm_head.weight"
 
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|embed_in|shared)\.weight")
+_USUAL = "embed_tokens|wte|word_embeddings"
+_EMBEDDING = re.compile(rf"(.*\.)?({_USUAL}|embed_in|shared)\.weight")
+# A class of transformers with such an embedding has the usual name for its head, but for these two.
+_USUAL_EMBEDDING = re.compile(rf"((model|language_model|transformer|decoder)\.)*({_USUAL})\.weight")
+_WITH_OTHER_HEADS = ("trocr", "whisper")
 _WITH_HEAD = re.compile(r"For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)|LMHead")
 # In other classes the tie also changes the arithmetic, or joins more than two tensors.
 _WITH_PLAIN_HEAD = re.compile(r"ForCausalLM|GPT2LMHead")
@@ -97,6 +101,18 @@ def tied_pair(side: SideFiles, names: Names) -> tuple[str, str] | None:
 def can_untie(config: Config, names: Names) -> bool:
     """Does the model compute the same with a copy of the embedding for its head?"""
     return bool(names.table or _WITH_PLAIN_HEAD.search(str(config.get("architectures"))))
+
+
+def is_headless(config: Config, trained_as: str) -> bool:
+    """Does the config name a class without a head, and was the model not trained as one with?"""
+    classes = config.get("architectures")
+    return bool(classes) and not _WITH_HEAD.search(f"{classes} {trained_as}")
+
+
+def has_usual_head(embedding: str, config: Config) -> bool:
+    """Is USUAL_HEAD the head's name in a model without a table, judging by its embedding's?"""
+    is_unusual = "auto_map" in config or config.get("model_type") in _WITH_OTHER_HEADS
+    return bool(_USUAL_EMBEDDING.fullmatch(embedding)) and not is_unusual
 
 
 def _statements(side: SideFiles) -> list[object]:

@@ -17,11 +17,6 @@ from streamvit.tensor import Tensor
 _CLASSIFIER = re.compile(r"(.*\.)?(classifier|score|out_proj)\.(weight|bias)")
 # The changes to the embedding that a tied head sees too.
 _SHARED: tuple[Role, ...] = ("base", "tokens")
-# A class of transformers with such an embedding has the usual name for its head, but for these two.
-_USUAL_EMBEDDING = re.compile(
-    r"((model|language_model|transformer|decoder)\.)*(embed_tokens|wte|word_embeddings)\.weight"
-)
-_WITH_OTHER_HEADS = ("trocr", "whisper")
 
 
 def untie(
@@ -41,6 +36,9 @@ def untie(
     changes = {head if name == own else name: change for name, change in changes.items()}
     first, second = (changes.get(name, Change(name, {})) for name in pair)
     tensors = {tensor.name: tensor for tensor in source.tensors}
+    trained_as = adapter.training.task or adapter.training.model_class
+    if ties.is_headless(base.stated.config, trained_as) and not (head in tensors or second.by_role):
+        return source, changes
 
     if not ties.tied_pair(source.side_files, names):
         # The tables differ, and peft still gives trained tokens to a head that is said to be tied.
@@ -69,7 +67,8 @@ def untie(
             f"does not know how to untie them in a {config.get('architectures')!s:.80}. Keep the "
             "adapter unmerged."
         )
-    if not (names.table or head in tensors or second.by_role or _has_usual_head(embedding, config)):
+    is_named = names.table or head in tensors or second.by_role
+    if not (is_named or ties.has_usual_head(embedding, config)):
         ledger.doubt(
             "head-name",
             f"The head is no longer tied, and streamvit does not know its name in this model, so "
@@ -81,11 +80,6 @@ def untie(
             how = f"a copy of {twin}, to which it was tied"
             tensors[name] = ledger.make(replace(tensors[twin], name=name, changed=how))
     return replace(source, tensors=list(tensors.values())), changes
-
-
-def _has_usual_head(embedding: str, config: Config) -> bool:
-    is_unusual = "auto_map" in config or config.get("model_type") in _WITH_OTHER_HEADS
-    return bool(_USUAL_EMBEDDING.fullmatch(embedding)) and not is_unusual
 
 
 def new_sizes(

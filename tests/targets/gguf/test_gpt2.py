@@ -106,6 +106,18 @@ def test_an_adapter_goes_into_its_gguf(settings):
     assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-4)
 
 
+def test_a_class_without_a_head_gains_none_from_a_trained_embedding():
+    from peft import LoraConfig, get_peft_model
+
+    folder_of(model := gpt2().transformer)
+    settings = LoraConfig(target_modules=["c_attn"], modules_to_save=["wte"], fan_in_fan_out=True)
+    model = get_peft_model(model, settings)
+    model.base_model.model.wte.modules_to_save["default"].weight.data += 1
+    model.save_pretrained("adapter")
+    streamvit.convert("in", "out/", lora="adapter")
+    assert streamvit.open("out").keys() == streamvit.open("in").keys()
+
+
 def test_a_state_dict_needs_its_config_or_its_heads():
     source = saved(model := gpt2(layer_norm_epsilon=1e-5))
     assert "--config" in refusal(source, "out.gguf")
