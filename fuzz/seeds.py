@@ -95,7 +95,8 @@ def _orbax() -> Iterator[bytes]:
 
 def _recipes() -> Iterator[bytes]:
     for example in re.findall(r"```toml\n(.*?)```", (_DOCS / "recipes.md").read_text(), re.DOTALL):
-        yield example.encode()
+        if 'extends = "gguf"' not in example:  # The target has no model that it could hold.
+            yield example.encode()
     for name in ("timm", "aitemplate", "torchvision", "mmseg", "jax"):
         yield (_TABLES / f"{name}.toml").read_bytes()
 

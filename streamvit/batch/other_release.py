@@ -69,7 +69,7 @@ def _has_right_side_files(conversion: Conversion, record: Record) -> bool:
 
 def _has_runtime(conversion: Conversion) -> bool:
     """Is it for a loader with defaults of its own, so that a silent config may mislead it?"""
-    return bool(conversion.source.target and conversion.source.target.runtime)
+    return bool(conversion.options.target and conversion.options.target.runtime)
 
 
 def _is_within(older: Any, newer: Any) -> bool:

@@ -65,11 +65,11 @@ def _planned(given: Given, output: Output, options: Options) -> Conversion:
         options = options.implying("hf")  # Nothing loads a folder in the names of such a format.
 
     source = through_steps(source, options, ledger)
-    target = target_of(source.target)
-    source = target.finish(source, options, ledger)
+    source = target_of(source.target).finish(source, options, ledger)
     tensors = list(source.translated)  # A file's header lists them all, so the plan needs them all.
     system.return_free_memory()  # With 100,000 tensors, the stages' tables have left much.
-    files = target.lay_out(source, tensors, output, options, ledger)
+    # A dialect that only --part implies keeps its tensors' form, and asks for no runtime's files.
+    files = target_of(options.target).lay_out(source, tensors, output, options, ledger)
     traits.account(source.side_files, files.as_loaded, source.fit, ledger)
     system.return_free_memory()  # So has a large tokenizer.
     # The index is published last.

@@ -103,10 +103,9 @@ def can_untie(config: Config, names: Names) -> bool:
     return bool(names.table or _WITH_PLAIN_HEAD.search(str(config.get("architectures"))))
 
 
-def is_headless(config: Config, trained_as: str) -> bool:
-    """Does the config name a class without a head, and was the model not trained as one with?"""
-    classes = config.get("architectures")
-    return bool(classes) and not _WITH_HEAD.search(f"{classes} {trained_as}")
+def is_headless(config: Config) -> bool:
+    """Does the config name a class that has no head?"""
+    return bool(classes := config.get("architectures")) and not _WITH_HEAD.search(str(classes))
 
 
 def has_usual_head(embedding: str, config: Config) -> bool:

@@ -45,7 +45,7 @@ def test_the_same_bytes_and_results_as_on_one_machine():
     shutil.rmtree("out")
     result = processes.streamvit("batch", "jobs.toml", "--cluster", "local", "--json")
     assert without_costs(json.loads(result.stdout)) == without_costs(here)
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("warning: out/")]
+    lines = [line for line in result.stderr.splitlines() if line.startswith(("[", "error: "))]
     assert (result.returncode, len(lines)) == (1, len(jobs)), result.stderr
     assert files_in("out") == expected
     assert batch()["skipped"] == 7

@@ -1,7 +1,6 @@
 """What real ranks of DeepSpeed and FSDP saved is rebuilt exactly, or refused."""
 
 import fcntl
-import json
 import os
 import re
 import shutil
@@ -323,14 +322,10 @@ def test_one_piece_on_request(trained, truth):
 def test_it_resumes_after_a_kill(name, trained, truth):
     keywords = {"source": str(trained / name), "output": "out.safetensors"}
 
-    def killed_at(step):
-        command = [sys.executable, faults.__file__, "kill", str(step), json.dumps(keywords)]
-        return subprocess.run(command, capture_output=True)
-
-    steps = json.loads(killed_at(0).stdout)
+    steps = faults.steps_of(keywords)
     Path("out.safetensors").unlink()
     writes = [number for number, call in enumerate(steps, 1) if call == "pwrite"]
-    assert killed_at(writes[len(writes) * 3 // 4]).returncode == -signal.SIGKILL
+    assert faults.run_with("kill", writes[len(writes) * 3 // 4], keywords) == -signal.SIGKILL
     assert streamvit.convert(**keywords).bytes_resumed
     assert_exact(load_file("out.safetensors"), truth(name))
 

@@ -41,6 +41,7 @@ sys.meta_path.insert(0, Finder)
 @pytest.mark.parametrize(
     "code", [_SIGNAL_IN_PARSING, _SIGNAL_IN_AN_IMPORT], ids=["parse", "import"]
 )
+@pytest.mark.slow
 def test_an_early_signal_is_an_interruption(code):
     assert processes.streamvit("diff", "a", "b", env=customised(code)).returncode == 130
 

@@ -265,6 +265,7 @@ def test_parts_of_different_dtypes_need_one_to_be_chosen():
     assert_same(read(source, recipe=name, dtype="fp16"), {"x": np.array([1, 1, 0, 0], "float16")})
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_verify():
     job = [save(QKV), "out.npz", "--recipe", recipe(FUSE)]
     dry = json.loads(processes.streamvit("run", *job, "--dry-run", "--json").stdout)
@@ -295,8 +296,9 @@ def test_a_batch_follows_its_recipe():
 
 
 @pytest.mark.slow
-def test_2_gib_of_experts_are_stacked_and_unstacked_in_100_mib():
-    shapes = {f"{e}.{word}": (2048, 2048) for e in range(64) for word in ("gate", "up")}
+def test_experts_are_stacked_and_unstacked_in_100_mib(is_full):
+    count = 64 if is_full else 12  # Of 32 MiB each.
+    shapes = {f"{e}.{word}": (2048, 2048) for e in range(count) for word in ("gate", "up")}
     samples.write_npz(Path("in.npz"), shapes)
     options = ["--recipe", recipe('all = { fuse = ["{e}.gate", "{e}.up"], stack = "e" }')]
     assert processes.peak_mebibytes("in.npz", "all.safetensors", *options) <= 100
@@ -305,8 +307,8 @@ def test_2_gib_of_experts_are_stacked_and_unstacked_in_100_mib():
     assert sorted(back) == sorted(shapes)
     with safe_open("all.safetensors", "numpy") as file:
         stacked = file.get_slice("all")
-        assert stacked.get_shape() == [64, 4096, 2048]
-        for e in (0, 10, 63):
+        assert stacked.get_shape() == [count, 4096, 2048]
+        for e in (0, 10, count - 1):
             pair = {name: source[name] for name in (f"{e}.gate", f"{e}.up")}
             assert np.array_equal(stacked[e], np.concatenate(list(pair.values())))
             assert_same({name: back[name] for name in pair}, pair)

@@ -160,13 +160,14 @@ def mangled(node, generator):
 
 
 @pytest.mark.slow
-def test_a_config_with_any_value_in_any_field_is_taken_or_explained():
+def test_a_config_with_any_value_in_any_field_is_taken_or_explained(is_full):
+    rounds = 250 if is_full else 100
     generator, outcomes = random.Random(0), Counter()
     for number, (model, config, pixels) in enumerate(configs()):
         folder = Path(folder_of(model, str(number)))
         files = {"config.json": config or config_in(folder)}
         files |= {"preprocessor_config.json": pixels} if pixels else {}
-        for _ in range(250):
+        for _ in range(rounds):
             chosen = generator.choice(list(files))
             for name, content in files.items():
                 (folder / name).write_text(
@@ -179,7 +180,7 @@ def test_a_config_with_any_value_in_any_field_is_taken_or_explained():
                 outcomes["planned"] += 1
             except streamvit.Error:
                 outcomes["refused"] += 1
-    assert min(outcomes["planned"], outcomes["refused"]) > 200
+    assert min(outcomes["planned"], outcomes["refused"]) > 0.8 * rounds
 
 
 def test_a_guess_is_a_warning_until_it_is_stated():

@@ -1,5 +1,4 @@
 import json
-import os
 import pickle
 import random
 import re
@@ -17,7 +16,6 @@ from tests.support.checkpoints import assert_same, filled, read, refusal, save
 from tests.support.formats import SAVERS, saved
 
 WEIGHTS = filled({"weight": (3, 4), "bias": (3,), "scalar": ()})
-ROUNDS = int(os.environ.get("CORRUPTION_ROUNDS", 500))
 FOLDERS = ("orbax", "distributed")
 
 
@@ -35,7 +33,8 @@ def corruptions(content, generator, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("saver", SAVERS)
-def test_a_cut_or_corrupted_checkpoint_is_refused_or_read(saver):
+def test_a_cut_or_corrupted_checkpoint_is_refused_or_read(saver, is_full):
+    rounds = 500 if is_full else 150
     source = saved(saver, WEIGHTS)
     if saver in ("torch", "torchscript"):  # Or the checksum would catch all before the parser.
         drop_checksums(source)
@@ -47,7 +46,7 @@ def test_a_cut_or_corrupted_checkpoint_is_refused_or_read(saver):
     try:
         for path in files:
             content = path.read_bytes()
-            for variant in corruptions(content, generator, ROUNDS // len(files)):
+            for variant in corruptions(content, generator, rounds // len(files)):
                 path.write_bytes(variant)
                 outcomes[is_readable(source)] += 1
             path.write_bytes(content)

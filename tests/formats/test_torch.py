@@ -119,23 +119,26 @@ def test_a_graph_that_repeats_itself_or_nests_without_end():
     assert "past a limit" in refusal("in")
 
 
-RANK = """
+RANKS = """
 import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=4)
-line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
-whole = torch.load("whole.pt")
-placements = {
-    "rows": (line, [Shard(0)]),
-    "columns": (line, [Shard(1)]),
-    "grid": (square, [Shard(1), Shard(0)]),
-    "fewer rows than ranks": (line, [Shard(0)]),
-    "replicated": (line, [Replicate()]),
-}
-model = {name: distribute_tensor(whole[name], *placements[name]) for name in whole}
-checkpoint.save({"model": model, "optim": {"state": model}, "step": 3}, checkpoint_id="in")
-dist.destroy_process_group()
+def save(rank):
+    dist.init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=4)
+    line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    whole = torch.load("whole.pt")
+    placements = {
+        "rows": (line, [Shard(0)]),
+        "columns": (line, [Shard(1)]),
+        "grid": (square, [Shard(1), Shard(0)]),
+        "fewer rows than ranks": (line, [Shard(0)]),
+        "replicated": (line, [Replicate()]),
+    }
+    model = {name: distribute_tensor(whole[name], *placements[name]) for name in whole}
+    checkpoint.save({"model": model, "optim": {"state": model}, "step": 3}, checkpoint_id="in")
+    dist.destroy_process_group()
+
+torch.multiprocessing.start_processes(save, nprocs=4, start_method="fork")
 """
 
 
@@ -144,10 +147,8 @@ def test_a_distributed_checkpoint_from_four_ranks():
     whole = {name: torch.randn(7, 9) for name in ("rows", "columns", "grid", "replicated")}
     whole["fewer rows than ranks"] = torch.randn(2, 3).to(torch.bfloat16)
     torch.save(whole, "whole.pt")
-    command = [sys.executable, "-c", RANK, Path("meeting").absolute().as_uri()]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(4)]
-    assert [rank.wait(timeout=200) for rank in ranks] == [0] * 4
+    command = [sys.executable, "-c", RANKS, Path("meeting").absolute().as_uri()]
+    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=200)
 
     assert_same(read("in"), arrays(whole))
     assert torch.equal(streamvit.open("in")["grid"][2:6, 3::2].torch(), whole["grid"][2:6, 3::2])

@@ -76,11 +76,11 @@ def _serve():
         os.dup2(os.open(out, os.O_WRONLY), 1)
         os.dup2(os.open(errors, os.O_WRONLY), 2)
         signal.alarm(200)
-        main(*arguments)
+        _convert(*arguments)
         sys.exit()
 
 
-def main(fault, step, keywords):
+def _convert(fault, step, keywords):
     plan.UNIT = SMALL_UNIT
     budget._LARGEST_SLAB = 1 << 16
     lock, pwrite = threading.RLock(), os.pwrite
@@ -127,4 +127,4 @@ def main(fault, step, keywords):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])) if sys.argv[1:] else _serve()
+    _serve()

@@ -63,6 +63,7 @@ class Training:
     base: object = None
     model_class: str = ""
     task: str = ""  # How the name of that class ends, such as "ForSequenceClassification".
+    has_head: bool = True  # Of a language model, whatever class the base's config names.
     blocks: Literal["every block", "the last blocks"] | None = None  # That it adapts.
     is_transposed: bool = False  # Its layers are [in, out].
     # A stack's "stack A" is for each expert's input, unless the model keeps them as [in, out].

@@ -70,10 +70,12 @@ def check(config: Config, path: Location) -> None:
 def training(config: Config) -> Training:
     noted, version = config.get("auto_mapping"), str(config.get("peft_version"))
     release = [int(each) for each in re.findall(r"\d{1,6}", version)]
+    model_class = str(noted.get("base_model_class") or "") if isinstance(noted, dict) else ""
     return Training(
         "hf",
         base=config.get("base_model_name_or_path"),
-        model_class=str(noted.get("base_model_class") or "") if isinstance(noted, dict) else "",
+        model_class=model_class,
+        has_head=bool(re.search("LM|Generation", f"{config.get('task_type')} {model_class}")),
         task=_TASKS.get(str(config.get("task_type")), ""),
         blocks="every block" if _is_for_all_blocks(config) else None,
         is_transposed=bool(config.get("fan_in_fan_out")),

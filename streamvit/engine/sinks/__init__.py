@@ -12,7 +12,6 @@ from streamvit.engine.plan import Unit
 from streamvit.engine.workers import Turn
 from streamvit.errors import DamagedError
 from streamvit.io.workspace import Buffer
-from streamvit.io.workspace import allocate as allocate
 from streamvit.tensor import Tensor
 from streamvit.tensor.boxes import Box, whole
 from streamvit.tensor.device import Device

@@ -8,7 +8,6 @@ from pathlib import Path
 from streamvit.checkpoint import Checkpoint
 from streamvit.checkpoint.adapters import open_adapter
 from streamvit.checkpoint.adapters.changes import WHOLE, Adapter, Change
-from streamvit.checkpoint.side_files import SideFiles as SideFiles
 from streamvit.dialects.configs import Config, model_types
 from streamvit.dialects.configs.template import overlaid
 from streamvit.errors import Error, UsageError

@@ -36,8 +36,8 @@ def untie(
     changes = {head if name == own else name: change for name, change in changes.items()}
     first, second = (changes.get(name, Change(name, {})) for name in pair)
     tensors = {tensor.name: tensor for tensor in source.tensors}
-    trained_as = adapter.training.task or adapter.training.model_class
-    if ties.is_headless(base.stated.config, trained_as) and not (head in tensors or second.by_role):
+    has_head = adapter.training.has_head or head in tensors or second.by_role
+    if not has_head and ties.is_headless(base.stated.config):
         return source, changes
 
     if not ties.tied_pair(source.side_files, names):

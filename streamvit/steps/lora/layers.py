@@ -85,7 +85,8 @@ def in_dtype(tensor: Tensor, dtype: DType) -> Tensor:
 def stores_transposed(adapter: Adapter, changes: Changes, base: Tensors) -> bool | None:
     """Are square layers [in, out], as GPT-2's are? None where the model has both kinds.
 
-    The config has one flag for all layers, so those whose shapes tell are believed first.
+    The config has one flag for all layers, which peft saves as the last layer has set it. So the
+    layers whose shapes tell are believed first.
     """
     seen = {
         base[name].shape[0] != change.by_role["B"].shape[0]
@@ -95,7 +96,15 @@ def stores_transposed(adapter: Adapter, changes: Changes, base: Tensors) -> bool
     }
     if len(seen) > 1:
         return None
-    return seen.pop() if seen else adapter.training.is_transposed
+    return seen.pop() if seen else adapter.training.is_transposed or _shows_conv1d(base)
+
+
+def _shows_conv1d(base: Tensors) -> bool:
+    """Do the biases of the blocks' oblong layers all show them to be [in, out]?"""
+    biases = (name for name in base if name.endswith(".bias") and NUMBER.search(name))
+    layers = ((base.get(name.removesuffix("bias") + "weight"), base[name]) for name in biases)
+    oblong = ((weight, bias) for weight, bias in layers if weight and _is_oblong(weight.shape))
+    return {bias.shape == weight.shape[1:] for weight, bias in oblong} == {True}
 
 
 def _is_oblong(shape: Shape) -> bool:

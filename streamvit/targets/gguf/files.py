@@ -21,7 +21,6 @@ from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.options.values import parse_output
 from streamvit.output import Output, OutputFiles, is_on_disk_as_folder
-from streamvit.targets import plain
 from streamvit.targets.advice import advise
 from streamvit.targets.beside import Beside, files_beside
 from streamvit.targets.gguf import metadata
@@ -57,8 +56,7 @@ def lay_out(
 ) -> OutputFiles:
     """Lay out the language model's GGUF or its splits, and the mmproj of a tower."""
     fit, side, path = checkpoint.fit, checkpoint.side_files, output.path
-    if fit is None or output.format is not gguf.FORMAT:  # --part has kept a source's dialect.
-        return plain.lay_out(checkpoint, tensors, output, options, ledger)
+    assert fit  # There is a target.
     advise(fit, options, ledger, configured=True)
     of_tower = list(filter(is_of_tower, tensors))
     of_text = [tensor for tensor in tensors if not is_of_tower(tensor)]

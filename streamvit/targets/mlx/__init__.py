@@ -24,6 +24,8 @@ def cast(checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint
     """Cast the floats as for any dialect, and refuse what MLX cannot load."""
     if checkpoint.fit and checkpoint.fit.model.absent:
         raise Error("MLX needs the whole model. For its text alone, use --part language.")
+    if checkpoint.fit and not checkpoint.fit.table.config:
+        raise Error("MLX needs a config, and the target's table gives none. Extend `mlx`.")
     floats = plain.cast(checkpoint, options, ledger).translated
     return replace(checkpoint, translated=map(_checked, floats))
 

@@ -1,5 +1,7 @@
 """GPT-2, which is no kin of Llama's and is known by tables alone."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -103,6 +105,16 @@ def test_an_adapter_goes_into_its_gguf(settings):
     streamvit.convert(folder_of(model := gpt2()), "m.gguf")
     expected = adapted(model, fan_in_fan_out=True, **settings)(WORDS).logits
     streamvit.convert("m.gguf", "out/", lora="adapter")
+    assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-4)
+
+
+@pytest.mark.parametrize("target", [None, "hf"])
+def test_square_layers_are_transposed_though_the_head_has_cleared_pefts_flag(target):
+    folder_of(model := gpt2(tie_word_embeddings=False))
+    modules = ["attn.c_proj", "lm_head"]
+    expected = adapted(model, fan_in_fan_out=True, target_modules=modules)(WORDS).logits
+    assert '"fan_in_fan_out": false' in Path("adapter/adapter_config.json").read_text()
+    streamvit.convert("in", "out/", lora="adapter", target=target)
     assert_close(loaded_as_it_says()(WORDS).logits, expected, 1e-4)
 
 

@@ -1,10 +1,6 @@
 """What needs no llama.cpp: its Python library reads the files, and quantizes as a reference."""
 
-import json
-import multiprocessing
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import gguf
@@ -155,21 +151,12 @@ def test_a_model_and_its_mmproj_appear_together_whenever_the_run_is_killed(has_o
             path.unlink()
         return pair()
 
-    def killed_at(step):
-        process = forks.Process(target=faults.main, args=("kill", step, job))
-        process.start()
-        process.join()
-        return process.exitcode
-
-    forks = multiprocessing.get_context("forkserver")  # It imports once for all of the kills.
-    forks.set_forkserver_preload([faults.__name__, "streamvit.jobs.convert"])
     job = {"source": folder_of(families.smolvlm()), "output": "m.gguf", "overwrite": True}
-    unharmed = [sys.executable, faults.__file__, "kill", "0", json.dumps(job)]
-    older, steps, newer = start(), json.loads(subprocess.check_output(unharmed)), pair()
+    older, steps, newer = start(), faults.steps_of(job), pair()
     assert all(newer)
     for step in (n for n, call in enumerate(steps, 1) if call in ("symlink", "exchange", "rename")):
         assert start() == older
-        assert killed_at(step) == -signal.SIGKILL
+        assert faults.run_with("kill", step, job) == -signal.SIGKILL
         assert pair() in (older, newer), step
 
 
