@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Misfit:
-    """Why no model fits. It is no failure yet: a job that can do without a model goes on."""
+    """The reason that no model fits, as a value. A job that can do without a model goes on."""
 
     refusal: Error  # For a caller that cannot.
     table: Table | None = None  # That the names fit, if some do.

@@ -169,10 +169,7 @@ class TensorOptions:
         _SWITCH, "", "Run the recipe's [rewrite] rules backwards.", needs="recipe", default=False
     )
     rename: Sequence[tuple[str, str]] = _option(
-        replace(_PAIRS, parse=parse_renamings),
-        "OLD=NEW",
-        "Edit the source's names.",
-        default=(),
+        replace(_PAIRS, parse=parse_renamings), "OLD=NEW", "Edit the source's names.", default=()
     )
     only: Sequence[str] = _option(_TEXTS, "GLOB", "Take only these tensors.", default=())
     drop: Sequence[str] = _option(_TEXTS, "GLOB", "Leave these tensors out.", default=())
@@ -318,12 +315,11 @@ def parse_options(keywords: Mapping[str, Any], group: type[TensorOptions] = Opti
             "way by itself: leave --reverse out, and name the --target."
         )
     if "source_dialect" in values:
-        catalogue = recipe.catalogue if recipe else built_in()
-        values["source_dialect"] = catalogue[
-            choose("--source", values["source_dialect"], catalogue)
-        ]
+        catalogue = Options(recipe=recipe).catalogue
+        name = choose("--source", values["source_dialect"], catalogue)
+        values["source_dialect"] = catalogue[name]
     if "target" in values:
-        catalogue = recipe.catalogue if recipe else built_in()
+        catalogue = Options(recipe=recipe).catalogue
         target = catalogue[choose("--target", values["target"], targets(catalogue))]
         values["set"] = settings = parse_settings(target, dict(values.get("set", ())))
         values["target"] = (

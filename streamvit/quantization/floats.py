@@ -7,7 +7,7 @@ from streamvit.checkpoint import Checkpoint
 from streamvit.dialects.configs import Config
 from streamvit.errors import Error, listing
 from streamvit.ledger import Ledger
-from streamvit.quantization import Layer, Scheme, architecture, recognition, settings
+from streamvit.quantization import Layer, Scheme, model_layers, recognition, settings
 from streamvit.quantization.ggml import blocks
 from streamvit.quantization.registry import READ
 from streamvit.tensor import Tensor
@@ -67,7 +67,7 @@ def without_settings(source: Checkpoint, ledger: Ledger) -> Checkpoint:
 def _dequantized(layer: Layer, scheme: Scheme, config: Config) -> Tensor:
     assert scheme.dequantize  # It is among those that are read.
     array, codes = scheme.dequantize(layer), layer.used[0]
-    if len(array.shape) == 2 and architecture.is_conv1d(layer.name, config):
+    if len(array.shape) == 2 and model_layers.is_conv1d(layer.name, config):
         array = array.permute((1, 0))
     how = f"dequantized from {(codes.blocks or scheme).name}"
     return replace(codes.altered(array, how), name=layer.name, blocks=None)
@@ -79,10 +79,10 @@ def _idle_biases(
     """Name the biases of zeros that the model lacks. AutoGPTQ gives one to every layer."""
     stems = (weight.name.removesuffix(".weight") for weight in weights)
     biased = {stem: plain[f"{stem}.bias"] for stem in stems if f"{stem}.bias" in plain}
-    language = architecture.language_of(config) if biased else {}
+    language = model_layers.language_of(config) if biased else {}
     for stem, bias in biased.items():
         zeros = filled(0, bias.dtype, bias.shape)
-        if architecture.lacks_bias(stem, language) and are_equal(bias.array, zeros):
+        if model_layers.lacks_bias(stem, language) and are_equal(bias.array, zeros):
             yield bias.name
 
 

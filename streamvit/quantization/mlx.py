@@ -15,7 +15,7 @@ from streamvit.dialects.configs import Config, model_types
 from streamvit.errors import Error, listing
 from streamvit.io.workspace import Buffer
 from streamvit.ledger import Ledger
-from streamvit.quantization import Job, Layer, Scheme, architecture, by_ending, finite, unpacking
+from streamvit.quantization import Job, Layer, Scheme, by_ending, finite, model_layers, unpacking
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array, as_type
 from streamvit.tensor.boxes import Box, Shape, grid_of
@@ -56,14 +56,14 @@ def _with_each_layer(source: Checkpoint, settings: Config, ledger: Ledger) -> Co
     mlx-lm's utils.py, works both out from the width of the layer's input.
     """
     tensors = {tensor.name: tensor for tensor in source.tensors}
-    language, entries = architecture.language_of(source.side_files.config), {}
+    language, entries = model_layers.language_of(source.side_files.config), {}
     usual = settings.get("bits"), settings.get("group_size")
     in_doubt = []
     for layer in (name.removesuffix(".scales") for name in tensors if name.endswith(".scales")):
         if layer in settings or f"{layer}.weight" not in tensors:
             continue
         packings = _packings(tensors[f"{layer}.weight"].shape, tensors[f"{layer}.scales"].shape)
-        expected = packings.get(architecture.input_width(layer, tensors, language))
+        expected = packings.get(model_layers.input_width(layer, tensors, language))
         found = expected or (next(iter(packings.values())) if len(packings) == 1 else usual)
         if found != usual:
             entries[layer] = dict(zip(("bits", "group_size"), found, strict=True))

@@ -59,10 +59,7 @@ def files_beside(beside: Beside, source: Checkpoint, ledger: Ledger) -> Files:
 
 
 def _named(
-    copied: Mapping[str, Location],
-    beside: Beside,
-    side: side_files.SideFiles,
-    ledger: Ledger,
+    copied: Mapping[str, Location], beside: Beside, side: side_files.SideFiles, ledger: Ledger
 ) -> dict[str, Location]:
     """Find the code and the modules that the output's own files name, and enter them."""
     named = named_files.named_by(copied, side.folder)

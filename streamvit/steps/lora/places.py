@@ -50,7 +50,7 @@ def place(base: Base, pieces: Pieces) -> tuple[Changes, list[tuple[Change, Sprea
 def _reading(
     change: Change, find: Callable[[Change], Place | None], pieces: Pieces, adapter: Adapter
 ) -> tuple[Change, Place | None]:
-    """Of the parameters that the same factors may be for, choose the one whose shape they have."""
+    """Choose, among the parameters that the factors may be for, the one whose shape they have."""
     found = [(each, at) for each in (change, *change.rivals) if (at := find(each))]
     if len(found) < 2:
         return found[0] if found else (change, None)

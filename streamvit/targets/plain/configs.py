@@ -19,7 +19,6 @@ from streamvit.dialects.configs import (
     tied,
     without,
 )
-from streamvit.dialects.configs.rope import TRADITIONAL
 from streamvit.dialects.configs.template import overlaid
 from streamvit.dialects.detect import Hints, find_model
 from streamvit.dialects.fit import Fit, fit_target
@@ -59,13 +58,11 @@ def configs_for(
     if "tokenizer" in roles and "whole" not in roles:
         side = conversation.without_processor(side, ledger)
     held = {name: each for name, each in side.written.items() if side_files.role_of(name) in roles}
-    beside = replace(beside, configs={**held, **beside.configs})
-    if config := beside.configs.get("config.json"):
-        beside = replace(beside, configs={**beside.configs, "config.json": adapt(config)})
-    if "generation" in roles and (config := beside.configs.get("config.json")):
-        stopping = conversation.keeping_stops(side, config)
-        beside = replace(beside, configs={**beside.configs, **stopping})
-    return _following_options(beside, documents, fit, options)
+    configs = {**held, **beside.configs}
+    if config := configs.get("config.json"):
+        configs["config.json"] = config = adapt(config)
+        configs |= conversation.keeping_stops(side, config) if "generation" in roles else {}
+    return _following_options(replace(beside, configs=configs), documents, fit, options)
 
 
 def _with_names_unchanged(
@@ -218,8 +215,8 @@ def _roles(model: Model, form: registry.Form, *, is_whole: bool) -> Set[str]:
 def _following_tensors(config: Config, fit: Fit) -> Config:
     """Make the config say what reading the tensors has settled: their tie and rope order."""
     nodes = model_types.language_nodes(config).items()
-    in_halves = {(*path, TRADITIONAL): False for path, node in nodes if node.get(TRADITIONAL)}
-    config = overlaid(config, in_halves)
+    interleaved = ((*path, rope.TRADITIONAL) for path, node in nodes if node.get(rope.TRADITIONAL))
+    config = overlaid(config, dict.fromkeys(interleaved, False))
     return tied.stating(config, is_tied=True) if fit.is_tied else config
 
 
