@@ -54,22 +54,19 @@ def _has_right_side_files(conversion: Conversion, record: Record) -> bool:
     others = {Path(name).name for name in record.files} - known
     if not all(folders.NUMBERED.fullmatch(name) or folders.is_index(name) for name in others):
         return False
+    target = conversion.options.target
     for file in (each for each in conversion.plan if each.name in conversion.files.beside):
         path = conversion.output.path_of(file.name)
         if not path.is_file():
             is_right = record.version == 1
-        elif file.name == "config.json" and not _has_runtime(conversion):
+        elif file.name == "config.json" and not (target and target.runtime):
+            # A runtime has defaults of its own, so a config that says less might mislead it.
             is_right = _is_within(side_files.read(path), conversion.files.as_loaded.config)
         else:
             is_right = verify.holds(path, file, is_beside=True)
         if not is_right:
             return False
     return True
-
-
-def _has_runtime(conversion: Conversion) -> bool:
-    """Is it for a loader with defaults of its own, so that a silent config may mislead it?"""
-    return bool(conversion.options.target and conversion.options.target.runtime)
 
 
 def _is_within(older: Any, newer: Any) -> bool:

@@ -48,7 +48,7 @@ def faults_of(conversion: Conversion, written: Checkpoint, on_progress: OnProgre
     """Describe how the two models differ. `written` has the plan's tensors, bit for bit."""
     fit = detect(conversion.source, conversion.options, Ledger()).fit
     try:
-        output = as_a_source(conversion, written)
+        output = _as_a_source(conversion, written)
         sides = conversion.source.side_files, output.side_files
         faults = list(traits.differences(*sides, fit, conversion.ledger))
         if fit and not fit.keeps_names:
@@ -60,7 +60,7 @@ def faults_of(conversion: Conversion, written: Checkpoint, on_progress: OnProgre
     return faults
 
 
-def as_a_source(conversion: Conversion, written: Checkpoint) -> Checkpoint:
+def _as_a_source(conversion: Conversion, written: Checkpoint) -> Checkpoint:
     """Open the output as its loader finds it: with its config, and in the files that it takes."""
     if not conversion.files.as_loaded.config:
         return replace(written, side_files=SideFiles())

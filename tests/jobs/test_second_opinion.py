@@ -216,6 +216,6 @@ def test_a_tokenizers_key_that_changes_from_gguf_to_gguf(monkeypatch):
     with_tokenizer("gpt-2")
     streamvit.convert("in", "in.gguf")
     wrong = {"tokenizer.ggml.pre": "qwen2"}
-    after(monkeypatch, metadata.tokenizer, "for_gguf", lambda old: old | wrong)
+    after(monkeypatch, metadata.vocabulary, "keys_of", lambda old: old | wrong)
     with pytest.raises(streamvit.Error, match=r"tokenizer\.ggml\.pre is 'qwen2'"):
         streamvit.convert("in.gguf", "out.gguf")

@@ -69,7 +69,7 @@ def test_mypy_finds_a_wrong_keyword_in_a_program(monkeypatch):
     )
     monkeypatch.setenv("MYPYPATH", str(DOCS.parent))
     own = ["--config-file", str(DOCS.parent / "pyproject.toml"), "--follow-imports", "silent"]
-    printed, *_ = api.run([*own, "--cache-dir", str(DOCS.parent / ".mypy_cache"), "program.py"])
+    printed, *_ = api.run([*own, "program.py"])
     assert re.findall(r"program.py:(\d): error", printed) == ["3", "4", "5"]
 
 
