@@ -1,4 +1,4 @@
-"""The commands. The options of a conversion come from `jobs/options.py`."""
+"""The commands. The options of a conversion come from `options/`."""
 
 import json
 import sys
