@@ -50,7 +50,7 @@ HELD_BY = {
 # These keep only the tower of a CLIP, so it then goes where a tower does.
 TAKE_THE_TOWER = {"mmpretrain", "mmseg", "timm"}
 REFUSAL = "has no |which this model lacks"
-# A GGUF needs a config and a format of its own, and tests/jobs/gguf takes it there and back.
+# A GGUF needs a config and a format of its own, and tests/targets/gguf takes it there and back.
 TARGETS = [name for name in targets(built_in()) if name != "gguf"]
 
 
