@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, dataclass
-from multiprocessing import resource_tracker
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -66,6 +65,8 @@ def connected(address: str) -> Iterator["Run"]:
 
 
 def _local(distributed: Any, stack: ExitStack) -> Any:
+    from multiprocessing import resource_tracker  # Other jobs are spared its memory.
+
     # Ctrl-C reaches the whole process group, and is this process's alone to act on. The workers
     # inherit the mask, which the tracker's start would lift.
     resource_tracker.ensure_running()
