@@ -31,7 +31,6 @@ from streamvit.steps.detect import detect
 from streamvit.steps.gguf_source import tables_in_architecture
 from streamvit.steps.translate import canonical
 from streamvit.targets import traits
-from streamvit.targets.registry import target_of
 from streamvit.tensor import Tensor
 from streamvit.tensor.arrays import Array, Cast
 from streamvit.tensor.dtypes import DType
@@ -127,7 +126,7 @@ def _apart(
     deviations = _measure(pairs, conversion, on_progress) if pairs else {}
 
     dtypes = {each.origin: each.dtype for each in output.tensors if id(each.array) in made_from}
-    scheme = target_of(conversion.source.target).scheme_for(conversion.options)
+    scheme = conversion.options.scheme
     for number, (_, tensor) in enumerate(pairs):
         if dtype := dtypes.get(tensor.origin):
             share, floor = _ROUNDING.get(dtype, _OF_FLOAT32)

@@ -34,6 +34,7 @@ from streamvit.options.values import (
     parse_sides,
     parse_texts,
 )
+from streamvit.quantization import Scheme
 from streamvit.quantization.registry import WRITTEN, choose_written
 from streamvit.sizes import parse_size
 from streamvit.tensor.dtypes import DType
@@ -220,6 +221,10 @@ class TensorOptions:
     def rewrites(self) -> Sequence[Rewrite]:
         rules = self.recipe.rewrites if self.recipe else ()
         return backwards(rules) if self.reverse else rules
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return WRITTEN[self.quantize] if self.quantize else None
 
     def is_for(self, target: str) -> bool:
         return self.target is not None and self.target.name == target

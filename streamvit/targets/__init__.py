@@ -31,9 +31,6 @@ class Target:
     ties_heads: bool = False  # Its loader takes the embedding for a tied head that is absent.
     keeps_unmapped: bool = True  # Its loader passes over tensors that it does not know.
 
-    def scheme_for(self, options: Options) -> Scheme | None:
-        return self.schemes[options.quantize] if options.quantize else None
-
     def finish(self, checkpoint: Checkpoint, options: Options, ledger: Ledger) -> Checkpoint:
         """Add the last stages to `translated`: the cast, any quantizing, and the ledger's."""
         checkpoint = self.cast(checkpoint, options, ledger)
@@ -42,6 +39,6 @@ class Target:
         def wants(tensor: Tensor) -> bool:
             return self.takes_quantized(tensor) and tensor.name not in ledger.kept_unmapped
 
-        if (scheme := self.scheme_for(options)) and scheme.quantize:
+        if (scheme := options.scheme) and scheme.quantize:
             tensors = scheme.quantize(tensors, Job(checkpoint, wants, ledger, options.ggml))
         return replace(checkpoint, translated=ledger.account(tensors))

@@ -19,7 +19,13 @@ from tests.support.checkpoints import (
 )
 from tests.support.doubts import accepting
 from tests.support.formats import ONE_OF_EACH, saved
-from tests.support.transformers import folder_of, language_config, new_language_model, new_llava
+from tests.support.transformers import (
+    LLAMA_3_ROPE,
+    folder_of,
+    language_config,
+    new_language_model,
+    new_llava,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -103,18 +109,8 @@ def test_what_mindformers_cannot_compute_is_refused(kind, settings, cause, in_a_
     assert cause in refusal(folder_of(model), "out.ckpt", target="mindspore")
 
 
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "rope_theta": 50.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8,
-}
-
-
 def test_mindformers_is_told_the_settings_that_it_needs():
-    model = new_language_model(rope_parameters=LLAMA_3, head_dim=6)
+    model = new_language_model(rope_parameters=LLAMA_3_ROPE, head_dim=6)
     _, report = accepting("lost-settings", folder_of(model), "out.ckpt", target="mindspore")
     assert "num_heads=4, n_kv_heads=2, theta=50.0 and rms_norm_eps=1e-06" in " ".join(report.notes)
     scaling, head = report.warnings

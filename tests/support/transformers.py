@@ -9,6 +9,14 @@ import transformers
 from tests.support.models import images, pretrained, randomised
 
 IMAGE_TOKEN = 3
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "rope_theta": 50.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8,
+}
 BLOCKS = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
 VISION = {**BLOCKS, "intermediate_size": 40, "image_size": 8, "patch_size": 4}
 TEXT = {**BLOCKS, "intermediate_size": 20, "vocab_size": 30, "bos_token_id": 0, "eos_token_id": 2}

@@ -16,6 +16,7 @@ from tests.support.frameworks import from_torch
 from tests.support.models import assert_close, images, pretrained, saved
 from tests.support.transformers import (
     IMAGE_TOKEN,
+    LLAMA_3_ROPE,
     config_in,
     edit_config,
     folder_of,
@@ -81,18 +82,8 @@ def test_clips_legacy_block_is_read_as_transformers_reads_it(target):
     assert_close(loaded_as_it_says().vision_model(images(16)).pooler_output, expected)
 
 
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "rope_theta": 50.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8,
-}
-
-
 @pytest.mark.parametrize("options", [{"target": "hf"}, {"dtype": "fp32"}])
-@pytest.mark.parametrize("rope", [LLAMA_3, {"rope_type": "default", "rope_theta": 50.0}])
+@pytest.mark.parametrize("rope", [LLAMA_3_ROPE, {"rope_type": "default", "rope_theta": 50.0}])
 @pytest.mark.parametrize("taken", [["rope_parameters"], ["rope_theta", "rope_scaling"], []])
 def test_either_spelling_of_the_rotary_settings_is_enough(options, rope, taken):
     model = new_llava(language_config(rope_parameters=dict(rope)))

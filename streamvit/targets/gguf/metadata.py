@@ -12,7 +12,7 @@ from streamvit.dialects.fit import Fit
 from streamvit.formats.gguf import Items, Metadata, Value
 from streamvit.ledger import Ledger
 from streamvit.options import Options
-from streamvit.quantization import ggml
+from streamvit.quantization import Scheme
 from streamvit.targets.gguf import tower, vocabulary
 from streamvit.tensor import Tensor
 from streamvit.tensor.dtypes import DType, commonest_float
@@ -55,18 +55,18 @@ def of_language(
         keys[pooling_key] = kind
     embeds = pooling.MODULES in side.entries or bool(side.metadata.get(pooling_key))
 
-    own = {**_stored(keys, tensors, options.quantize), **generation.sampling_keys(side)}
+    own = {**_stored(keys, tensors, options.scheme), **generation.sampling_keys(side)}
     own |= vocabulary.keys_of(side, facts[f"{scope}vocabulary"], ledger, embeds=embeds)
     return _with_carried(own, side, _outdated(own, side, options), ledger)
 
 
-def _stored(keys: Keys, tensors: Sequence[Tensor], mix: str | None) -> Metadata:
+def _stored(keys: Keys, tensors: Sequence[Tensor], scheme: Scheme | None) -> Metadata:
     """Give the keys GGUF's types, and add those that say how the tensors are stored."""
     floats = commonest_float(tensor.dtype for tensor in tensors if len(tensor.shape) > 1)
     metadata = {key: _typed(value) for key, value in keys.items() if key not in rope.TENSORS}
     metadata.setdefault("general.type", "model")
     return metadata | {
-        **(ggml.WRITTEN[mix].config(tensors) if mix else {_FILE_TYPE: _FILE_TYPES[floats]}),
+        **(scheme.config(tensors) if scheme else {_FILE_TYPE: _FILE_TYPES[floats]}),
         "general.quantization_version": _QUANTIZATION_VERSION,
     }
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from streamvit.checkpoint import Checkpoint
-from streamvit.dialects.configs import Config as Config
 from streamvit.errors import Error
 from streamvit.formats import safetensors
 from streamvit.ledger import Ledger

@@ -8,7 +8,6 @@ from streamvit.dialects.configs import Config
 from streamvit.ledger import Ledger
 from streamvit.options import Options
 from streamvit.output import Output, OutputFiles
-from streamvit.quantization.registry import WRITTEN
 from streamvit.targets import Target, traits
 from streamvit.targets.advice import advise
 from streamvit.targets.beside import Beside, files_beside
@@ -34,7 +33,7 @@ def lay_out(
     """Lay out the weights, and in a folder its side files. config.json passes through `adapt`."""
     fit, side = checkpoint.fit, checkpoint.side_files
     if output.has_shards:
-        stored = WRITTEN[options.quantize].config(tensors) if options.quantize else {}
+        stored = options.scheme.config(tensors) if options.scheme else {}
         wanted = configs_for(checkpoint, options, ledger, lambda given: {**adapt(given), **stored})
     else:
         if options.config and fit is None:
